@@ -1,0 +1,156 @@
+//! Reads one rank's folder in our own format. Sizes are checked here, so that later code can trust them.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+use super::segments::{Segments, open_regular, read_at};
+use super::{Ending, Rank, Source, Step};
+use crate::error::{Error, Result};
+use crate::format::frame::{HEADER_BYTES, Header};
+use crate::format::manifest::Manifest;
+use crate::format::record::{RunRecord, StepRecord};
+use crate::format::{BREADCRUMB, INDEX, breadcrumb};
+use crate::summary::Sketch;
+use crate::value::{Blob, Content, Tensor, Value};
+
+const MAX_DIMENSIONS: usize = 64;
+const MAX_BREADCRUMB_BYTES: u64 = 1 << 20;
+
+struct Frame {
+    offset: u64,
+    header: Header,
+}
+
+struct Log {
+    folder: PathBuf,
+    index: PathBuf,
+    steps: BTreeMap<u64, Vec<Frame>>,
+    segments: Segments,
+}
+
+pub fn open(folder: &Path) -> Result<Rank> {
+    let mut manifest = Manifest::read(folder)?;
+    let index = folder.join(INDEX);
+    let file = open_regular(&index)?;
+    let (mut steps, mut weights, mut gaps) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), Vec::new());
+    let mut ending = None;
+    for frame in whole_frames(&file, &index)? {
+        if let Some(step) = frame.header.step {
+            steps.entry(step).or_default().push(frame);
+            continue;
+        }
+        for record in frame.records(&file, &index)? {
+            match record {
+                RunRecord::Weight(weight) => weights.push(weight),
+                RunRecord::Gap(gap) => gaps.push(gap),
+                RunRecord::Setting { name, value } => drop(manifest.settings.insert(name.into(), value.into())),
+                RunRecord::End { failure } => ending = Some(failure.map_or(Ending::Closed, Ending::Failed)),
+            }
+        }
+    }
+    let log = Log { folder: folder.to_owned(), index, steps, segments: Segments::open(folder, ending.is_some())? };
+    for weight in &mut weights {
+        log.check(&mut weight.tensor)?;
+    }
+    Ok(Rank {
+        folder: folder.to_owned(),
+        manifest,
+        steps: log.steps.keys().copied().collect(),
+        weights,
+        gaps,
+        ending: ending.unwrap_or_else(|| Ending::Torn(trails(folder))),
+        source: Box::new(log),
+    })
+}
+
+/// The breadcrumb is a hint on top of the index, so a dump without one still opens.
+fn trails(folder: &Path) -> Vec<breadcrumb::Trail> {
+    let mut bytes = Vec::new();
+    let read =
+        open_regular(&folder.join(BREADCRUMB)).map(|file| file.take(MAX_BREADCRUMB_BYTES).read_to_end(&mut bytes));
+    if matches!(read, Ok(Ok(_))) { breadcrumb::parse(&bytes) } else { Vec::new() }
+}
+
+/// Stops at a torn tail: a frame that runs past the end, or the zeros that a crashed file system leaves.
+fn whole_frames(file: &File, path: &Path) -> Result<Vec<Frame>> {
+    let len = file.metadata().map_err(Error::io(path))?.len();
+    let (mut frames, mut offset, mut bytes) = (Vec::new(), 0, [0; HEADER_BYTES]);
+    while offset + HEADER_BYTES as u64 <= len {
+        file.read_exact_at(&mut bytes, offset).map_err(Error::io(path))?;
+        if bytes == [0; HEADER_BYTES] {
+            break;
+        }
+        let header = Header::parse(&bytes).map_err(|reason| frame_error(path, offset, &reason))?;
+        let end = offset + (HEADER_BYTES + header.stored_len) as u64;
+        if end > len {
+            break;
+        }
+        frames.push(Frame { offset, header });
+        offset = end;
+    }
+    Ok(frames)
+}
+
+fn frame_error(path: &Path, offset: u64, reason: &str) -> Error {
+    Error::damaged(path, format!("the frame at offset {offset}: {reason}"))
+}
+
+impl Frame {
+    fn records<R: DeserializeOwned>(&self, file: &File, path: &Path) -> Result<Vec<R>> {
+        let body = read_at(file, path, self.offset + HEADER_BYTES as u64, self.header.stored_len)?;
+        self.header.records(&body).map_err(|reason| frame_error(path, self.offset, &reason))
+    }
+}
+
+impl Log {
+    /// Refuses sizes that disagree, and turns a payload that was cut off into a gap.
+    fn check(&self, tensor: &mut Tensor) -> Result<()> {
+        let layout = &tensor.layout;
+        let sound = match tensor.content {
+            Content::Absent => true,
+            Content::Elements(blob) => blob.len == layout.bytes() as u64,
+            Content::Sketch { groups, blob } => {
+                (layout.rows().min(1)..=layout.rows()).contains(&groups)
+                    && blob.len == Sketch::bytes_for(layout, groups) as u64
+            }
+        };
+        let dimensions = layout.shape.len();
+        if dimensions > MAX_DIMENSIONS || dimensions != layout.strides.len() {
+            return Err(Error::damaged(&self.index, format!("a tensor has {dimensions} dimensions that do not fit")));
+        }
+        if !sound || layout.dtype.size() == 0 || layout.bytes() > isize::MAX as usize {
+            return Err(Error::damaged(&self.index, format!("a tensor's size does not fit its shape, {layout}")));
+        }
+        if tensor.content.blob().is_some_and(|blob| !self.segments.holds(blob)) {
+            (tensor.content, tensor.gap) = (Content::Absent, true);
+        }
+        Ok(())
+    }
+}
+
+impl Source for Log {
+    fn step(&self, number: u64) -> Result<Step> {
+        let file = open_regular(&self.index)?;
+        let mut records: Vec<StepRecord> = Vec::new();
+        for frame in self.steps.get(&number).into_iter().flatten() {
+            records.append(&mut frame.records(&file, &self.index)?);
+        }
+        let mut step = Step::from_records(number, records).map_err(|reason| Error::damaged(&self.index, reason))?;
+        for slot in step.calls.iter_mut().flat_map(|call| call.inputs.iter_mut().chain(&mut call.outputs)) {
+            if let Value::Tensor(tensor) = &mut slot.value {
+                self.check(tensor)?;
+            }
+        }
+        Ok(step)
+    }
+
+    fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>> {
+        self.segments.read(&self.folder, blob)
+    }
+}

@@ -1,0 +1,168 @@
+//! A dump as readers see it: ranks, their steps, and the calls in each step.
+
+mod log;
+mod segments;
+mod step;
+
+use std::borrow::Cow;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+pub use step::{Call, Side, Step};
+
+use crate::error::{Error, Result};
+use crate::format::MANIFEST;
+use crate::format::breadcrumb::Trail;
+use crate::format::manifest::{Manifest, selects};
+use crate::format::record::{Gap, Weight};
+use crate::summary::{self, Sketch};
+use crate::value::{Blob, Content, Name, Tensor};
+
+/// Where a rank's steps and payloads come from. Steps are read on demand, so a dump may be larger than memory.
+pub trait Source: Send + Sync {
+    fn step(&self, number: u64) -> Result<Step>;
+    /// Bytes that have passed their checksum.
+    fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>>;
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Ending {
+    Closed,
+    /// The recorder gave up, and said why.
+    Failed(Name),
+    /// Killed, cut short or still being written. The trails are the calls that were running.
+    Torn(Vec<Trail>),
+}
+
+/// What one process recorded.
+pub struct Rank {
+    pub folder: PathBuf,
+    pub manifest: Manifest,
+    /// In ascending order.
+    pub steps: Vec<u64>,
+    pub weights: Vec<Weight>,
+    pub gaps: Vec<Gap>,
+    pub ending: Ending,
+    pub source: Box<dyn Source>,
+}
+
+impl Rank {
+    pub fn number(&self) -> u32 {
+        self.manifest.rank
+    }
+
+    pub fn has_step(&self, number: u64) -> bool {
+        self.steps.binary_search(&number).is_ok()
+    }
+
+    pub fn step(&self, number: u64) -> Result<Step> {
+        self.source.step(number)
+    }
+
+    pub fn dropped_records(&self) -> u64 {
+        self.gaps.iter().fold(0, |sum, gap| sum.saturating_add(gap.records))
+    }
+
+    /// Whether calls may be missing from the end of this step.
+    pub fn is_cut_short(&self, step: u64) -> bool {
+        self.gaps.iter().any(|gap| (gap.first_step..=gap.last_step).contains(&step))
+            || (self.ending != Ending::Closed && self.steps.last().is_none_or(|&last| step >= last))
+    }
+
+    /// The row-major elements, if they were kept.
+    pub fn elements(&self, tensor: &Tensor) -> Result<Option<Cow<'_, [u8]>>> {
+        match &tensor.content {
+            Content::Elements(blob) => self.source.bytes(blob).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// The stored sketch, or one of at most `max_groups` groups made from the elements.
+    pub fn sketch(&self, tensor: &Tensor, max_groups: usize) -> Result<Option<Sketch>> {
+        Ok(match &tensor.content {
+            Content::Sketch { blob, .. } => Some(Sketch::from_bytes(&tensor.layout, &self.source.bytes(blob)?)),
+            Content::Elements(blob) if tensor.layout.dtype.is_numeric() => {
+                Some(summary::summarize(&tensor.layout, &self.source.bytes(blob)?, max_groups).sketch)
+            }
+            _ => None,
+        })
+    }
+}
+
+pub struct Dump {
+    pub path: PathBuf,
+    /// In ascending order, and never empty.
+    pub ranks: Vec<Rank>,
+}
+
+impl Dump {
+    /// Opens a run's folder, or the folder of one of its ranks.
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut ranks = rank_folders(path)?.iter().map(|folder| log::open(folder)).collect::<Result<Vec<_>>>()?;
+        ranks.sort_by_key(Rank::number);
+        for pair in ranks.windows(2) {
+            let (a, b) = (pair[0].folder.display(), pair[1].folder.display());
+            if pair[0].number() == pair[1].number() || pair[0].manifest.run != pair[1].manifest.run {
+                let reason = format!("{a} and {b} do not belong together; name one of them");
+                return Err(Error::MixedRuns { path: path.to_owned(), reason });
+            }
+        }
+        if ranks.iter().all(|rank| rank.steps.is_empty() && rank.gaps.is_empty() && rank.ending == Ending::Closed) {
+            let reason = "no call was recorded; check the step and module filters, and that the model ran".into();
+            return Err(Error::Empty { path: path.to_owned(), reason });
+        }
+        Ok(Self { path: path.to_owned(), ranks })
+    }
+
+    pub fn rank(&self, number: u32) -> Option<&Rank> {
+        self.ranks.iter().find(|rank| rank.number() == number)
+    }
+
+    /// Ranks that were asked to record and are not here.
+    pub fn missing_ranks(&self) -> Vec<u32> {
+        const MOST_RANKS: u32 = 1 << 16;
+        let Manifest { world_size, ranks, .. } = &self.ranks[0].manifest;
+        if self.ranks[0].folder == self.path {
+            return Vec::new();
+        }
+        let asked = (0..(*world_size).min(MOST_RANKS)).filter(|&rank| selects(ranks, rank.into()));
+        asked.filter(|&rank| self.rank(rank).is_none()).collect()
+    }
+}
+
+fn rank_folders(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.try_exists().map_err(Error::io(path))? {
+        return Err(Error::Missing { path: path.to_owned() });
+    }
+    if !path.is_dir() {
+        return Err(Error::foreign(path, "it is a file, and a dump is a folder"));
+    }
+    if path.join(MANIFEST).is_file() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let entries = fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut entries: Vec<PathBuf> = entries.map_err(Error::io(path))?;
+    entries.sort();
+    if entries.is_empty() {
+        return Err(Error::Empty { path: path.to_owned(), reason: "the folder holds nothing".into() });
+    }
+    let is_rank = |entry: &PathBuf| {
+        let number = entry.file_name().and_then(|name| name.to_str()?.strip_prefix("rank")?.parse::<u32>().ok());
+        number.is_some() && entry.is_dir()
+    };
+    let mut folders = Vec::new();
+    for folder in entries.iter().filter(|entry| is_rank(entry)) {
+        let manifest = folder.join(MANIFEST);
+        if manifest.try_exists().map_err(Error::io(&manifest))? {
+            folders.push(folder.clone());
+        } else if fs::metadata(folder.join(crate::format::INDEX)).is_ok_and(|index| index.len() > 0) {
+            return Err(Error::damaged(&manifest, "it is missing"));
+        }
+    }
+    if folders.is_empty() {
+        let nested = entries.iter().find(|entry| entry.join("run.json").is_file());
+        let hint = nested.map(|dump| format!("; did you mean {}?", dump.display())).unwrap_or_default();
+        return Err(Error::foreign(path, format!("it has no rank<N>/{MANIFEST}{hint}")));
+    }
+    Ok(folders)
+}

@@ -1,0 +1,81 @@
+//! The data segments of one rank, with each read checked against its hash.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use rustc_hash::FxHashMap;
+
+use crate::error::{Error, Result};
+use crate::format::segment_name;
+use crate::value::{Blob, content_hash};
+
+struct Segment {
+    path: PathBuf,
+    len: u64,
+    map: Option<Mmap>,
+}
+
+pub struct Segments(FxHashMap<u32, Segment>);
+
+impl Segments {
+    /// Only finished dumps are mapped: touching the map of a file that has shrunk is a SIGBUS.
+    pub fn open(folder: &Path, finished: bool) -> Result<Self> {
+        let mut segments = FxHashMap::default();
+        for entry in std::fs::read_dir(folder).map_err(Error::io(folder))? {
+            let name = entry.map_err(Error::io(folder))?.file_name();
+            let number = name.to_str().and_then(|name| name.strip_prefix("data-")?.strip_suffix(".bin")?.parse().ok());
+            let Some(number) = number.filter(|&number| name == *segment_name(number)) else { continue };
+            let path = folder.join(name);
+            let file = open_regular(&path)?;
+            let len = file.metadata().map_err(Error::io(&path))?.len();
+            // SAFETY: no writer touches a finished dump, and every read is checked against `len` and its hash.
+            let map = if finished { unsafe { Mmap::map(&file) }.ok() } else { None };
+            segments.insert(number, Segment { path, len, map });
+        }
+        Ok(Self(segments))
+    }
+
+    /// False where a segment was cut short or lost.
+    pub fn holds(&self, blob: &Blob) -> bool {
+        let end = blob.offset.checked_add(blob.len);
+        self.0.get(&blob.segment).zip(end).is_some_and(|(segment, end)| end <= segment.len)
+    }
+
+    pub fn read(&self, folder: &Path, blob: &Blob) -> Result<Cow<'_, [u8]>> {
+        let Some(segment) = self.0.get(&blob.segment).filter(|_| self.holds(blob)) else {
+            return Err(Error::damaged(&folder.join(segment_name(blob.segment)), "it ends before a tensor does"));
+        };
+        let (start, len) = (blob.offset as usize, blob.len as usize);
+        let bytes = match segment.map.as_ref().and_then(|map| map.get(start..start + len)) {
+            Some(bytes) => Cow::Borrowed(bytes),
+            None => Cow::Owned(read_at(&open_regular(&segment.path)?, &segment.path, blob.offset, len)?),
+        };
+        if content_hash(&bytes) != blob.hash {
+            return Err(Error::damaged(
+                &segment.path,
+                format!("the {len} bytes at offset {start} fail their checksum"),
+            ));
+        }
+        Ok(bytes)
+    }
+}
+
+/// Opening a pipe would wait for ever.
+pub fn open_regular(path: &Path) -> Result<File> {
+    match std::fs::metadata(path) {
+        Ok(metadata) if metadata.is_file() => File::open(path).map_err(Error::io(path)),
+        Ok(_) => Err(Error::damaged(path, "it is not a regular file")),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Err(Error::damaged(path, "it is missing")),
+        Err(cause) => Err(Error::io(path)(cause)),
+    }
+}
+
+pub fn read_at(file: &File, path: &Path, offset: u64, len: usize) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; len];
+    file.read_exact_at(&mut bytes, offset).map_err(Error::io(path))?;
+    Ok(bytes)
+}

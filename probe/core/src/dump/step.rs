@@ -1,0 +1,94 @@
+//! One step of one rank: its calls as a tree, in the order of entry.
+
+use rustc_hash::FxHashMap;
+
+use crate::format::record::{CallKind, Outcome, RowRun, Site, StepRecord};
+use crate::value::{Name, Slot};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Side {
+    Inputs,
+    Outputs,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub site: Site,
+    /// An index into the step's calls, always below this call's own.
+    pub parent: Option<usize>,
+    pub thread: u32,
+    pub inputs: Vec<Slot>,
+    pub outputs: Vec<Slot>,
+    /// `None` if the call's end is not in the dump.
+    pub outcome: Option<Outcome>,
+    /// Outputs that were asked for and are not listed.
+    pub dropped: u64,
+}
+
+impl Call {
+    pub fn slots(&self, side: Side) -> &[Slot] {
+        match side {
+            Side::Inputs => &self.inputs,
+            Side::Outputs => &self.outputs,
+        }
+    }
+
+    pub fn all_slots(&self) -> impl Iterator<Item = &Slot> {
+        self.inputs.iter().chain(&self.outputs)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Step {
+    pub number: u64,
+    pub calls: Vec<Call>,
+    /// Entries to and exits from calls, in the order in which they happened.
+    pub timeline: Vec<(usize, Side)>,
+    pub rows: Vec<RowRun>,
+}
+
+impl Step {
+    pub fn from_records(number: u64, records: impl IntoIterator<Item = StepRecord>) -> Result<Self, String> {
+        let mut step = Self { number, ..Self::default() };
+        let mut indexes = FxHashMap::default();
+        for record in records {
+            match record {
+                StepRecord::Enter { call, parent, thread, site, inputs } => {
+                    // A parent that was entered in an earlier step is not in this tree.
+                    let parent = parent.and_then(|parent| indexes.get(&parent).copied());
+                    if indexes.insert(call, step.calls.len()).is_some() {
+                        return Err(format!("call {call} of step {number} starts twice"));
+                    }
+                    step.timeline.push((step.calls.len(), Side::Inputs));
+                    step.calls.push(Call { site, parent, thread, inputs, outputs: vec![], outcome: None, dropped: 0 });
+                }
+                StepRecord::Exit { call, outcome, outputs, dropped } => {
+                    let open = indexes.get(&call).copied().filter(|&index| step.calls[index].outcome.is_none());
+                    let index = open.ok_or_else(|| format!("call {call} of step {number} ends without a start"))?;
+                    let call = &mut step.calls[index];
+                    (call.outcome, call.outputs, call.dropped) = (Some(outcome), outputs, dropped);
+                    step.timeline.push((index, Side::Outputs));
+                }
+                StepRecord::Rows(runs) => step.rows.extend(runs),
+            }
+        }
+        Ok(step)
+    }
+
+    /// The call itself, then its parent, and so on outwards.
+    pub fn lineage(&self, call: usize) -> impl Iterator<Item = usize> + '_ {
+        std::iter::successors(Some(call), |&call| self.calls[call].parent)
+    }
+
+    /// The path of the module that this call is, or runs in.
+    pub fn module_of(&self, call: usize) -> Option<&Name> {
+        let mut sites = self.lineage(call).map(|call| &self.calls[call].site);
+        sites.find(|site| site.kind == CallKind::Module).map(|site| &site.name)
+    }
+
+    /// Records in this step that were reduced or left out.
+    pub fn gaps(&self) -> u64 {
+        let reduced = |call: &Call| call.all_slots().filter(|slot| slot.value.tensor().is_some_and(|t| t.gap)).count();
+        self.calls.iter().fold(0, |sum, call| sum.saturating_add(call.dropped).saturating_add(reduced(call) as u64))
+    }
+}

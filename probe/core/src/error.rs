@@ -1,0 +1,38 @@
+//! Why a dump could not be read or written. Each error names its file.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{path}: {cause}")]
+    Io { path: PathBuf, cause: io::Error },
+    #[error("{path}: no such file or folder")]
+    Missing { path: PathBuf },
+    #[error("{path}: the dump is empty: {reason}")]
+    Empty { path: PathBuf, reason: String },
+    #[error("{path}: not a probe dump: {reason}")]
+    Foreign { path: PathBuf, reason: String },
+    #[error("{path}: damaged file: {reason}")]
+    Damaged { path: PathBuf, reason: String },
+    #[error("{path}: written in format version {found}, and this probe reads up to version {known}: upgrade probe")]
+    Newer { path: PathBuf, found: u64, known: u32 },
+    #[error("{path}: holds more than one run: {reason}")]
+    MixedRuns { path: PathBuf, reason: String },
+}
+
+impl Error {
+    pub fn io(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { path: path.to_owned(), cause }
+    }
+
+    pub fn damaged(path: &Path, reason: impl ToString) -> Self {
+        Self::Damaged { path: path.to_owned(), reason: reason.to_string() }
+    }
+
+    pub fn foreign(path: &Path, reason: impl ToString) -> Self {
+        Self::Foreign { path: path.to_owned(), reason: reason.to_string() }
+    }
+}

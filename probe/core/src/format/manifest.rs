@@ -1,0 +1,81 @@
+//! `manifest.json`: which process of which run wrote a folder, and how.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::{MANIFEST, VERSION, create_private};
+use crate::error::{Error, Result};
+
+const FORMAT: &str = "probe-dump";
+const MAX_BYTES: u64 = 16 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Task {
+    #[default]
+    Tensor,
+    Statistics,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Manifest {
+    /// Shared by the ranks of one run.
+    pub run: String,
+    pub rank: u32,
+    pub world_size: u32,
+    pub pid: u32,
+    pub task: Task,
+    pub level: String,
+    /// Inclusive ranges of the steps and ranks that were asked for; empty for all.
+    pub steps: Vec<(u64, u64)>,
+    pub ranks: Vec<(u64, u64)>,
+    /// Patterns of the modules that were asked for; empty for all.
+    pub modules: Vec<String>,
+    pub command: Vec<String>,
+    /// Versions, devices and what else bears on numerics.
+    pub settings: BTreeMap<String, String>,
+}
+
+/// Whether a filter of inclusive ranges lets a number through.
+pub fn selects(ranges: &[(u64, u64)], number: u64) -> bool {
+    ranges.is_empty() || ranges.iter().any(|&(first, last)| (first..=last).contains(&number))
+}
+
+#[derive(Serialize)]
+struct Versioned<'a> {
+    format: &'a str,
+    version: u32,
+    #[serde(flatten)]
+    manifest: &'a Manifest,
+}
+
+impl Manifest {
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        // Renamed into place, so that a reader never meets half a manifest.
+        let draft = folder.join("manifest.part");
+        let versioned = Versioned { format: FORMAT, version: VERSION, manifest: self };
+        let text = serde_json::to_vec_pretty(&versioned).map_err(|cause| Error::io(&draft)(cause.into()))?;
+        create_private(&draft)?.write_all(&text).map_err(Error::io(&draft))?;
+        fs::rename(&draft, folder.join(MANIFEST)).map_err(Error::io(&draft))
+    }
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(MANIFEST);
+        let mut text = Vec::new();
+        File::open(&path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut text)).map_err(Error::io(&path))?;
+        let json: serde_json::Value = serde_json::from_slice(&text).map_err(|cause| Error::damaged(&path, cause))?;
+        if json["format"] != FORMAT {
+            return Err(Error::foreign(&path, format!("its \"format\" is not \"{FORMAT}\"")));
+        }
+        match json["version"].as_u64() {
+            Some(found) if found > u64::from(VERSION) => Err(Error::Newer { path, found, known: VERSION }),
+            Some(1..) => serde_json::from_value(json).map_err(|cause| Error::damaged(&path, cause)),
+            _ => Err(Error::damaged(&path, "it has no valid \"version\"")),
+        }
+    }
+}

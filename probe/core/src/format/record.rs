@@ -1,0 +1,95 @@
+//! The entries of the index. The order of fields and variants is part of the format.
+
+use serde::{Deserialize, Serialize};
+
+use crate::value::{Name, Slot, Tensor};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum CallKind {
+    Module,
+    Operator,
+    /// A value handed to `save()`.
+    Saved,
+}
+
+/// What is being called.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Site {
+    pub kind: CallKind,
+    /// A module's attribute path, or the name of an operator or saved value.
+    pub name: Name,
+    pub class: Name,
+    /// The user's line that made the call; empty if unknown.
+    pub source: Name,
+    pub collective: Option<Collective>,
+}
+
+impl Site {
+    pub fn new(kind: CallKind, name: &str, class: &str) -> Self {
+        Self { kind, name: name.into(), class: class.into(), source: Name::default(), collective: None }
+    }
+}
+
+/// The same on every rank that takes part in one collective call.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Collective {
+    pub group: Name,
+    pub number: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Outcome {
+    Returned,
+    /// The exception's type and message.
+    Raised(Name),
+}
+
+/// Consecutive token rows of a step that belong to one request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RowRun {
+    /// `None` for padding.
+    pub request: Option<Name>,
+    pub first_position: u64,
+    pub tokens: Vec<i64>,
+}
+
+/// What happened within a step. Records are stored in the order in which they happened.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum StepRecord<T = Tensor> {
+    Enter { call: u64, parent: Option<u64>, thread: u32, site: Site, inputs: Vec<Slot<T>> },
+    Exit { call: u64, outcome: Outcome, outputs: Vec<Slot<T>>, dropped: u64 },
+    Rows(Vec<RowRun>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Weight<T = Tensor> {
+    pub module: Name,
+    pub name: Name,
+    /// A buffer may hold running state, where a parameter comes from the checkpoint.
+    pub buffer: bool,
+    pub tensor: T,
+}
+
+/// Records that were asked for in these steps and are not in the index at all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gap {
+    pub first_step: u64,
+    pub last_step: u64,
+    pub records: u64,
+}
+
+/// What holds for the whole process.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RunRecord<T = Tensor> {
+    Weight(Weight<T>),
+    Gap(Gap),
+    /// A setting that became known or changed after the manifest was written.
+    Setting {
+        name: Name,
+        value: Name,
+    },
+    /// The last record. `failure` says why recording stopped early.
+    End {
+        failure: Option<Name>,
+    },
+}

@@ -1,0 +1,105 @@
+//! Turns snapshots into stored tensors: the hashing, summarising and I/O that callers are spared.
+
+use super::snapshot::{Held, Keep, Snapshot};
+use crate::dtype::Dtype;
+use crate::error::Result;
+use crate::format::record::{RunRecord, StepRecord, Weight};
+use crate::format::writer::{Recent, Writer};
+use crate::summary;
+use crate::value::{Content, Layout, Slot, Stats, Tensor, content_hash};
+
+/// Equal bytes have equal summaries if they are read as the same type, in rows of the same length.
+#[derive(PartialEq, Eq, Hash)]
+struct Reading {
+    hash: u64,
+    bytes: usize,
+    dtype: Dtype,
+    sketch: Option<(usize, usize)>,
+}
+
+pub struct Encoder {
+    pub writer: Writer,
+    seen: Recent<Reading, (Option<Stats>, Content)>,
+}
+
+impl Encoder {
+    pub fn new(writer: Writer) -> Self {
+        Self { writer, seen: Recent::default() }
+    }
+
+    pub fn step_record(&mut self, step: u64, record: StepRecord<Snapshot>) -> Result<()> {
+        let record = match record {
+            StepRecord::Enter { call, parent, thread, site, inputs } => {
+                StepRecord::Enter { call, parent, thread, site, inputs: self.slots(inputs)? }
+            }
+            StepRecord::Exit { call, outcome, outputs, dropped } => {
+                StepRecord::Exit { call, outcome, outputs: self.slots(outputs)?, dropped }
+            }
+            StepRecord::Rows(runs) => StepRecord::Rows(runs),
+        };
+        self.writer.step_record(step, &record)
+    }
+
+    pub fn run_record(&mut self, record: RunRecord<Snapshot>) -> Result<()> {
+        let record = match record {
+            RunRecord::Weight(Weight { module, name, buffer, tensor }) => {
+                RunRecord::Weight(Weight { module, name, buffer, tensor: self.tensor(tensor)? })
+            }
+            RunRecord::Gap(gap) => RunRecord::Gap(gap),
+            RunRecord::Setting { name, value } => RunRecord::Setting { name, value },
+            RunRecord::End { failure } => RunRecord::End { failure },
+        };
+        self.writer.run_record(&record)
+    }
+
+    fn slots(&mut self, slots: Vec<Slot<Snapshot>>) -> Result<Vec<Slot>> {
+        let store = |Slot { name, value }: Slot<_>| Ok(Slot { name, value: value.try_map(|t| self.tensor(t))? });
+        slots.into_iter().map(store).collect()
+    }
+
+    fn tensor(&mut self, Snapshot { layout, keep, held }: Snapshot) -> Result<Tensor> {
+        match held {
+            Held::Bytes(bytes) => {
+                let hash = content_hash(&bytes);
+                let (stats, content) = self.content(&layout, keep, &bytes, hash)?;
+                Ok(Tensor { layout, stats, hash: Some(hash), content, gap: false })
+            }
+            Held::Digest(digest) => {
+                let summary = digest.summary.as_ref();
+                let content =
+                    summary.map_or(Ok(Content::Absent), |summary| self.writer.store_sketch(&summary.sketch))?;
+                let stats = summary.map(|summary| summary.stats);
+                Ok(Tensor { layout, stats, hash: digest.hash, content, gap: keep == Keep::Elements })
+            }
+            Held::Awaited(receiver) => {
+                let held = receiver.recv().unwrap_or(Held::Lost);
+                self.tensor(Snapshot { layout, keep, held })
+            }
+            Held::Lost => Ok(Tensor { layout, stats: None, hash: None, content: Content::Absent, gap: true }),
+        }
+    }
+
+    fn content(&mut self, layout: &Layout, keep: Keep, bytes: &[u8], hash: u64) -> Result<(Option<Stats>, Content)> {
+        let sketch = match keep {
+            Keep::Elements => None,
+            Keep::Summary { max_groups } => Some((layout.width(), max_groups)),
+        };
+        let reading = Reading { hash, bytes: bytes.len(), dtype: layout.dtype.clone(), sketch };
+        if let Some(known) = self.seen.get(&reading) {
+            return Ok(known);
+        }
+        let numeric = layout.dtype.is_numeric();
+        let stored = match keep {
+            Keep::Elements => {
+                (numeric.then(|| summary::stats(layout, bytes)), Content::Elements(self.writer.store(bytes, hash)?))
+            }
+            Keep::Summary { max_groups } if numeric => {
+                let summary = summary::summarize(layout, bytes, max_groups);
+                (Some(summary.stats), self.writer.store_sketch(&summary.sketch)?)
+            }
+            Keep::Summary { .. } => (None, Content::Absent),
+        };
+        self.seen.insert(reading, stored);
+        Ok(stored)
+    }
+}

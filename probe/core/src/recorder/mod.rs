@@ -1,0 +1,274 @@
+//! Records calls and their tensors without making the caller wait.
+//!
+//! Callers copy bytes into a queue that is bounded in bytes; one plain thread does the rest. No method fails:
+//! a failure stops the recording, with one message on standard error.
+
+mod budget;
+mod encoder;
+mod fork;
+mod queue;
+mod snapshot;
+mod track;
+mod worker;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::Thread;
+use std::time::Duration;
+
+pub use budget::OnFull;
+pub use snapshot::{Delivery, Keep, Snapshot};
+pub use track::{Slots, Track};
+
+use crate::format::breadcrumb::Breadcrumb;
+use crate::format::folder::Peers;
+use crate::format::manifest::{Manifest, Task};
+use crate::format::record::{RowRun, RunRecord, StepRecord, Weight};
+use crate::value::Layout;
+use crate::view::View;
+use budget::{Budget, Lease};
+use queue::{Entry, Queue, Queued};
+
+pub const DEFAULT_QUEUE_BYTES: usize = 1 << 30;
+/// How long opening waits for the folder, so that the breadcrumb is there before the first call.
+const OPENING_WAIT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub path: PathBuf,
+    pub manifest: Manifest,
+    pub peers: Peers,
+    pub queue_bytes: usize,
+    pub on_full: OnFull,
+}
+
+impl Options {
+    pub fn new(path: impl Into<PathBuf>, task: Task) -> Self {
+        Self {
+            path: path.into(),
+            manifest: Manifest { task, world_size: 1, level: "L0".into(), ..Manifest::default() },
+            peers: Peers::Nobody,
+            queue_bytes: DEFAULT_QUEUE_BYTES,
+            on_full: OnFull::Drop,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Phase {
+    Opening,
+    Writing,
+    Finished,
+}
+
+struct Shared {
+    budget: Arc<Budget>,
+    queue: Mutex<Queue>,
+    stopped: AtomicBool,
+    forks: u64,
+    step: AtomicU64,
+    /// One more than the last step in which a call was dropped.
+    cut_step: AtomicU64,
+    calls: AtomicU64,
+    tracks: AtomicU32,
+    written: AtomicU64,
+    breadcrumb: OnceLock<Arc<Breadcrumb>>,
+    root: OnceLock<PathBuf>,
+    failure: OnceLock<String>,
+    phase: Mutex<Phase>,
+    phase_changed: Condvar,
+}
+
+/// A panic elsewhere must not spread to the engine through a lock.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Unlike `eprintln!`, this does not panic when standard error is closed.
+pub fn say(message: &str) {
+    let _ = std::io::stderr().write_all(format!("probe: {message}\n").as_bytes());
+}
+
+impl Shared {
+    fn is_forked(&self) -> bool {
+        fork::count() != self.forks
+    }
+
+    fn is_live(&self) -> bool {
+        !self.stopped.load(Ordering::Relaxed) && !self.is_forked()
+    }
+
+    fn push(&self, entry: Entry, room: Lease) {
+        if self.is_live() {
+            let mut queue = locked(&self.queue);
+            if !queue.closed {
+                queue.entries.push(Queued { entry, _room: room });
+                self.budget.set_writer_idle(false);
+            }
+        }
+    }
+
+    fn count_gap(&self, step: u64, records: usize) {
+        if records > 0 && self.is_live() {
+            locked(&self.queue).count_gap(step, records as u64);
+        }
+    }
+
+    fn stop(&self) {
+        self.stopped.store(true, Ordering::Relaxed);
+        if !self.is_forked() {
+            locked(&self.queue).closed = true;
+        }
+    }
+
+    fn fail(&self, reason: &str) {
+        if self.failure.set(reason.to_owned()).is_ok() {
+            say(&format!("recording stopped, and the model runs on: {reason}"));
+        }
+        self.stop();
+    }
+
+    fn advance(&self, phase: Phase) {
+        *locked(&self.phase) = phase;
+        self.phase_changed.notify_all();
+    }
+
+    fn wait_for(&self, wanted: Phase, limit: Duration) -> bool {
+        let waited = self.phase_changed.wait_timeout_while(locked(&self.phase), limit, |phase| *phase < wanted);
+        *waited.unwrap_or_else(PoisonError::into_inner).0 >= wanted
+    }
+}
+
+/// Dropping it ends the recording without waiting; [`Recorder::close`] waits.
+pub struct Recorder {
+    shared: Arc<Shared>,
+    task: Task,
+    writer: Option<Thread>,
+}
+
+impl Recorder {
+    pub fn open(options: Options) -> Self {
+        let shared = Arc::new(Shared {
+            budget: Budget::new(options.queue_bytes, options.on_full),
+            queue: Mutex::default(),
+            stopped: AtomicBool::new(false),
+            forks: fork::watch(),
+            step: AtomicU64::new(0),
+            cut_step: AtomicU64::new(0),
+            calls: AtomicU64::new(0),
+            tracks: AtomicU32::new(0),
+            written: AtomicU64::new(0),
+            breadcrumb: OnceLock::new(),
+            root: OnceLock::new(),
+            failure: OnceLock::new(),
+            phase: Mutex::new(Phase::Opening),
+            phase_changed: Condvar::new(),
+        });
+        let (task, for_writer) = (options.manifest.task, shared.clone());
+        let writer = std::thread::Builder::new().name("probe-writer".into());
+        let writer = writer.spawn(move || worker::run(&for_writer, options)).inspect_err(|cause| {
+            shared.fail(&format!("no thread for the writer: {cause}"));
+            shared.advance(Phase::Finished);
+        });
+        shared.wait_for(Phase::Writing, OPENING_WAIT);
+        Self { shared, task, writer: writer.ok().map(|handle| handle.thread().clone()) }
+    }
+
+    /// False once closed or failed, and in a forked child.
+    pub fn is_live(&self) -> bool {
+        self.shared.is_live()
+    }
+
+    /// Where the run really goes, once the writer has made the folder.
+    pub fn root(&self) -> Option<&Path> {
+        self.shared.root.get().map(PathBuf::as_path)
+    }
+
+    pub fn failure(&self) -> Option<&str> {
+        self.shared.failure.get().map(String::as_str)
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        self.shared.budget.used()
+    }
+
+    /// Grows for as long as the writer gets anywhere.
+    pub fn progress(&self) -> u64 {
+        self.shared.written.load(Ordering::Relaxed)
+    }
+
+    pub fn set_step(&self, step: u64) {
+        self.shared.step.store(step, Ordering::Relaxed);
+    }
+
+    pub fn track(&self) -> Track {
+        Track::new(self.shared.clone())
+    }
+
+    pub fn keep_for(&self, layout: &Layout) -> Keep {
+        Keep::for_task(self.task, layout)
+    }
+
+    pub fn snapshot(&self, view: View<'_>, keep: Keep) -> Snapshot {
+        match keep {
+            _ if !self.is_live() => Snapshot::lost(view.into_layout()),
+            // Summarised here and now: a model's weights would not fit in any queue.
+            Keep::WEIGHT => Snapshot::of_weight(view, &self.shared.budget),
+            _ => Snapshot::take(view, keep, &self.shared.budget),
+        }
+    }
+
+    /// For a tensor that is still on a device; `reduced` if the device sends a summary. There is no delivery
+    /// if the queue has no room.
+    pub fn await_snapshot(&self, layout: Layout, keep: Keep, reduced: bool) -> (Snapshot, Option<Delivery>) {
+        if !self.is_live() {
+            return (Snapshot::lost(layout), None);
+        }
+        Snapshot::awaited(layout, keep, reduced, &self.shared.budget)
+    }
+
+    pub fn weight(&self, weight: Weight<Snapshot>) {
+        self.push_run_record(RunRecord::Weight(weight));
+    }
+
+    pub fn setting(&self, name: &str, value: &str) {
+        self.push_run_record(RunRecord::Setting { name: name.into(), value: value.into() });
+    }
+
+    /// Says which request, position and token each row of this step holds.
+    pub fn rows(&self, runs: Vec<RowRun>) {
+        let step = self.shared.step.load(Ordering::Relaxed);
+        let bytes = runs.iter().map(|run| size_of::<RowRun>() + 8 * run.tokens.len()).sum::<usize>();
+        match self.is_live().then(|| self.shared.budget.lease(size_of::<Queued>() + bytes)).flatten() {
+            Some(room) => self.shared.push(Entry::Step(step, StepRecord::Rows(runs)), room),
+            None => self.shared.count_gap(step, 1),
+        }
+    }
+
+    /// Stops the recording for a reason that lies with the caller. What was queued is still written.
+    pub fn fail(&self, reason: &str) {
+        self.shared.fail(reason);
+    }
+
+    /// Ends the recording, and waits up to `limit` for all of it to be written. It may be called again.
+    pub fn close(&self, limit: Duration) -> bool {
+        self.shared.stop();
+        if self.shared.is_forked() {
+            return true;
+        }
+        self.writer.iter().for_each(Thread::unpark);
+        self.shared.wait_for(Phase::Finished, limit)
+    }
+
+    fn push_run_record(&self, record: RunRecord<Snapshot>) {
+        self.shared.push(Entry::Run(record), self.shared.budget.overdraw(size_of::<Queued>()));
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.shared.stop();
+    }
+}

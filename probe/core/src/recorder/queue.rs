@@ -1,0 +1,43 @@
+//! What passes from the recording threads to the writer.
+
+use super::budget::Lease;
+use super::snapshot::Snapshot;
+use crate::format::record::{Gap, RunRecord, StepRecord};
+
+/// While the writer is stalled, gaps beyond this many are merged.
+const MAX_GAPS: usize = 1024;
+
+pub enum Entry {
+    Step(u64, StepRecord<Snapshot>),
+    Run(RunRecord<Snapshot>),
+}
+
+pub struct Queued {
+    pub entry: Entry,
+    pub _room: Lease,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    pub entries: Vec<Queued>,
+    pub gaps: Vec<Gap>,
+    pub closed: bool,
+}
+
+impl Queue {
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty() && self.gaps.is_empty()
+    }
+
+    pub fn count_gap(&mut self, step: u64, records: u64) {
+        let crowded = self.gaps.len() >= MAX_GAPS;
+        match self.gaps.last_mut() {
+            Some(gap) if crowded || (gap.first_step..=gap.last_step.saturating_add(1)).contains(&step) => {
+                gap.first_step = gap.first_step.min(step);
+                gap.last_step = gap.last_step.max(step);
+                gap.records += records;
+            }
+            _ => self.gaps.push(Gap { first_step: step, last_step: step, records }),
+        }
+    }
+}

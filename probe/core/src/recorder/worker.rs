@@ -1,0 +1,77 @@
+//! The writer thread. It alone touches the disk.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use super::encoder::Encoder;
+use super::queue::{Entry, Queue};
+use super::{Options, Phase, Shared, locked, say};
+use crate::error::Result;
+use crate::format::breadcrumb::Breadcrumb;
+use crate::format::folder;
+use crate::format::record::RunRecord;
+use crate::format::writer::Writer;
+
+/// The writer polls, since waking it would cost the caller a system call.
+const BUSY_POLL: Duration = Duration::from_millis(5);
+const IDLE_POLL: Duration = Duration::from_millis(50);
+
+pub fn run(shared: &Shared, options: Options) {
+    match catch_unwind(AssertUnwindSafe(|| write_until_closed(shared, options))) {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => shared.fail(&error.to_string()),
+        Err(_) => shared.fail("the writer thread panicked"),
+    }
+    let abandoned = std::mem::replace(&mut *locked(&shared.queue), Queue { closed: true, ..Queue::default() });
+    drop(abandoned);
+    shared.budget.set_writer_idle(true);
+    shared.budget.free_idle_buffers();
+    shared.advance(Phase::Finished);
+}
+
+fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
+    let Options { path, mut manifest, peers, .. } = options;
+    let claim = folder::claim(&path, manifest.rank, &peers)?;
+    if claim.root != path && path.file_name().is_some() {
+        say(&format!("{} holds another run, so this one goes to {}", path.display(), claim.root.display()));
+    }
+    manifest.run.clone_from(&claim.run);
+    manifest.pid = std::process::id();
+    let breadcrumb = Breadcrumb::create(&claim.folder)?;
+    let mut encoder = Encoder::new(Writer::create(&claim.folder, &manifest)?);
+    shared.breadcrumb.get_or_init(|| Arc::new(breadcrumb));
+    shared.root.get_or_init(|| claim.root.clone());
+    shared.advance(Phase::Writing);
+
+    let (mut batch, mut pause) = (Queue::default(), BUSY_POLL);
+    while !batch.closed {
+        {
+            let mut queue = locked(&shared.queue);
+            std::mem::swap(&mut *queue, &mut batch);
+            queue.closed = batch.closed;
+            shared.budget.set_writer_idle(batch.is_empty());
+        }
+        let idle = batch.is_empty();
+        pause = if idle { (pause + BUSY_POLL / 8).min(IDLE_POLL) } else { BUSY_POLL };
+        // Gaps go first: were the process to die in this batch, they must not be what is lost.
+        for gap in batch.gaps.drain(..) {
+            encoder.run_record(RunRecord::Gap(gap))?;
+        }
+        for queued in batch.entries.drain(..) {
+            match queued.entry {
+                Entry::Step(step, record) => encoder.step_record(step, record)?,
+                Entry::Run(record) => encoder.run_record(record)?,
+            }
+            shared.written.fetch_add(1, Ordering::Relaxed);
+        }
+        encoder.writer.flush()?;
+        let pressed = !idle && shared.budget.used() > shared.budget.limit() / 8;
+        if !batch.closed && !pressed {
+            std::thread::park_timeout(pause);
+        }
+    }
+    encoder.run_record(RunRecord::End { failure: shared.failure.get().map(Into::into) })?;
+    encoder.writer.flush()
+}

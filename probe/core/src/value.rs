@@ -1,0 +1,190 @@
+//! What a dump knows about one argument, result or weight.
+//!
+//! These types are written to the index as they stand, so the order of fields and variants is part of the format.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::dtype::Dtype;
+
+/// Text that is cheap to clone.
+pub type Name = smol_str::SmolStr;
+pub type Shape = SmallVec<[usize; 4]>;
+pub type Strides = SmallVec<[isize; 4]>;
+
+/// A value, and where it sits in a call: `input.0`, `kwargs.mask`, `output.1.logits`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Slot<T = Tensor> {
+    pub name: Name,
+    pub value: Value<T>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Value<T = Tensor> {
+    None,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Text(Name),
+    /// An object that was not looked into, such as a KV cache, with a word on what it was.
+    Opaque(Name),
+    Tensor(T),
+}
+
+impl<T> Value<T> {
+    pub fn tensor(&self) -> Option<&T> {
+        match self {
+            Self::Tensor(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    pub fn try_map<U, E>(self, convert: impl FnOnce(T) -> Result<U, E>) -> Result<Value<U>, E> {
+        Ok(match self {
+            Self::None => Value::None,
+            Self::Bool(value) => Value::Bool(value),
+            Self::Int(value) => Value::Int(value),
+            Self::Float(value) => Value::Float(value),
+            Self::Text(value) => Value::Text(value),
+            Self::Opaque(value) => Value::Opaque(value),
+            Self::Tensor(tensor) => Value::Tensor(convert(tensor)?),
+        })
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::None => f.write_str("None"),
+            Self::Bool(value) => f.write_str(if *value { "True" } else { "False" }),
+            Self::Int(value) => write!(f, "{value}"),
+            Self::Float(value) => write!(f, "{value:?}"),
+            Self::Text(value) => write!(f, "{value:?}"),
+            Self::Opaque(value) => write!(f, "<{value}>"),
+            Self::Tensor(tensor) => write!(f, "{}", tensor.layout),
+        }
+    }
+}
+
+/// How a tensor lay in the engine's memory. Its stored bytes are always in row-major order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    pub dtype: Dtype,
+    pub shape: Shape,
+    /// In elements.
+    pub strides: Strides,
+    pub device: Name,
+    /// The address of the storage, or 0 if unknown.
+    pub storage: u64,
+    /// Of the first element in that storage, in elements.
+    pub offset: u64,
+}
+
+impl Layout {
+    pub fn contiguous(dtype: Dtype, shape: &[usize]) -> Self {
+        let mut strides: Strides = SmallVec::from_elem(1, shape.len());
+        for axis in (1..shape.len()).rev() {
+            strides[axis - 1] = strides[axis].saturating_mul(shape[axis].max(1) as isize);
+        }
+        Self { dtype, shape: shape.into(), strides, device: Name::new_inline("cpu"), storage: 0, offset: 0 }
+    }
+
+    /// Saturates, so that a shape that lies cannot wrap around to a plausible size.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.elements().saturating_mul(self.dtype.size())
+    }
+
+    /// The length of a row: the last dimension.
+    pub fn width(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    pub fn rows(&self) -> usize {
+        self.elements().checked_div(self.width()).unwrap_or(0)
+    }
+
+    /// The coordinates of the element at a row-major position.
+    pub fn coordinates(&self, mut position: usize) -> Shape {
+        let mut coordinates = self.shape.clone();
+        for size in coordinates.iter_mut().rev() {
+            (*size, position) = (position % (*size).max(1), position / (*size).max(1));
+        }
+        coordinates
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.dtype, self.shape)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tensor {
+    pub layout: Layout,
+    pub stats: Option<Stats>,
+    /// XXH3-64 of the elements. Absent where a device made the summary.
+    pub hash: Option<u64>,
+    pub content: Content,
+    /// Less was kept than was asked for.
+    pub gap: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Content {
+    Absent,
+    Elements(Blob),
+    Sketch { groups: usize, blob: Blob },
+}
+
+impl Content {
+    pub fn blob(&self) -> Option<&Blob> {
+        match self {
+            Self::Absent => None,
+            Self::Elements(blob) | Self::Sketch { blob, .. } => Some(blob),
+        }
+    }
+}
+
+/// A run of bytes in a data segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Blob {
+    pub segment: u32,
+    pub offset: u64,
+    pub len: u64,
+    pub hash: u64,
+}
+
+/// `min`, `max`, `mean` and `norm` cover the ordinary elements: those that none of the counts includes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stats {
+    pub min: f64,
+    pub max: f64,
+    pub mean: f64,
+    pub norm: f64,
+    pub nan: u64,
+    pub pos_inf: u64,
+    pub neg_inf: u64,
+    /// Finite elements at or below [`Dtype::mask_limit`].
+    pub lowest: u64,
+}
+
+impl Stats {
+    pub fn non_finite(&self) -> u64 {
+        self.nan.saturating_add(self.pos_inf).saturating_add(self.neg_inf)
+    }
+
+    pub fn masked(&self) -> u64 {
+        self.neg_inf.saturating_add(self.lowest)
+    }
+}
+
+pub fn content_hash(bytes: &[u8]) -> u64 {
+    twox_hash::XxHash3_64::oneshot(bytes)
+}
