@@ -63,6 +63,11 @@ impl Rank {
         self.gaps.iter().fold(0, |sum, gap| sum.saturating_add(gap.records))
     }
 
+    /// Dropped records and lost weights. The other gaps show in the steps.
+    pub fn gaps_outside_steps(&self) -> u64 {
+        self.dropped_records().saturating_add(self.weights.iter().filter(|weight| weight.tensor.gap).count() as u64)
+    }
+
     /// Whether calls may be missing from the end of this step.
     pub fn is_cut_short(&self, step: u64) -> bool {
         self.gaps.iter().any(|gap| (gap.first_step..=gap.last_step).contains(&step))

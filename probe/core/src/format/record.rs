@@ -28,6 +28,15 @@ impl Site {
     pub fn new(kind: CallKind, name: &str, class: &str) -> Self {
         Self { kind, name: name.into(), class: class.into(), source: Name::default(), collective: None }
     }
+
+    pub fn label(&self) -> &Name {
+        label(&self.name, &self.class)
+    }
+}
+
+/// What to call a call. The root module's path is empty, so it goes by its class.
+pub fn label<'a>(name: &'a Name, class: &'a Name) -> &'a Name {
+    if name.is_empty() { class } else { name }
 }
 
 /// The same on every rank that takes part in one collective call.

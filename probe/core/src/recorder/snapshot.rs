@@ -34,7 +34,7 @@ impl Keep {
         }
     }
 
-    fn max_groups(self) -> usize {
+    pub fn max_groups(self) -> usize {
         match self {
             Self::Elements => ACTIVATION_GROUPS,
             Self::Summary { max_groups } => max_groups,

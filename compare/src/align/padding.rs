@@ -1,0 +1,65 @@
+//! Which rows of a batch are padding. Kernels leave different rubbish there, so those rows never count.
+
+use probe_core::dump::{Rank, Step};
+use probe_core::error::Result;
+use probe_core::value::Layout;
+
+pub struct Padding {
+    batch: usize,
+    length: usize,
+    /// `batch × length` flags.
+    padded: Vec<bool>,
+}
+
+/// The padding of one tensor's rows.
+#[derive(Clone, Copy)]
+pub struct RowMask<'a> {
+    padding: &'a Padding,
+    rows_per_sequence: usize,
+    rows_per_token: usize,
+}
+
+impl RowMask<'_> {
+    pub fn is_padding(&self, row: usize) -> bool {
+        let Padding { length, padded, .. } = self.padding;
+        padded[row / self.rows_per_sequence * length + row / self.rows_per_token % length]
+    }
+}
+
+impl Padding {
+    /// Reads the 2-D `attention_mask` that an outermost call was given, if it marks any padding.
+    pub fn of_call(rank: &Rank, step: &Step, call: usize) -> Result<Option<Self>> {
+        let inputs = &step.calls[call].inputs;
+        let matrices = || inputs.iter().filter_map(|slot| Some((&slot.name, slot.value.tensor()?)));
+        let is_mask = |name: &str| name.rsplit('.').next() == Some("attention_mask");
+        let Some((_, mask)) = matrices().find(|(name, _)| is_mask(name)) else { return Ok(None) };
+        let (&[batch, width], Some(stats)) = (&mask.layout.shape[..], mask.stats) else { return Ok(None) };
+        if stats.min != 0.0 || stats.max != 1.0 {
+            return Ok(None);
+        }
+        // With a cache, the mask also covers the tokens of earlier steps.
+        let mut others = matrices().filter(|(name, _)| !is_mask(name)).map(|(_, tensor)| &tensor.layout.shape);
+        let length = others.find(|shape| shape.len() >= 2 && shape[0] == batch).map_or(width, |shape| shape[1]);
+        let Some(bytes) = rank.elements(mask)?.filter(|_| length <= width) else { return Ok(None) };
+        let positions = (0..batch).flat_map(|sequence| (sequence + 1) * width - length..(sequence + 1) * width);
+        let padded: Vec<bool> = positions.map(|index| mask.layout.dtype.float_at(&bytes, index) == 0.0).collect();
+        Ok(padded.contains(&true).then_some(Self { batch, length, padded }))
+    }
+
+    /// Knows `[batch, tokens, …]`, `[batch, heads, tokens, …]` and `[batch × tokens, …]`.
+    pub fn rows_of(&self, layout: &Layout) -> Option<RowMask<'_>> {
+        let leading = &layout.shape[..layout.shape.len().checked_sub(1)?];
+        let after = |axis: usize| leading[axis + 1..].iter().product::<usize>();
+        let rows_per_token = match leading {
+            _ if layout.elements() == 0 => return None,
+            [batch, rest @ ..] if *batch == self.batch && rest.contains(&self.length) => {
+                let mut token_axes = (1..leading.len()).filter(|&axis| leading[axis] == self.length);
+                // With as many heads as tokens there is no telling which axis is which.
+                after(token_axes.next().filter(|_| token_axes.next().is_none())?)
+            }
+            [tokens, ..] if *tokens == self.padded.len() => after(0),
+            _ => return None,
+        };
+        Some(RowMask { padding: self, rows_per_sequence: layout.rows() / self.batch, rows_per_token })
+    }
+}

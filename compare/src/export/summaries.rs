@@ -1,0 +1,117 @@
+//! A dump as task `statistics` would have recorded it: small enough to carry to the other machine.
+
+use std::path::Path;
+
+use probe_core::dump::{Dump, Ending, Rank, Side, Step};
+use probe_core::format::manifest::{Manifest, Task, selects};
+use probe_core::format::record::{RunRecord, StepRecord, Weight};
+use probe_core::format::writer::Writer;
+use probe_core::recorder::Keep;
+use probe_core::value::{Content, Slot, Tensor};
+
+use super::{Exported, in_new_folder};
+use crate::select::Selection;
+use crate::{Error, Result};
+
+pub fn summaries(dump: &Dump, selection: &Selection, out: &Path) -> Result<Exported> {
+    if selection.op.is_some() {
+        return Err(Error::Request("a dump of summaries keeps every op; choose by --step and --rank only".into()));
+    }
+    let steps = selection.steps_of(dump)?;
+    in_new_folder(out, || {
+        let mut tensors = 0;
+        for steps in steps.chunk_by(|a, b| a.0.number() == b.0.number()) {
+            let rank = steps[0].0;
+            let narrowed = |asked: &Vec<_>, recorded: &Vec<_>| if asked.is_empty() { recorded } else { asked }.clone();
+            let manifest = Manifest {
+                task: Task::Statistics,
+                steps: narrowed(&selection.steps, &rank.manifest.steps),
+                ranks: narrowed(&selection.ranks, &rank.manifest.ranks),
+                ..rank.manifest.clone()
+            };
+            let folder = out.join(format!("rank{}", rank.number()));
+            let writer = in_new_folder(&folder, || Ok(Writer::create(&folder, &manifest)?))?;
+            let mut copy = Copy { rank, writer, tensors: 0 };
+            for &(_, number) in steps {
+                copy.step(rank.step(number)?)?;
+            }
+            tensors += copy.finish(&selection.steps)?;
+        }
+        Ok(Exported { tensors, ..Exported::default() })
+    })
+}
+
+struct Copy<'a> {
+    rank: &'a Rank,
+    writer: Writer,
+    tensors: usize,
+}
+
+impl Copy<'_> {
+    fn step(&mut self, step: Step) -> Result<()> {
+        if !step.rows.is_empty() {
+            self.writer.step_record(step.number, &StepRecord::Rows(step.rows))?;
+        }
+        for (index, side) in step.timeline {
+            let (id, call) = (index as u64, &step.calls[index]);
+            let slots = self.slots(call.slots(side))?;
+            let record = match (side, call.outcome.clone()) {
+                (Side::Outputs, Some(outcome)) => {
+                    StepRecord::Exit { call: id, outcome, outputs: slots, dropped: call.dropped }
+                }
+                _ => {
+                    let parent = call.parent.map(|parent| parent as u64);
+                    StepRecord::Enter { call: id, parent, thread: call.thread, site: call.site.clone(), inputs: slots }
+                }
+            };
+            self.writer.step_record(step.number, &record)?;
+        }
+        Ok(())
+    }
+
+    fn slots(&mut self, slots: &[Slot]) -> Result<Vec<Slot>> {
+        let reduce =
+            |Slot { name, value }: Slot| Ok(Slot { name, value: value.try_map(|tensor| self.tensor(tensor))? });
+        slots.iter().cloned().map(reduce).collect()
+    }
+
+    fn tensor(&mut self, mut tensor: Tensor) -> Result<Tensor> {
+        self.tensors += 1;
+        let keep = Keep::for_task(Task::Statistics, &tensor.layout);
+        tensor.content = match (tensor.content, keep) {
+            (Content::Elements(blob), Keep::Elements) => {
+                Content::Elements(self.writer.store(&self.rank.source.bytes(&blob)?, blob.hash)?)
+            }
+            _ => match self.rank.sketch(&tensor, keep.max_groups())? {
+                Some(sketch) => self.writer.store_sketch(&sketch)?,
+                None => Content::Absent,
+            },
+        };
+        // What had been reduced to a summary is now all that is asked for.
+        tensor.gap &= keep == Keep::Elements || tensor.content == Content::Absent;
+        Ok(tensor)
+    }
+
+    /// Gaps and a lost tail carry over, so that the copy never looks more whole than its source.
+    fn finish(mut self, steps: &[(u64, u64)]) -> Result<usize> {
+        let (rank, tensors) = (self.rank, self.tensors);
+        for weight in &rank.weights {
+            let tensor = self.tensor(weight.tensor.clone())?;
+            self.writer.run_record(&RunRecord::Weight(Weight { tensor, ..weight.clone() }))?;
+        }
+        for &gap in &rank.gaps {
+            if selects(steps, gap.first_step)
+                || steps.iter().any(|(first, _)| (gap.first_step..=gap.last_step).contains(first))
+            {
+                self.writer.run_record(&RunRecord::Gap(gap))?;
+            }
+        }
+        match &rank.ending {
+            Ending::Closed => self.writer.run_record(&RunRecord::End { failure: None })?,
+            Ending::Failed(reason) => self.writer.run_record(&RunRecord::End { failure: Some(reason.clone()) })?,
+            Ending::Torn(_) => {}
+        }
+        self.writer.flush()?;
+        Ok(tensors)
+    }
+}

@@ -1,0 +1,68 @@
+//! Reads dumps and says what is wrong: align, measure, judge, and explain as a report of plain data.
+//!
+//! These modules serve the other crates of this workspace and are not a stable interface.
+
+pub mod align;
+pub mod export;
+pub mod judge;
+pub mod measure;
+pub mod pattern;
+pub mod precision;
+pub mod report;
+pub mod select;
+pub mod words;
+
+use std::path::PathBuf;
+
+use probe_core::dump::Dump;
+
+use judge::{JudgedStep, Noise, Settings, Threshold};
+use measure::{MeasuredRank, Progress};
+use precision::Precision;
+use report::Report;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Dump(#[from] probe_core::error::Error),
+    /// The dumps are sound, but cannot answer what was asked.
+    #[error("{0}")]
+    Request(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub precision: Option<Precision>,
+    pub thresholds: Vec<Threshold>,
+    /// A second healthy run.
+    pub noise: Option<PathBuf>,
+}
+
+/// A report, and every measurement and assessment behind it.
+pub struct Comparison {
+    pub report: Report,
+    pub ranks: Vec<JudgedRank>,
+}
+
+pub struct JudgedRank {
+    pub measured: MeasuredRank,
+    /// One for each measured step.
+    pub judged: Vec<JudgedStep>,
+}
+
+pub fn compare(target: &Dump, golden: &Dump, options: &Options, progress: Progress<'_>) -> Result<Comparison> {
+    let mut settings = Settings { precision: options.precision, thresholds: options.thresholds.clone(), noise: None };
+    if let Some(path) = &options.noise {
+        let noise = Noise::new(&measure::measure(&Dump::open(path)?, golden, progress)?);
+        if noise.is_empty() {
+            let (noise, golden) = (path.display(), golden.path.display());
+            return Err(Error::Request(format!("{noise}: it shares no tensor with {golden} to tell the noise by")));
+        }
+        settings.noise = Some(noise);
+    }
+    let judge_rank = |measured| JudgedRank { judged: judge::judge(&measured, &settings), measured };
+    let ranks: Vec<_> = measure::measure(target, golden, progress)?.into_iter().map(judge_rank).collect();
+    Ok(Comparison { report: report::build([target, golden], &ranks, &settings)?, ranks })
+}

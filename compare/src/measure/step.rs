@@ -1,0 +1,233 @@
+//! Measures one step of one rank. The result is small and needs no dump to be judged.
+
+use probe_core::dump::{Call, Rank, Side, Step};
+use probe_core::error::Result;
+use probe_core::format::record::{CallKind, Outcome};
+use probe_core::value::{Name, Slot, Tensor, Value};
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::values::{self, Difference, Skip};
+use crate::align::calls::{self, Partner};
+use crate::align::padding::Padding;
+use crate::align::slots;
+use crate::precision::Precision;
+
+/// What engines call the places of tokens in their caches. These depend on the allocator, not on the model.
+const CACHE_ADDRESSES: [&str; 6] =
+    ["slot_mapping", "block_table", "block_tables", "block_table_tensor", "out_cache_loc", "req_pool_indices"];
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MeasuredCall {
+    pub kind: CallKind,
+    pub name: Name,
+    pub class: Name,
+    pub parent: Option<u32>,
+    /// The call's index in the target's step and in the golden one.
+    pub indexes: [Option<u32>; 2],
+    pub loose: bool,
+    /// It was handed something that could not be looked into, such as a cache.
+    pub has_hidden_input: bool,
+    /// It raised on this side, and not on the other.
+    pub raised_alone: [bool; 2],
+}
+
+impl MeasuredCall {
+    pub fn label(&self) -> &Name {
+        probe_core::format::record::label(&self.name, &self.class)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pair {
+    pub call: u32,
+    pub is_output: bool,
+    pub is_tensor: bool,
+    /// The target's name for it, if the target has it.
+    pub slot: Name,
+    /// The slot's index in the target's call and in the golden one.
+    pub indexes: [Option<u16>; 2],
+    /// The coarser of the two dtypes.
+    pub precision: Precision,
+    pub found: Found,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Found {
+    New(Difference),
+    /// Both sides hold the very bytes of this earlier pair.
+    Again(u32),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MeasuredStep {
+    pub step: u64,
+    pub rank: u32,
+    /// The target's calls in their order, then those that only the golden run made.
+    pub calls: Vec<MeasuredCall>,
+    /// In the target's order of execution, then those of calls that only the golden run made.
+    pub pairs: Vec<Pair>,
+    pub gaps: [u64; 2],
+    pub padding_left_out: bool,
+}
+
+impl MeasuredStep {
+    /// The first pair that held this pair's bytes.
+    pub fn original(&self, pair: usize) -> usize {
+        match self.pairs[pair].found {
+            Found::New(_) => pair,
+            Found::Again(original) => original as usize,
+        }
+    }
+
+    pub fn difference(&self, pair: usize) -> &Difference {
+        match &self.pairs[self.original(pair)].found {
+            Found::New(difference) => difference,
+            Found::Again(_) => unreachable!("a repeat points at the first of its kind"),
+        }
+    }
+
+    pub fn call_of(&self, pair: usize) -> &MeasuredCall {
+        &self.calls[self.pairs[pair].call as usize]
+    }
+
+    pub fn lineage(&self, call: u32) -> impl Iterator<Item = u32> + '_ {
+        std::iter::successors(Some(call), |&call| self.calls[call as usize].parent)
+    }
+
+    /// The module that this call is, or runs in.
+    pub fn module_of(&self, call: u32) -> Option<&MeasuredCall> {
+        self.lineage(call).map(|call| &self.calls[call as usize]).find(|call| call.kind == CallKind::Module)
+    }
+}
+
+struct Job<'a> {
+    pair: usize,
+    values: [&'a Value; 2],
+    padding: Option<&'a Padding>,
+}
+
+pub fn measure(ranks: [&Rank; 2], number: u64) -> Result<MeasuredStep> {
+    let steps = [ranks[0].step(number)?, ranks[1].step(number)?];
+    let [target, golden] = &steps;
+    let partners = calls::pair(target, golden);
+    let calls = list_calls(&steps, &partners);
+    let mut paddings = FxHashMap::default();
+    for root in (0..target.calls.len()).filter(|&call| target.calls[call].parent.is_none()) {
+        paddings.extend(Padding::of_call(ranks[0], target, root)?.map(|padding| (root, padding)));
+    }
+
+    let golden_only = (target.calls.len()..calls.len()).flat_map(|call| [(call, Side::Inputs), (call, Side::Outputs)]);
+    let (mut pairs, mut jobs, mut seen) = (Vec::new(), Vec::new(), FxHashMap::default());
+    for (call, side) in target.timeline.iter().copied().chain(golden_only) {
+        let sides = [0, 1].map(|run| calls[call].indexes[run].map(|index| &steps[run].calls[index as usize]));
+        let lists = sides.map(|call| call.map_or(&[][..], |call| call.slots(side)));
+        let root = (!paddings.is_empty() && sides[0].is_some()).then(|| target.lineage(call).last()).flatten();
+        for (t, g) in slots::pair(lists[0], lists[1]) {
+            let slots = [t.map(|index| &lists[0][index]), g.map(|index| &lists[1][index])];
+            let Some(slot) = slots[0].or(slots[1]) else { continue };
+            let tensors = slots.map(|slot| slot.and_then(|slot| slot.value.tensor()));
+            let is_tensor = tensors.iter().any(Option::is_some);
+            let found = match slots {
+                [Some(_), Some(_)] if is_tensor && is_arbitrary(slot, side) => skipped(Skip::Arbitrary),
+                [Some(t), Some(g)] if is_tensor => {
+                    let key = tensors[0].and_then(identity).zip(tensors[1].and_then(identity));
+                    let first = key.map_or(pairs.len(), |key| *seen.entry((key, root)).or_insert(pairs.len()));
+                    if first == pairs.len() {
+                        let padding = root.and_then(|root| paddings.get(&root));
+                        jobs.push(Job { pair: first, values: [&t.value, &g.value], padding });
+                    }
+                    Found::Again(first as u32)
+                }
+                [Some(t), Some(g)] => match values::compare(ranks, [&t.value, &g.value], None)? {
+                    Some(difference) => Found::New(difference),
+                    None => continue,
+                },
+                _ if !is_tensor => continue,
+                _ => skipped(absence(ranks, number, sides, side, usize::from(slots[0].is_some()))),
+            };
+            let precisions = tensors.iter().flatten().map(|tensor| precision_of(tensor));
+            pairs.push(Pair {
+                call: call as u32,
+                is_output: side == Side::Outputs,
+                is_tensor,
+                slot: slot.name.clone(),
+                indexes: [t, g].map(|index| index.and_then(|index| u16::try_from(index).ok())),
+                precision: precisions.max().unwrap_or_default(),
+                found,
+            });
+        }
+    }
+    let differences = jobs.par_iter().map(|job| values::compare(ranks, job.values, job.padding));
+    for (job, difference) in jobs.iter().zip(differences.collect::<Vec<_>>()) {
+        pairs[job.pair].found = Found::New(difference?.unwrap_or(Difference::Equal));
+    }
+    pairs.shrink_to_fit();
+    let (gaps, padding_left_out) = ([target.gaps(), golden.gaps()], !paddings.is_empty());
+    Ok(MeasuredStep { step: number, rank: ranks[0].number(), calls, pairs, gaps, padding_left_out })
+}
+
+fn skipped(why: Skip) -> Found {
+    Found::New(Difference::Skipped(why))
+}
+
+fn precision_of(tensor: &Tensor) -> Precision {
+    match &tensor.layout.dtype {
+        probe_core::dtype::Dtype::I8 => Precision::Int8,
+        dtype => Precision::of_float(dtype).unwrap_or_default(),
+    }
+}
+
+/// Equal for tensors that are stored as the same bytes and read the same way.
+fn identity(tensor: &Tensor) -> Option<impl std::hash::Hash + Eq + '_> {
+    Some((tensor.content.blob()?, tensor.hash, &tensor.layout.dtype, &tensor.layout.shape))
+}
+
+fn is_arbitrary(slot: &Slot, side: Side) -> bool {
+    let is_destination = side == Side::Inputs && matches!(slot.name.split('.').nth(1), Some("out" | "output"));
+    is_destination || slot.name.split('.').any(|part| CACHE_ADDRESSES.contains(&part))
+}
+
+/// Why the run numbered `lacking` has no such slot.
+fn absence(ranks: [&Rank; 2], step: u64, calls: [Option<&Call>; 2], side: Side, lacking: usize) -> Skip {
+    let lost = match calls[lacking] {
+        Some(call) => side == Side::Outputs && (call.outcome.is_none() || call.dropped > 0),
+        None => ranks[lacking].is_cut_short(step),
+    };
+    if lost { Skip::NotRecorded } else { [Skip::GoldenOnly, Skip::TargetOnly][lacking] }
+}
+
+fn list_calls(steps: &[Step; 2], partners: &[Option<Partner>]) -> Vec<MeasuredCall> {
+    let describe = |indexes: [Option<usize>; 2], call: &Call, parent: Option<usize>, loose: bool| {
+        let sides = [0, 1].map(|run| indexes[run].map(|index| &steps[run].calls[index]));
+        let outcomes = sides.map(|call| call.and_then(|call| call.outcome.as_ref()));
+        let raised = |run: usize| matches!(outcomes[run], Some(Outcome::Raised(_)));
+        MeasuredCall {
+            kind: call.site.kind,
+            name: call.site.name.clone(),
+            class: call.site.class.clone(),
+            parent: parent.map(|parent| parent as u32),
+            indexes: indexes.map(|index| index.map(|index| index as u32)),
+            loose,
+            has_hidden_input: call.inputs.iter().any(|slot| matches!(slot.value, Value::Opaque(_))),
+            raised_alone: [0, 1].map(|run| raised(run) && outcomes[1 - run] == Some(&Outcome::Returned)),
+        }
+    };
+    let mut calls = Vec::with_capacity(partners.len());
+    let mut listed_as = vec![None; steps[1].calls.len()];
+    for (index, (call, partner)) in steps[0].calls.iter().zip(partners).enumerate() {
+        if let Some(partner) = partner {
+            listed_as[partner.call] = Some(index);
+        }
+        let indexes = [Some(index), partner.map(|partner| partner.call)];
+        calls.push(describe(indexes, call, call.parent, partner.is_some_and(|partner| partner.loose)));
+    }
+    for (index, call) in steps[1].calls.iter().enumerate() {
+        if listed_as[index].is_none() {
+            listed_as[index] = Some(calls.len());
+            calls.push(describe([None, Some(index)], call, call.parent.and_then(|parent| listed_as[parent]), false));
+        }
+    }
+    calls
+}

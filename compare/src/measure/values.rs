@@ -1,0 +1,213 @@
+//! Compares one value of the target with one of the golden run, by the best means that both sides allow.
+
+use probe_core::dtype::Dtype;
+use probe_core::dump::Rank;
+use probe_core::error::Result;
+use probe_core::summary::ACTIVATION_GROUPS;
+use probe_core::value::{Content, Layout, Tensor, Value};
+use serde::{Deserialize, Serialize};
+
+use super::elements::{self, Elements};
+use super::metrics::{Element, Metrics};
+use super::{masks, sketches};
+use crate::align::padding::{Padding, RowMask};
+
+/// Why two values could not be compared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Skip {
+    TargetOnly,
+    GoldenOnly,
+    /// The recorder had no room for it, or its bytes are lost.
+    NotRecorded,
+    /// A tensor on one side, and None or an object on the other.
+    OtherKind,
+    /// Two masks of different shapes, or sketches of different rows.
+    OtherLayout,
+    /// The calls were paired on a guess, and their inputs say that it was wrong.
+    OtherCall,
+    /// Raw bytes that differ, which cannot be measured.
+    RawBytes,
+    /// Not expected to agree: cache slot numbers, and memory that is yet to be written.
+    Arbitrary,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Difference {
+    /// Scalars, masks or raw bytes that agree.
+    Equal,
+    /// Measured values, which rounding may touch.
+    Floats(Box<Metrics>),
+    /// Ids and indexes, which must agree exactly.
+    Integers(Box<Metrics>),
+    Mask {
+        disagreements: u64,
+    },
+    Shape,
+    Scalar,
+    /// Text is mostly names of things, which may differ at no cost.
+    Text,
+    Checksum,
+    Skipped(Skip),
+}
+
+impl Difference {
+    pub fn metrics(&self) -> Option<&Metrics> {
+        match self {
+            Self::Floats(metrics) | Self::Integers(metrics) => Some(metrics),
+            _ => None,
+        }
+    }
+
+    pub fn is_identical(&self) -> bool {
+        *self == Self::Equal || self.metrics().is_some_and(Metrics::is_identical)
+    }
+}
+
+/// `None` where there is nothing to compare, such as two caches.
+pub fn compare(ranks: [&Rank; 2], values: [&Value; 2], padding: Option<&Padding>) -> Result<Option<Difference>> {
+    let verdict = |equal: bool, otherwise: Difference| Some(if equal { Difference::Equal } else { otherwise });
+    Ok(match values {
+        [Value::Tensor(target), Value::Tensor(golden)] => Some(compare_tensors(ranks, [target, golden], padding)?),
+        [Value::Tensor(_), _] | [_, Value::Tensor(_)] => Some(Difference::Skipped(Skip::OtherKind)),
+        [Value::None | Value::Opaque(_), Value::None | Value::Opaque(_)] => None,
+        [Value::Int(target), Value::Int(golden)] => verdict(target == golden, Difference::Scalar),
+        [target, golden] => match (number(target), number(golden)) {
+            (Some(target), Some(golden)) => verdict(same_number(target, golden), Difference::Scalar),
+            _ => verdict(target == golden, Difference::Text),
+        },
+    })
+}
+
+fn number(value: &Value) -> Option<f64> {
+    match *value {
+        Value::Bool(flag) => Some(u8::from(flag).into()),
+        Value::Int(number) => Some(number as f64),
+        Value::Float(number) => Some(number),
+        _ => None,
+    }
+}
+
+/// `d ** -0.5` and `1 / sqrt(d)` differ in their last bit, and a mask's fill value follows the run's dtype.
+fn same_number(a: f64, b: f64) -> bool {
+    let is_mask_fill = |x: f64| x <= Dtype::F32.mask_limit() || x == -65504.0;
+    let close = (a - b).abs() <= 4.0 * f64::EPSILON * a.abs().min(b.abs());
+    a == b || (a.is_nan() && b.is_nan()) || close || (is_mask_fill(a) && is_mask_fill(b))
+}
+
+/// Axes of length one do not count, nor does flattening the leading axes, as in `[b, s, h]` against `[b × s, h]`.
+fn same_shape(a: &Layout, b: &Layout) -> bool {
+    let squeezed = |layout: &Layout| layout.shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
+    let flattened = a.elements() == b.elements() && a.width() == b.width() && a.shape.len() != b.shape.len();
+    a.shape == b.shape || flattened || squeezed(a) == squeezed(b)
+}
+
+/// An int8 tensor that spreads over its range holds quantised activations, where rounding flips the last digit.
+fn is_quantized(tensor: &Tensor) -> bool {
+    tensor.layout.dtype == Dtype::I8 && tensor.stats.is_some_and(|stats| stats.min < -16.0 && stats.max > 16.0)
+}
+
+pub fn compare_tensors(ranks: [&Rank; 2], sides: [&Tensor; 2], padding: Option<&Padding>) -> Result<Difference> {
+    let [target, golden] = sides;
+    let blocked = masks::blocked_counts(sides);
+    if !same_shape(&target.layout, &golden.layout) {
+        return Ok(if blocked.is_some() { Difference::Skipped(Skip::OtherLayout) } else { Difference::Shape });
+    }
+    // Read even where the hashes agree: a damaged file must never pass for a match.
+    let bytes = [ranks[0].elements(target)?, ranks[1].elements(golden)?];
+    let both = bytes[0].as_deref().zip(bytes[1].as_deref()).map(|(t, g)| {
+        [Elements { dtype: &target.layout.dtype, bytes: t }, Elements { dtype: &golden.layout.dtype, bytes: g }]
+    });
+    let same_dtype = target.layout.dtype == golden.layout.dtype;
+    let hashes_agree = target.hash.zip(golden.hash).filter(|_| same_dtype).map(|(t, g)| t == g);
+    if !(target.layout.dtype.is_numeric() && golden.layout.dtype.is_numeric()) {
+        return Ok(match hashes_agree {
+            Some(true) => Difference::Equal,
+            Some(false) => Difference::Checksum,
+            None => Difference::Skipped(if same_dtype { Skip::NotRecorded } else { Skip::RawBytes }),
+        });
+    }
+    let mask = padding.and_then(|padding| padding.rows_of(&target.layout));
+    if let Some(counts) = blocked {
+        return compare_masks(ranks, sides, both, counts);
+    }
+    let mut metrics = match both {
+        Some(both) => elements::measure(both, target.layout.width(), mask),
+        None => match from_sketches(ranks, sides, mask)? {
+            Ok(metrics) => metrics,
+            Err(skip) => return Ok(Difference::Skipped(skip)),
+        },
+    };
+    metrics.shares_nan_or_inf = sides.iter().all(|side| side.stats.is_some_and(|s| s.nan > 0 || s.pos_inf > 0));
+    if sides.iter().any(|side| side.layout.dtype.is_float()) || sides.iter().all(|side| is_quantized(side)) {
+        return Ok(Difference::Floats(Box::new(metrics)));
+    }
+    Ok(match both {
+        Some(both) => Difference::Integers(Box::new(with_exact_count(metrics, both, target.layout.width(), mask))),
+        // A sketch in float32 can miss a change of one in a large id.
+        None if metrics.is_identical() && mask.is_none() && hashes_agree == Some(false) => {
+            Difference::Integers(Box::new(Metrics { relative_l2: f64::MIN_POSITIVE, ..metrics }))
+        }
+        None => Difference::Integers(Box::new(metrics)),
+    })
+}
+
+fn from_sketches(
+    ranks: [&Rank; 2],
+    sides: [&Tensor; 2],
+    mask: Option<RowMask<'_>>,
+) -> Result<std::result::Result<Metrics, Skip>> {
+    let stored_groups = sides.iter().find_map(|side| match side.content {
+        Content::Sketch { groups, .. } => Some(groups),
+        _ => None,
+    });
+    let groups = stored_groups.unwrap_or(ACTIVATION_GROUPS);
+    let sketches = ranks[0].sketch(sides[0], groups)?.zip(ranks[1].sketch(sides[1], groups)?);
+    let Some(((target, golden), stats)) = sketches.zip(sides[0].stats.zip(sides[1].stats)) else {
+        return Ok(Err(Skip::NotRecorded));
+    };
+    if sides[0].layout.width() != sides[1].layout.width() || target.groups() != golden.groups() {
+        return Ok(Err(Skip::OtherLayout));
+    }
+    Ok(Ok(sketches::measure([&target, &golden], stats.into(), &sides[0].layout, mask)))
+}
+
+fn compare_masks(
+    ranks: [&Rank; 2],
+    sides: [&Tensor; 2],
+    both: Option<[Elements<'_>; 2]>,
+    blocked: [u64; 2],
+) -> Result<Difference> {
+    let total = sides[0].layout.elements() as u64;
+    let (direct, inverted) = match both.map(masks::disagreements) {
+        Some(count) => (count, total - count),
+        None => (blocked[0].abs_diff(blocked[1]), blocked[0].abs_diff(total.saturating_sub(blocked[1]))),
+    };
+    let mut disagreements = if masks::polarity_is_open(sides) { direct.min(inverted) } else { direct };
+    // Equal counts may still lie in other places, which the sketches show if both use the lowest number.
+    if both.is_none() && disagreements == 0 && sides.iter().all(|side| side.stats.is_some_and(|s| s.masked() > 0)) {
+        disagreements = from_sketches(ranks, sides, None)?.map_or(0, |metrics| (!metrics.is_identical()).into());
+    }
+    Ok(if disagreements == 0 { Difference::Equal } else { Difference::Mask { disagreements } })
+}
+
+/// Counts again in integers, since float64 cannot tell large ones apart, and points at the first that differs.
+fn with_exact_count(
+    mut metrics: Metrics,
+    [t, g]: [Elements<'_>; 2],
+    width: usize,
+    mask: Option<RowMask<'_>>,
+) -> Metrics {
+    if t.dtype == g.dtype && t.bytes == g.bytes {
+        return metrics;
+    }
+    let mut differing = (0..t.len())
+        .filter(|&index| t.dtype.integer_at(t.bytes, index) != g.dtype.integer_at(g.bytes, index))
+        .filter(|&index| !mask.is_some_and(|mask| mask.is_padding(index / width)));
+    if let (Some(elements), Some(first)) = (&mut metrics.elements, differing.next()) {
+        let (target, golden) = (t.dtype.float_at(t.bytes, first), g.dtype.float_at(g.bytes, first));
+        elements.worst = Element { position: first as u64, target, golden };
+        elements.differing = 1 + differing.count() as u64;
+    }
+    metrics
+}

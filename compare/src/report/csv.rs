@@ -1,0 +1,107 @@
+//! One CSV row for each pair of values.
+
+use std::io::{self, Write};
+
+use probe_core::dump::Dump;
+use probe_core::value::{Layout, Value};
+
+use super::figures::{Figures, Number};
+use super::recorded::Recorded;
+use super::steps;
+use crate::judge::Status;
+use crate::{Comparison, Result};
+
+const HEADER: [&str; 23] = [
+    "step",
+    "rank",
+    "module",
+    "op",
+    "slot",
+    "status",
+    "kind",
+    "target",
+    "golden",
+    "explained",
+    "basis",
+    "relative_l2",
+    "row_error",
+    "cosine",
+    "max_absolute_error",
+    "max_relative_error",
+    "within_1_permille",
+    "within_5_permille",
+    "worst_index",
+    "worst_target",
+    "worst_golden",
+    "target_non_finite",
+    "golden_non_finite",
+];
+
+/// A spreadsheet runs a cell that starts like a formula, and names come from the dump.
+pub fn as_text(cell: &str) -> String {
+    let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
+    let quote = if is_formula { "'" } else { "" };
+    format!("{quote}{}", crate::words::printable(cell))
+}
+
+fn word(value: impl serde::Serialize) -> String {
+    match serde_json::to_value(value) {
+        Ok(serde_json::Value::String(text)) => text,
+        Ok(serde_json::Value::Null) | Err(_) => String::new(),
+        Ok(other) => other.to_string(),
+    }
+}
+
+fn figure_cells(figures: Figures) -> [String; 13] {
+    let worst = figures.worst_element.as_ref();
+    [
+        word(figures.basis),
+        word(figures.relative_l2),
+        word(figures.row_error),
+        word(figures.cosine),
+        word(figures.max_absolute_error),
+        word(figures.max_relative_error),
+        word(figures.within_1_permille),
+        word(figures.within_5_permille),
+        word(worst.map(|worst| &worst.index)),
+        word(worst.map(|worst| worst.target)),
+        word(worst.map(|worst| worst.golden)),
+        word(figures.target_non_finite),
+        word(figures.golden_non_finite),
+    ]
+}
+
+/// The outer result is for the dumps, which are read again for shapes and scalars; the inner is for `out`.
+pub fn write(dumps: [&Dump; 2], comparison: &Comparison, out: impl Write) -> Result<io::Result<()>> {
+    let mut writer = csv::Writer::from_writer(out);
+    let mut written = writer.write_record(HEADER);
+    for view in steps(&comparison.ranks) {
+        let (step, recorded) = (view.measured, Recorded::load(dumps, view.measured)?);
+        for (index, (pair, assessment)) in step.pairs.iter().zip(&view.judged.assessments).enumerate() {
+            let [target, golden] =
+                recorded.values(step, index).map(|value| value.map(Value::to_string).unwrap_or_default());
+            let layout: Option<&Layout> = recorded.layout(step, index);
+            let figures =
+                step.difference(index).metrics().zip(layout).map(|(metrics, layout)| Figures::new(metrics, layout));
+            let place = [
+                word(step.step),
+                word(step.rank),
+                as_text(step.module_of(pair.call).map_or("", |module| &module.name)),
+                as_text(step.call_of(index).label()),
+                as_text(&pair.slot),
+                assessment.status.word().into(),
+                match assessment.status {
+                    Status::Made(kind) => word(kind),
+                    Status::Skipped(why) => word(why),
+                    _ => String::new(),
+                },
+                as_text(&target),
+                as_text(&golden),
+                word((assessment.explained > 0.0).then_some(Number(assessment.explained.into()))),
+            ];
+            let cells = place.into_iter().chain(figures.map(figure_cells).unwrap_or_default());
+            written = written.and_then(|()| writer.write_record(cells));
+        }
+    }
+    Ok(written.map_err(io::Error::from).and_then(|()| writer.flush()))
+}

@@ -1,0 +1,103 @@
+//! What else the reader should know, beside the verdict.
+
+use probe_core::dump::Dump;
+
+use super::{StepView, Verdict, first_finding, steps};
+use crate::JudgedRank;
+use crate::judge::weights::{Standing, standing};
+use crate::judge::{Settings, Status};
+use crate::measure::values::Difference;
+use crate::words::{counted, share, some_of};
+
+/// With this much error from rounding alone, a jump to several times as much is no longer possible.
+pub const LOUD_NOISE: f32 = 0.35;
+
+fn pairs(ranks: &[JudgedRank]) -> impl Iterator<Item = (StepView<'_>, usize)> {
+    steps(ranks).flat_map(|view| (0..view.measured.pairs.len()).map(move |pair| (view, pair)))
+}
+
+pub fn largest_error(ranks: &[JudgedRank]) -> Option<(StepView<'_>, usize, f32)> {
+    let judged = pairs(ranks).filter(|(view, pair)| view.judged.assessments[*pair].limit > 0.0);
+    let errors =
+        judged.filter_map(|(view, pair)| Some((view, pair, view.measured.difference(pair).metrics()?.signals.error)));
+    errors.reduce(|worst, next| if next.2 > worst.2 { next } else { worst })
+}
+
+pub fn gather(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings, verdict: Verdict) -> Vec<String> {
+    let [target, golden] = dumps.map(|dump| &dump.ranks[0].manifest);
+    let same_run = !target.run.is_empty() && (&target.run, target.rank) == (&golden.run, golden.rank);
+    let unused = settings.thresholds.iter().filter(|threshold| {
+        !steps(ranks)
+            .any(|view| (0..view.measured.calls.len()).any(|call| threshold.covers(view.measured, call as u32)))
+    });
+    let padded = steps(ranks).any(|view| view.measured.padding_left_out);
+    let mut notes: Vec<String> = unused.map(|t| format!("The threshold for {:?} covers no op.", t.pattern())).collect();
+    notes.extend(same_run.then(|| "Both dumps are of the very same run.".into()));
+    notes.extend(padded.then(|| "Rows that the attention mask marks as padding were left out.".into()));
+    notes.extend(weights(ranks, settings));
+    match verdict {
+        Verdict::Diverged => notes.extend(later_findings(ranks)),
+        _ => notes.extend([spikes(ranks), shared_non_finite(ranks), texts(ranks)].into_iter().flatten()),
+    }
+    notes
+}
+
+fn weights(ranks: &[JudgedRank], settings: &Settings) -> Vec<String> {
+    let named = |wanted: &[Standing]| {
+        let all = ranks.iter().flat_map(|rank| &rank.measured.weights);
+        let mut names: Vec<String> = Vec::new();
+        for weight in all.filter(|weight| wanted.contains(&standing(weight, settings))) {
+            names.push(format!("{}.{}", weight.module, weight.name).trim_start_matches('.').into());
+        }
+        names
+    };
+    let groups = [
+        (named(&[Standing::Different, Standing::Suspect]), "differ"),
+        (named(&[Standing::Unknown]), "could not be compared"),
+    ];
+    let describe =
+        |(names, what): (Vec<String>, &str)| format!("Weights or buffers that {what}: {}.", some_of(names, 3));
+    groups.into_iter().filter(|(names, _)| !names.is_empty()).map(describe).collect()
+}
+
+fn later_findings(ranks: &[JudgedRank]) -> Option<String> {
+    let (first_view, first) = first_finding(ranks)?;
+    let name = |view: StepView<'_>, call: u32| view.measured.calls[call as usize].label().clone();
+    let mut names = vec![name(first_view, first.owner.unwrap_or(first.call))];
+    for view in steps(ranks).filter(|view| view.measured.step == first_view.measured.step) {
+        for name in view.judged.findings.iter().map(|finding| name(view, finding.owner.unwrap_or(finding.call))) {
+            if !names.contains(&name) {
+                names.push(name);
+            }
+        }
+    }
+    let later = names.get(1..).filter(|later| !later.is_empty())?;
+    Some(format!("The error jumps again in that step, which may follow from the first: {}.", some_of(later, 3)))
+}
+
+fn spikes(ranks: &[JudgedRank]) -> Option<String> {
+    let mut spikes = pairs(ranks).filter(|(view, pair)| view.judged.assessments[*pair].status == Status::Spike);
+    let (view, pair) = spikes.next()?;
+    let (op, observed) = (view.measured.call_of(pair).label(), share(view.judged.assessments[pair].observed));
+    Some(format!(
+        "{} went over the limit for one token and not in the steps after, as rounding now and then does; the first is {op} at step {} ({observed}).",
+        counted(1 + spikes.count(), "tensor"),
+        view.measured.step,
+    ))
+}
+
+/// Minus infinity is left out, since masks are made of it.
+fn shared_non_finite(ranks: &[JudgedRank]) -> Option<String> {
+    let is_shared = |(view, pair): &(StepView<'_>, usize)| {
+        view.measured.difference(*pair).metrics().is_some_and(|m| m.shares_nan_or_inf)
+    };
+    let (view, pair) = pairs(ranks).find(is_shared)?;
+    let (op, step) = (view.measured.call_of(pair).label(), view.measured.step);
+    Some(format!("Both runs hold NaN or infinity, first at {op} in step {step}: agreeing does not make them right."))
+}
+
+fn texts(ranks: &[JudgedRank]) -> Option<String> {
+    let (view, pair) = pairs(ranks).find(|(view, pair)| *view.measured.difference(*pair) == Difference::Text)?;
+    let (op, slot) = (view.measured.call_of(pair).label(), &view.measured.pairs[pair].slot);
+    Some(format!("Values that are not numbers differ, and were not judged; the first is {slot} of {op}."))
+}

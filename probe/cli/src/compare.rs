@@ -1,0 +1,104 @@
+//! `probe compare`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use probe_compare::Options;
+use probe_compare::judge::Threshold;
+use probe_compare::precision::Precision;
+use probe_compare::report::{self, Report, Verdict};
+use probe_compare::words::grouped;
+use probe_core::dump::Dump;
+
+use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE, header};
+use crate::{Exit, files};
+
+/// Name the first op where the target run diverges from the golden run
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  probe compare npu gpu --json report.json")]
+pub struct Arguments {
+    /// The dump under suspicion, such as the NPU's
+    target: PathBuf,
+    /// The dump that is trusted, such as the GPU's
+    golden: PathBuf,
+    /// The coarsest precision that either run computes in, where the dumps cannot tell:
+    /// fp64, fp32, tf32, hf32, fp16, bf16, int8, fp8 or int4
+    #[arg(long)]
+    precision: Option<Precision>,
+    /// A second healthy run, to learn how much healthy runs differ
+    #[arg(long, value_name = "GOLDEN2")]
+    noise: Option<PathBuf>,
+    /// Judge these ops by a fixed relative L2 error instead, as in '*.mlp=2%'; 'inf' ignores them. May be repeated
+    #[arg(long, value_name = "[PATTERN=]LIMIT")]
+    threshold: Vec<Threshold>,
+    /// Write the result as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Write every pair of values, with its metrics, as CSV
+    #[arg(long, value_name = "FILE")]
+    csv: Option<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> Result<Exit> {
+    files::check(&[&arguments.json, &arguments.csv])?;
+    let (target, golden) = (Dump::open(&arguments.target)?, Dump::open(&arguments.golden)?);
+    let options = Options { precision: arguments.precision, thresholds: arguments.threshold, noise: arguments.noise };
+    let comparison =
+        terminal::with_progress("comparing", |progress| probe_compare::compare(&target, &golden, &options, progress))?;
+    page(&comparison.report).print()?;
+    files::write_json(arguments.json.as_ref(), &comparison.report)?;
+    files::write(arguments.csv.as_ref(), |out| Ok(report::csv::write([&target, &golden], &comparison, out)??))?;
+    Ok(match comparison.report.verdict {
+        Verdict::Match => Exit::Fine,
+        Verdict::Diverged => Exit::Finding,
+        Verdict::Inconclusive => Exit::Inconclusive,
+    })
+}
+
+/// What the command prints, without colour.
+pub fn plain_text(report: &Report) -> String {
+    page(report).without_colour()
+}
+
+pub(crate) fn page(report: &Report) -> Page {
+    let mut page = Page::default();
+    let style = match report.verdict {
+        Verdict::Match => GOOD,
+        Verdict::Diverged => BAD,
+        Verdict::Inconclusive => UNSURE,
+    };
+    page.verdict(style, &report.summary);
+    page.gap();
+    if let Some(divergence) = report.first_divergence.as_ref().filter(|divergence| !divergence.context.is_empty()) {
+        page.labelled(&divergence.evidence);
+        page.gap();
+        let rows = divergence.context.iter().map(|line| {
+            let (style, mark) = if line.is_culprit { (BAD, '>') } else { (PLAIN, ' ') };
+            let cells = [
+                format!("{mark} {}", line.op),
+                line.slot.to_string(),
+                line.error.clone(),
+                line.explained.clone(),
+                line.status.into(),
+            ];
+            (style, cells.into())
+        });
+        page.table([header(&["  op", "slot", "error", "explained", "status"])].into_iter().chain(rows));
+        page.gap();
+    }
+    page.line(&report.coverage.sentence());
+    if report.gaps > 0 {
+        let advice = "To lose nothing, record with on_full=\"block\" or a larger queue_bytes.";
+        page.line(&format!("Gaps: {}. {advice}", grouped(report.gaps)));
+    }
+    report.notes.iter().for_each(|note| page.line(note));
+    let shown = |value: &Option<String>| value.clone().unwrap_or_else(|| "unset".into());
+    let settings = report
+        .differing_settings
+        .iter()
+        .map(|s| format!("{} is {} against {}", s.name, shown(&s.target), shown(&s.golden)));
+    if !report.differing_settings.is_empty() {
+        page.line(&format!("Settings that differ: {}.", settings.collect::<Vec<_>>().join("; ")));
+    }
+    page
+}

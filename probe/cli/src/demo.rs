@@ -1,0 +1,45 @@
+//! `probe demo`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use probe_compare::Options;
+use probe_core::dump::Dump;
+use probe_core::format::manifest::Task;
+use probe_demo::{FAULT, FAULTY_MODULE, FAULTY_STEP, Run};
+
+use crate::terminal::QUIET;
+use crate::{Exit, compare};
+
+/// Record a small decoder twice, once with a planted fault, and compare the runs
+#[derive(clap::Args)]
+#[command(after_help = "It exits 0 if the planted fault is found.\n\nExample:\n  probe demo --dump-path demo")]
+pub struct Arguments {
+    /// Where to leave the two dumps [default: a new temporary folder]
+    #[arg(long, value_name = "DIR")]
+    dump_path: Option<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> Result<Exit> {
+    let folder = match arguments.dump_path {
+        Some(folder) => folder,
+        None => tempfile::Builder::new().prefix("probe-demo-").tempdir().context("no temporary folder")?.keep(),
+    };
+    let record = |name: &str, is_target: bool| {
+        let run = Run { bf16: is_target, faulty: is_target, task: Task::Tensor };
+        anyhow::Ok(Dump::open(&probe_demo::record(&folder.join(name), run).map_err(|reason| anyhow!(reason))?)?)
+    };
+    let (target, golden) = (record("target", true)?, record("golden", false)?);
+    let report = probe_compare::compare(&target, &golden, &Options::default(), &|_, _| ())?.report;
+
+    let mut page = compare::page(&report);
+    let (target, golden) = (target.path.display(), golden.path.display());
+    page.gap();
+    page.styled(QUIET, "A small decoder just ran twice on this CPU: in float32, and in bfloat16 with a planted fault,");
+    page.styled(QUIET, &format!("where {FAULTY_MODULE} {FAULT}. Try:"));
+    page.line(&format!("  probe compare {target} {golden}"));
+    page.line(&format!("  probe show {target} {FAULTY_MODULE}"));
+    page.print()?;
+    let place = report.first_divergence.map(|divergence| (divergence.place.step, divergence.place.module));
+    Ok(if place == Some((FAULTY_STEP, Some(FAULTY_MODULE.into()))) { Exit::Fine } else { Exit::Inconclusive })
+}

@@ -1,0 +1,32 @@
+//! The arguments that pick ops, steps and ranks out of a dump.
+
+use std::path::PathBuf;
+
+use probe_compare::pattern::Pattern;
+use probe_compare::select::Selection;
+
+#[derive(clap::Args)]
+pub struct Picking {
+    /// The dump's folder
+    pub dump: PathBuf,
+    /// A module path or op name, or its end; * and ? are wildcards
+    op: Option<String>,
+    /// Only these steps, as in 0,4-6
+    #[arg(long, value_delimiter = ',', value_parser = range)]
+    step: Vec<(u64, u64)>,
+    /// Only these ranks
+    #[arg(long, value_delimiter = ',', value_parser = range)]
+    rank: Vec<(u64, u64)>,
+}
+
+impl Picking {
+    pub fn selection(&self) -> Selection {
+        Selection { op: self.op.as_deref().map(Pattern::new), steps: self.step.clone(), ranks: self.rank.clone() }
+    }
+}
+
+fn range(text: &str) -> Result<(u64, u64), &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range = first.trim().parse().ok().zip(last.trim().parse().ok());
+    range.filter(|(first, last)| first <= last).ok_or("expected a number, or a rising range such as 4-6")
+}

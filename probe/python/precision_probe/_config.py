@@ -1,0 +1,144 @@
+"""The recorder's options, from arguments and a JSON file, checked once."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ._native import DEFAULT_QUEUE_BYTES
+
+Ranges = tuple[tuple[int, int], ...]
+"""Inclusive ranges. None at all means every number."""
+
+_SMALLEST_QUEUE = 1 << 16
+_LARGEST_NUMBER = (1 << 63) - 1
+
+
+class ConfigError(ValueError):
+    """An option or a config file is wrong. The message says which, and how."""
+
+
+@dataclass(frozen=True)
+class Config:
+    dump_path: Path = Path("dump_path")
+    task: str = "statistics"
+    level: str = "L0"
+    step: Ranges = ()
+    rank: Ranges = ()
+    modules: tuple[str, ...] = ()
+    on_full: str = "drop"
+    queue_bytes: int = DEFAULT_QUEUE_BYTES
+
+
+def selects(ranges: Ranges, number: int) -> bool:
+    return not ranges or any(first <= number <= last for first, last in ranges)
+
+
+def load(config_path: str | os.PathLike[str] | None, arguments: Mapping[str, Any]) -> Config:
+    """Arguments that are not None win over the file."""
+    options = {} if config_path is None else _checked(_read_file(Path(config_path)), f"{os.fspath(config_path)}: ")
+    options.update(_checked(arguments, ""))
+    # Made absolute now, since the engine may change directory before the first step.
+    options["dump_path"] = options.get("dump_path", Config.dump_path).absolute()
+    return Config(**options)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        for key in keys:
+            if keys.count(key) > 1:
+                raise ConfigError(f"{path}: the key {key!r} is given twice")
+        return dict(pairs)
+
+    try:
+        options = json.loads(path.read_bytes(), object_pairs_hook=unique)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path}: byte {error.start} is not valid text; save the file as UTF-8") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(options, dict):
+        raise ConfigError(f'{path}: expected an object such as {{"task": "tensor"}}')
+    return options
+
+
+def _checked(options: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    checked = {}
+    for key, value in options.items():
+        if key not in _PARSERS:
+            raise ConfigError(f"{origin}unknown key {key!r}; {_suggestion(key, _PARSERS)}")
+        if value is not None:
+            try:
+                checked[key] = _PARSERS[key](value)
+            except ValueError as error:
+                raise ConfigError(f"{origin}{key} cannot be {value!r}: {error}") from None
+    return checked
+
+
+def _suggestion(word: str, known: Collection[str]) -> str:
+    by_lower = {choice.lower(): choice for choice in known}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f"did you mean {by_lower[close[0]]!r}?" if close else f"choose from {', '.join(known)}"
+
+
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        for choice in choices:
+            if str(value).strip().lower() == choice.lower():
+                return choice
+        raise ValueError(_suggestion(str(value), choices))
+
+    return parse
+
+
+def _path(value: Any) -> Path:
+    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value) or "\0" in str(value):
+        raise ValueError("give the name of a folder")
+    return Path(os.path.expanduser(value))
+
+
+def _ranges(value: Any) -> Ranges:
+    if isinstance(value, range) and not value:
+        raise ValueError("the range is empty")
+    if isinstance(value, range) and value.step == 1:
+        value = f"{value.start}-{value.stop - 1}"
+    ranges = []
+    for item in value if isinstance(value, (list, tuple, set, range)) else [value]:
+        found = re.fullmatch(r"\s*([0-9]+)\s*(?:-\s*([0-9]+)\s*)?", str(item))
+        if not found or not int(found[1]) <= int(found[2] or found[1]) <= _LARGEST_NUMBER:
+            raise ValueError('give numbers from 0 and rising ranges, such as [0, "4-6"]')
+        ranges.append((int(found[1]), int(found[2] or found[1])))
+    return tuple(ranges)
+
+
+def _patterns(value: Any) -> tuple[str, ...]:
+    patterns = tuple(value) if isinstance(value, (list, tuple)) else (value,)
+    if not all(isinstance(pattern, str) and pattern.strip() for pattern in patterns):
+        raise ValueError('give patterns of module paths, such as ["model.layers.7", "*.mlp"]')
+    return tuple(pattern.strip() for pattern in patterns)
+
+
+def _queue_bytes(value: Any) -> int:
+    if not isinstance(value, (int, float)) or not _SMALLEST_QUEUE <= value <= _LARGEST_NUMBER:
+        raise ValueError(f"give a number of bytes, at least {_SMALLEST_QUEUE}")
+    return int(value)
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "dump_path": _path,
+    "task": _one_of("tensor", "statistics"),
+    "level": _one_of("L0", "debug"),
+    "step": _ranges,
+    "rank": _ranges,
+    "modules": _patterns,
+    "on_full": _one_of("drop", "block"),
+    "queue_bytes": _queue_bytes,
+}

@@ -1,0 +1,28 @@
+//! `precision_probe._native`: the hooks' hot path, and the way from Python to the rest of the workspace.
+
+mod delivery;
+mod dlpack;
+mod intercept;
+mod read;
+mod tap;
+mod tensor;
+mod walk;
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = true)]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("DEFAULT_QUEUE_BYTES", probe_core::recorder::DEFAULT_QUEUE_BYTES)?;
+    module.add_class::<tap::Tap>()?;
+    module.add_class::<delivery::Delivery>()?;
+    module.add_function(wrap_pyfunction!(intercept::call_module, module)?)?;
+    module.add_function(wrap_pyfunction!(delivery::negated_columns, module)?)?;
+    module.add_function(wrap_pyfunction!(delivery::negated_folds, module)?)?;
+    module.add("DumpError", module.py().get_type::<read::DumpError>())?;
+    module.add_class::<read::OpenDump>()?;
+    module.add_class::<read::StoredTensor>()?;
+    module.add_function(wrap_pyfunction!(read::compare, module)?)?;
+    module.add_function(wrap_pyfunction!(read::run_command, module)?)?;
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! Opening, loading and comparing dumps from Python.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use probe_compare::export::for_numpy;
+use probe_compare::pattern::Pattern;
+use probe_compare::select::Selection;
+use probe_compare::{Error, Options};
+use probe_core::dump::Dump;
+use probe_core::value::{Tensor, Value};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::{PyException, PyLookupError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
+
+pyo3::create_exception!(precision_probe, DumpError, PyException, "A dump is missing, damaged or of no known format.");
+
+fn raise(error: impl Into<Error>) -> PyErr {
+    match error.into() {
+        Error::Dump(error) => DumpError::new_err(error.to_string()),
+        Error::Request(message) => PyLookupError::new_err(message),
+    }
+}
+
+/// Runs the command. Its threads are its own, since a shared pool would hang in a process forked later.
+#[pyfunction]
+pub fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
+    on_own_threads(py, || probe_cli::run(arguments))
+}
+
+fn on_own_threads<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+    let pool = rayon::ThreadPoolBuilder::new().build().map_err(|cause| PyRuntimeError::new_err(cause.to_string()))?;
+    Ok(py.detach(|| pool.install(work)))
+}
+
+/// Returns the report as JSON and as text.
+#[pyfunction]
+pub fn compare(
+    py: Python<'_>,
+    dumps: [PathBuf; 2],
+    precision: Option<&str>,
+    noise: Option<PathBuf>,
+    thresholds: Vec<String>,
+) -> PyResult<(String, String)> {
+    let options = Options {
+        precision: precision
+            .map(str::parse)
+            .transpose()
+            .map_err(|why| PyValueError::new_err(format!("precision: {why}")))?,
+        thresholds: thresholds
+            .iter()
+            .map(|text| text.parse())
+            .collect::<Result<_, String>>()
+            .map_err(PyValueError::new_err)?,
+        noise,
+    };
+    let work = || probe_compare::compare(&Dump::open(&dumps[0])?, &Dump::open(&dumps[1])?, &options, &|_, _| ());
+    let report = on_own_threads(py, work)?.map_err(raise)?.report;
+    let json = serde_json::to_string(&report).map_err(|cause| PyRuntimeError::new_err(cause.to_string()))?;
+    Ok((json, probe_cli::plain_text(&report)))
+}
+
+#[pyclass(frozen, module = "precision_probe._native")]
+pub struct OpenDump(Dump);
+
+/// A tensor that a dump lists, whether or not it holds the elements.
+#[pyclass(frozen, module = "precision_probe._native")]
+pub struct StoredTensor {
+    dump: Py<OpenDump>,
+    rank: u32,
+    tensor: Tensor,
+}
+
+/// Step, rank, op, call, slot and value.
+type Entry = (u64, u32, String, usize, String, Py<PyAny>);
+
+#[pymethods]
+impl OpenDump {
+    #[new]
+    fn new(path: PathBuf) -> PyResult<Self> {
+        Dump::open(&path).map(Self).map_err(raise)
+    }
+
+    /// Each rank's steps.
+    fn steps(&self) -> Vec<(u32, Vec<u64>)> {
+        self.0.ranks.iter().map(|rank| (rank.number(), rank.steps.clone())).collect()
+    }
+
+    fn gaps(&self) -> PyResult<u64> {
+        let mut gaps = 0u64;
+        for rank in &self.0.ranks {
+            gaps = gaps.saturating_add(rank.gaps_outside_steps());
+            for &number in &rank.steps {
+                gaps = gaps.saturating_add(rank.step(number).map_err(raise)?.gaps());
+            }
+        }
+        Ok(gaps)
+    }
+
+    fn entries(this: &Bound<'_, Self>, op: Option<&str>, step: Option<u64>, rank: Option<u64>) -> PyResult<Vec<Entry>> {
+        let only = |number: Option<u64>| number.map(|number| (number, number)).into_iter().collect();
+        let selection = Selection { op: op.map(Pattern::new), steps: only(step), ranks: only(rank) };
+        let mut found = Vec::new();
+        let visited = selection.visit(&this.get().0, |rank, step, picked| {
+            for picked in picked {
+                let call = &step.calls[picked.call];
+                let place = (step.number, rank.number(), call.site.label().clone(), picked.repeat);
+                found.extend(call.all_slots().map(|slot| (place.clone(), slot.clone())));
+            }
+            Ok(true)
+        });
+        visited.map_err(raise)?;
+        let mut entries = Vec::with_capacity(found.len());
+        for ((step, rank, op, call), slot) in found {
+            let py = this.py();
+            let value = match slot.value {
+                Value::None => py.None(),
+                Value::Bool(value) => value.into_py_any(py)?,
+                Value::Int(value) => value.into_py_any(py)?,
+                Value::Float(value) => value.into_py_any(py)?,
+                Value::Text(value) => value.as_str().into_py_any(py)?,
+                Value::Opaque(_) => slot.value.to_string().into_py_any(py)?,
+                Value::Tensor(tensor) => StoredTensor { dump: this.clone().unbind(), rank, tensor }.into_py_any(py)?,
+            };
+            entries.push((step, rank, op.into(), call, slot.name.into(), value));
+        }
+        Ok(entries)
+    }
+}
+
+#[pymethods]
+impl StoredTensor {
+    #[getter]
+    fn dtype(&self) -> &str {
+        self.tensor.layout.dtype.name()
+    }
+
+    #[getter]
+    fn shape(&self) -> Vec<usize> {
+        self.tensor.layout.shape.to_vec()
+    }
+
+    /// The row-major bytes, and NumPy's code for their type; with `widen`, as float32 where NumPy lacks the type.
+    fn load<'py>(&self, py: Python<'py>, widen: bool) -> PyResult<(Bound<'py, PyByteArray>, String)> {
+        let dump = &self.dump.get().0;
+        let bytes = dump.rank(self.rank).map(|rank| rank.elements(&self.tensor)).transpose().map_err(raise)?.flatten();
+        let Some(bytes) = bytes else {
+            let why = if self.tensor.gap { "it fell in a gap" } else { "record with task=\"tensor\" to keep them" };
+            return Err(PyLookupError::new_err(format!(
+                "{}: the tensor's elements are not there; {why}",
+                dump.path.display()
+            )));
+        };
+        let (code, bytes) =
+            if widen { for_numpy(&self.tensor.layout, &bytes) } else { ("|u1".into(), bytes[..].into()) };
+        Ok((PyByteArray::new(py, &bytes), code))
+    }
+}

@@ -1,0 +1,117 @@
+//! From a framework's tensor to a snapshot.
+
+use probe_core::dtype::Dtype;
+use probe_core::recorder::{Keep, Snapshot};
+use probe_core::value::{Layout, Value};
+use probe_core::view::{View, span};
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use crate::delivery::Delivery;
+use crate::dlpack::Exchange;
+use crate::tap::Tap;
+
+/// The Python side's `Description`.
+#[derive(FromPyObject)]
+struct Description<'py> {
+    tensor: Bound<'py, PyAny>,
+    dtype: String,
+    itemsize: u8,
+    shape: Vec<usize>,
+    strides: Vec<isize>,
+    device: String,
+    storage: u64,
+    storage_bytes: u64,
+    offset: u64,
+}
+
+/// `keep` overrides what the task would keep.
+pub fn capture(
+    tap: &Tap,
+    tensor: &Bound<'_, PyAny>,
+    exchange: Option<Exchange>,
+    keep: Option<Keep>,
+) -> PyResult<Value<Snapshot>> {
+    let py = tensor.py();
+    if let Some(layout) = exchange.and_then(|exchange| plain_host_layout(tensor, exchange)) {
+        // SAFETY: the framework has just described this memory, and `tensor` keeps it alive.
+        return unsafe { from_host(py, tap, layout, keep) };
+    }
+    let described = tap.adapter.bind(py).call_method1(intern!(py, "describe"), (tensor,))?;
+    if let Ok(reason) = described.cast::<PyString>() {
+        return Ok(Value::Opaque(reason.to_string_lossy().into()));
+    }
+    let found: Description = described.extract()?;
+    let layout = Layout {
+        dtype: Dtype::named(&found.dtype, found.itemsize),
+        shape: found.shape.into(),
+        strides: found.strides.into(),
+        device: found.device.into(),
+        storage: found.storage,
+        offset: found.offset,
+    };
+    let end = span(&layout).and_then(|span| (span as u64).checked_add(first_byte(&layout)));
+    if layout.elements() > 0 && (layout.storage == 0 || end.is_none_or(|end| end > found.storage_bytes)) {
+        return Ok(Value::Opaque("tensor without storage".into()));
+    }
+    if layout.device == "cpu" || layout.elements() == 0 {
+        // SAFETY: the layout lies within its storage, which `found.tensor` keeps alive.
+        return unsafe { from_host(py, tap, layout, keep) };
+    }
+    from_device(tap, &found.tensor, layout, keep).map(Value::Tensor)
+}
+
+fn first_byte(layout: &Layout) -> u64 {
+    layout.offset.saturating_mul(layout.dtype.size() as u64)
+}
+
+/// `None` for whatever needs a closer look in Python.
+fn plain_host_layout(tensor: &Bound<'_, PyAny>, exchange: Exchange) -> Option<Layout> {
+    let py = tensor.py();
+    let is_true = |answer: PyResult<Bound<'_, PyAny>>| answer.and_then(|answer| answer.is_truthy()).ok();
+    if !is_true(tensor.getattr(intern!(py, "is_cpu")))? || is_true(tensor.call_method0(intern!(py, "is_neg")))? {
+        return None;
+    }
+    let offset = tensor.call_method0(intern!(py, "storage_offset")).ok()?.extract().ok()?;
+    // SAFETY: the walker hands over the exchange of this tensor's own class.
+    let mut layout = Layout { offset, ..unsafe { exchange.host_layout(tensor) }? };
+    // A storage that was freed under its tensor, as offloading does, has address zero.
+    layout.storage = layout.storage.checked_sub(first_byte(&layout)).filter(|&storage| storage != 0)?;
+    Some(layout)
+}
+
+/// # Safety
+/// The memory that `layout` describes must stay readable throughout the call.
+unsafe fn from_host(py: Python<'_>, tap: &Tap, layout: Layout, keep: Option<Keep>) -> PyResult<Value<Snapshot>> {
+    let unreadable = || PyValueError::new_err("a tensor has strides that cannot be read");
+    let memory = match span(&layout).ok_or_else(unreadable)? {
+        0 => &[],
+        // SAFETY: the caller's promise.
+        len => unsafe { std::slice::from_raw_parts((layout.storage + first_byte(&layout)) as *const u8, len) },
+    };
+    let keep = keep.unwrap_or_else(|| tap.recorder.keep_for(&layout));
+    let view = View::new(layout, memory).ok_or_else(unreadable)?;
+    Ok(Value::Tensor(tap.may_wait(py, || tap.recorder.snapshot(view, keep))))
+}
+
+/// Asks for the elements if they are wanted, and falls back on a summary if there is no room for them.
+fn from_device(tap: &Tap, tensor: &Bound<'_, PyAny>, layout: Layout, keep: Option<Keep>) -> PyResult<Snapshot> {
+    let py = tensor.py();
+    let keep = keep.unwrap_or_else(|| tap.recorder.keep_for(&layout));
+    let numeric = layout.dtype.is_numeric();
+    let ways = [
+        (keep == Keep::Elements || (!numeric && keep != Keep::WEIGHT), false, intern!(py, "send_elements")),
+        (numeric, true, intern!(py, "send_summary")),
+    ];
+    for (_, reduced, send) in ways.into_iter().filter(|(possible, ..)| *possible) {
+        if let (snapshot, Some(delivery)) =
+            tap.may_wait(py, || tap.recorder.await_snapshot(layout.clone(), keep, reduced))
+            && tap.adapter.bind(py).call_method1(send, (tensor, Delivery::new(delivery, keep)))?.is_truthy()?
+        {
+            return Ok(snapshot);
+        }
+    }
+    Ok(Snapshot::lost(layout))
+}

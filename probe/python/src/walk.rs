@@ -1,0 +1,191 @@
+//! Flattens arguments and results, however nested, into named slots.
+
+use std::sync::Mutex;
+
+use probe_core::dtype::Dtype;
+use probe_core::recorder::{Slots, Snapshot};
+use probe_core::value::{Layout, Name, Slot, Value};
+use probe_core::view::View;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple, PyType};
+use rustc_hash::FxHashMap;
+
+use crate::dlpack::Exchange;
+use crate::tap::{Tap, locked};
+use crate::tensor;
+
+/// These also end the walk of a container that holds itself.
+const MAX_DEPTH: usize = 12;
+const MAX_SLOTS: usize = 4096;
+const MAX_TEXT_CHARS: usize = 1024;
+/// A longer list of numbers is kept as one tensor.
+const MAX_LISTED_NUMBERS: usize = 16;
+const MAX_CLASSES: usize = 4096;
+
+/// What to do with an instance of a class.
+#[derive(Clone)]
+pub enum Treatment {
+    Tensor(Option<Exchange>),
+    /// The adapter turns it into tensors, scalars and containers.
+    Convert,
+    Opaque(Name),
+}
+
+/// Asks the adapter once about each class. It holds on to the classes, so that their addresses stay theirs.
+#[derive(Default)]
+pub struct Treatments(Mutex<FxHashMap<usize, (Py<PyType>, Treatment)>>);
+
+impl Treatments {
+    pub fn of(&self, adapter: &Py<PyAny>, object: &Bound<'_, PyAny>) -> PyResult<Treatment> {
+        let key = object.get_type_ptr() as usize;
+        if let Some((_, treatment)) = locked(&self.0).get(&key) {
+            return Ok(treatment.clone());
+        }
+        let class = object.get_type();
+        let treatment =
+            match adapter.bind(object.py()).call_method1("classify", (&class,))?.extract::<String>()?.as_str() {
+                "plain tensor" => Treatment::Tensor(Exchange::of(&class)),
+                "tensor" => Treatment::Tensor(None),
+                "convert" => Treatment::Convert,
+                _ => Treatment::Opaque(class.name()?.to_string_lossy().into()),
+            };
+        let mut known = locked(&self.0);
+        if known.len() < MAX_CLASSES {
+            known.insert(key, (class.unbind(), treatment.clone()));
+        }
+        Ok(treatment)
+    }
+}
+
+pub struct Walker<'a> {
+    tap: &'a Tap,
+    name: String,
+    slots: Slots,
+}
+
+impl<'a> Walker<'a> {
+    fn new(tap: &'a Tap, expected: usize) -> Self {
+        Self { tap, name: String::with_capacity(64), slots: Vec::with_capacity(expected) }
+    }
+
+    pub fn inputs(tap: &'a Tap, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<Slots> {
+        let mut walker = Self::new(tap, args.len() + kwargs.map_or(0, |kwargs| kwargs.len()));
+        walker.name.push_str("input");
+        walker.numbered(args.iter(), 0)?;
+        if let Some(kwargs) = kwargs.filter(|kwargs| !kwargs.is_empty()) {
+            walker.name.replace_range(.., "kwargs");
+            walker.keyed(kwargs, 0)?;
+        }
+        Ok(walker.slots)
+    }
+
+    /// A lone result is `output.0`, as if it were a tuple of one.
+    pub fn outputs(tap: &'a Tap, result: &Bound<'_, PyAny>) -> PyResult<Slots> {
+        let mut walker = Self::new(tap, 1);
+        walker.name.push_str("output");
+        walker.value(result, 0)?;
+        Ok(walker.slots)
+    }
+
+    fn value(&mut self, object: &Bound<'_, PyAny>, depth: usize) -> PyResult<()> {
+        let value = if object.is_none() {
+            Value::None
+        } else if let Ok(flag) = object.cast_exact::<PyBool>() {
+            Value::Bool(flag.is_true())
+        } else if object.is_instance_of::<PyInt>() {
+            object.extract().map_or_else(|_| Value::Text(format!("{object}").into()), Value::Int)
+        } else if let Ok(number) = object.cast_exact::<PyFloat>() {
+            Value::Float(number.value())
+        } else if let Ok(text) = object.cast::<PyString>() {
+            Value::Text(clipped(text))
+        } else if depth > MAX_DEPTH {
+            Value::Opaque("nested too deeply".into())
+        } else if let Ok(tuple) = object.cast::<PyTuple>() {
+            return self.numbered(tuple.iter(), depth);
+        } else if let Ok(list) = object.cast::<PyList>() {
+            match self.numbers_as_tensor(list) {
+                Some(snapshot) => Value::Tensor(snapshot),
+                None => return self.numbered(list.iter(), depth),
+            }
+        } else if let Ok(dict) = object.cast::<PyDict>() {
+            // A copy, since another thread may change the original while a snapshot waits.
+            return self.keyed(&dict.as_mapping().items().and_then(|items| PyDict::from_sequence(&items))?, depth);
+        } else {
+            match self.tap.treatments.of(&self.tap.adapter, object)? {
+                Treatment::Tensor(exchange) => tensor::capture(self.tap, object, exchange, None)?,
+                Treatment::Opaque(class) => Value::Opaque(class),
+                Treatment::Convert => {
+                    let plain = self.tap.adapter.bind(object.py()).call_method1("convert", (object,))?;
+                    if !plain.is(object) {
+                        return self.value(&plain, depth + 1);
+                    }
+                    Value::Opaque(object.get_type().name()?.to_string_lossy().into())
+                }
+            }
+        };
+        let name = if self.name == "output" { Name::new_inline("output.0") } else { Name::new(&self.name) };
+        self.slots.push(Slot { name, value });
+        Ok(())
+    }
+
+    fn numbered<'py>(&mut self, items: impl Iterator<Item = Bound<'py, PyAny>>, depth: usize) -> PyResult<()> {
+        for (index, item) in items.enumerate() {
+            let fits = match "0123456789".get(index..=index) {
+                Some(digit) => self.child(digit, &item, depth)?,
+                None => self.child(&index.to_string(), &item, depth)?,
+            };
+            if !fits {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn keyed(&mut self, dict: &Bound<'_, PyDict>, depth: usize) -> PyResult<()> {
+        for (key, item) in dict {
+            if !self.child(&clipped(&key.str()?), &item, depth)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// False once the call has as many slots as it may.
+    fn child(&mut self, key: &str, item: &Bound<'_, PyAny>, depth: usize) -> PyResult<bool> {
+        let (parent, fits) = (self.name.len(), self.slots.len() < MAX_SLOTS);
+        self.name.push('.');
+        self.name.push_str(key);
+        if fits {
+            self.value(item, depth + 1)?;
+        } else {
+            self.slots.push(Slot { name: Name::new(&self.name), value: Value::Opaque("too many values".into()) });
+        }
+        self.name.truncate(parent);
+        Ok(fits)
+    }
+
+    fn numbers_as_tensor(&self, list: &Bound<'_, PyList>) -> Option<Snapshot> {
+        if list.len() <= MAX_LISTED_NUMBERS {
+            return None;
+        }
+        let integer =
+            |item: Bound<'_, PyAny>| Some(item.cast_exact::<PyInt>().ok()?.extract::<i64>().ok()?.to_le_bytes());
+        let float = |item: Bound<'_, PyAny>| Some(item.cast_exact::<PyFloat>().ok()?.value().to_le_bytes());
+        let (dtype, words): (_, Vec<_>) = match list.iter().map(integer).collect() {
+            Some(words) => (Dtype::I64, words),
+            None => (Dtype::F64, list.iter().map(float).collect::<Option<_>>()?),
+        };
+        let layout = Layout::contiguous(dtype, &[words.len()]);
+        let (recorder, keep) = (&self.tap.recorder, self.tap.recorder.keep_for(&layout));
+        let view = View::new(layout, words.as_flattened())?;
+        Some(self.tap.may_wait(list.py(), || recorder.snapshot(view, keep)))
+    }
+}
+
+pub fn clipped(text: &Bound<'_, PyString>) -> Name {
+    let text = text.to_string_lossy();
+    match text.len() > MAX_TEXT_CHARS {
+        true => text.chars().take(MAX_TEXT_CHARS).collect(),
+        false => text.into(),
+    }
+}
