@@ -32,7 +32,7 @@ pub struct Walk<'a> {
     precision: Precision,
     /// The largest error in earlier steps, which the model may be fed again.
     fed_back: f32,
-    /// The largest error before the first finding.
+    /// The level of noise just before the first finding.
     healthy_error: f32,
     diverged: bool,
     all_identical: bool,
@@ -129,7 +129,7 @@ impl<'a> Walk<'a> {
             if let Difference::Floats(metrics) = step.difference(pair) {
                 state.upstream.add(pair, metrics, is_new);
                 if !self.diverged {
-                    self.healthy_error = self.healthy_error.max(metrics.signals.error);
+                    self.healthy_error = state.upstream.ambient().error;
                     self.peers.extend(peers.map(|peers| (place_key(step, pair, true), peers)));
                 }
                 if !metrics.is_identical() && !step.pairs[pair].precision.is_quantized() {
@@ -236,7 +236,7 @@ impl<'a> Walk<'a> {
             (ruling.limit, ruling.explained) = (limit as f32, limit as f32);
         }
         let is_over = ruling.observed > ruling.limit;
-        let is_beyond_noise = metrics.signals.error > 2.0 * self.healthy_error.max(context.rounding);
+        let is_beyond_noise = metrics.signals.error > 1.5 * self.healthy_error.max(context.rounding);
         let status = match metrics.special_mismatches {
             1.. if self.diverged => Status::Inherited,
             1.. if owner.is_some() => Status::Made(Kind::NonFinite),

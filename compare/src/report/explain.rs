@@ -68,6 +68,13 @@ impl Case<'_> {
         }
     }
 
+    /// A call's name, without the part that it shares with the owner's.
+    fn child(&self, call: u32) -> &str {
+        let name = self.step.calls[call as usize].label();
+        let owner = self.finding.owner.map_or("", |owner| &self.step.calls[owner as usize].name);
+        name.strip_prefix(owner).and_then(|rest| rest.strip_prefix('.')).unwrap_or(name)
+    }
+
     fn sentence(&self) -> String {
         let Finding { kind, call, owner, .. } = *self.finding;
         let subject = self.named(owner.unwrap_or(call));
@@ -93,8 +100,7 @@ impl Case<'_> {
             None => format!("the runs were given different inputs: {slot} of {subject} {how}"),
             Some(_) if self.step.calls[call as usize].kind == CallKind::Saved => format!("{subject} {how}"),
             Some(owner) if owner != call => {
-                let child = self.step.calls[call as usize].label();
-                let child = child.strip_prefix(&format!("{}.", self.step.calls[owner as usize].name)).unwrap_or(child);
+                let child = self.child(call);
                 let fault =
                     if kind == Kind::Scalar { "passes another scalar" } else { "makes the error in its own code" };
                 format!("{subject} {fault}: what it hands to {child} as {slot} {how}")
@@ -166,7 +172,13 @@ impl Case<'_> {
     fn described(&self, pair: usize) -> String {
         let shape = self.recorded.layout(self.step, pair).filter(|_| self.step.difference(pair).metrics().is_some());
         let shape = shape.map(|layout| format!(" ({layout})")).unwrap_or_default();
-        format!("{}{shape} {}", self.step.pairs[pair].slot, self.briefly(pair))
+        let call = self.step.pairs[pair].call;
+        let holder = if self.finding.owner.is_none_or(|owner| owner == call) {
+            "".into()
+        } else {
+            format!("{} ", self.child(call))
+        };
+        format!("{holder}{}{shape} {}", self.step.pairs[pair].slot, self.briefly(pair))
     }
 
     /// What the owner's code had in hand: its inputs, and what its children had returned by then.
@@ -178,12 +190,15 @@ impl Case<'_> {
             (is_own_input || is_result)
                 && (self.step.pairs[pair].is_tensor || !self.step.difference(pair).is_identical())
         };
-        let material: Vec<usize> = (0..shown).filter(is_material).collect();
-        let describe = |&pair: &usize| match self.step.pairs[pair].is_output {
-            true => format!("{} {}", self.step.call_of(pair).label(), self.described(pair)),
-            false => self.described(pair),
-        };
-        material[material.len().saturating_sub(MOST_INPUTS)..].iter().map(describe).collect()
+        let mut material: Vec<usize> = (0..shown).filter(is_material).collect();
+        // The latest are shown, and before them whatever is not alike on both sides at all.
+        material.sort_by_key(|&pair| {
+            let difference = self.step.difference(pair);
+            (difference.metrics().is_none() && !difference.is_identical(), pair)
+        });
+        material.drain(..material.len().saturating_sub(MOST_INPUTS));
+        material.sort_unstable();
+        material.into_iter().map(|pair| self.described(pair)).collect()
     }
 
     fn evidence(&self) -> Vec<(&'static str, String)> {
@@ -228,16 +243,30 @@ impl Case<'_> {
         let after = (culprit + 1..self.step.pairs.len()).filter(is_news).take(LINES_AFTER);
         let line = |pair: usize| {
             let assessment = &self.view.judged.assessments[pair];
+            let is_judged = assessment.explained > 0.0
+                && assessment.status != Status::Inherited
+                && self.step.difference(pair).metrics().is_some_and(|metrics| metrics.special_mismatches == 0);
             Line {
                 op: self.step.call_of(pair).label().clone(),
                 slot: self.step.pairs[pair].slot.clone(),
                 error: error_cell(self.step.difference(pair)),
-                explained: if assessment.explained > 0.0 { share(assessment.explained) } else { String::new() },
-                status: assessment.status.word(),
+                explained: if is_judged { share(assessment.explained) } else { String::new() },
+                status: format!("{}{}", assessment.status.word(), if is_judged { where_made(assessment) } else { "" }),
                 is_culprit: pair == culprit,
             }
         };
         before.into_iter().rev().chain([culprit]).chain(after).map(line).collect()
+    }
+}
+
+/// Why a value was flagged although its overall error was within bounds.
+fn where_made(assessment: &Assessment) -> &'static str {
+    match assessment.signal {
+        _ if assessment.observed <= assessment.limit => "",
+        Signal::WorstRow => ", in a row",
+        Signal::WorstChannel => ", in a channel",
+        Signal::Gain => ", as a gain",
+        Signal::Error | Signal::Threshold => "",
     }
 }
 

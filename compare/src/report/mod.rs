@@ -65,7 +65,7 @@ pub struct Line {
     pub slot: Name,
     pub error: String,
     pub explained: String,
-    pub status: &'static str,
+    pub status: String,
     pub is_culprit: bool,
 }
 

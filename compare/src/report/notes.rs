@@ -1,12 +1,14 @@
 //! What else the reader should know, beside the verdict.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use probe_core::dump::Dump;
 
 use super::{StepView, Verdict, first_finding, steps};
 use crate::JudgedRank;
 use crate::judge::weights::{Standing, standing};
 use crate::judge::{Settings, Status};
-use crate::measure::values::Difference;
+use crate::measure::values::{Difference, Skip};
 use crate::words::{counted, share, some_of};
 
 /// With this much error from rounding alone, a jump to several times as much is no longer possible.
@@ -34,12 +36,29 @@ pub fn gather(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings, verd
     let mut notes: Vec<String> = unused.map(|t| format!("The threshold for {:?} covers no op.", t.pattern())).collect();
     notes.extend(same_run.then(|| "Both dumps are of the very same run.".into()));
     notes.extend(padded.then(|| "Rows that the attention mask marks as padding were left out.".into()));
+    notes.extend(not_comparable(ranks));
     notes.extend(weights(ranks, settings));
     match verdict {
         Verdict::Diverged => notes.extend(later_findings(ranks)),
         _ => notes.extend([spikes(ranks), shared_non_finite(ranks), texts(ranks)].into_iter().flatten()),
     }
     notes
+}
+
+fn not_comparable(ranks: &[JudgedRank]) -> Option<String> {
+    let mut slots = BTreeMap::<&str, BTreeSet<&str>>::new();
+    for (view, pair) in pairs(ranks) {
+        let why = match view.judged.assessments[pair].status {
+            Status::Skipped(Skip::OtherKind) => "a tensor on one side only",
+            Status::Skipped(Skip::OtherLayout) => "laid out in other shapes",
+            Status::Skipped(Skip::RawBytes) => "raw bytes that differ",
+            Status::Skipped(Skip::Arbitrary) => "not expected to agree",
+            _ => continue,
+        };
+        slots.entry(why).or_default().insert(&view.measured.pairs[pair].slot);
+    }
+    let groups: Vec<String> = slots.iter().map(|(why, slots)| format!("{} ({why})", some_of(slots, 3))).collect();
+    (!groups.is_empty()).then(|| format!("Not comparable: {}.", groups.join("; ")))
 }
 
 fn weights(ranks: &[JudgedRank], settings: &Settings) -> Vec<String> {

@@ -79,7 +79,7 @@ pub(crate) fn page(report: &Report) -> Page {
                 line.slot.to_string(),
                 line.error.clone(),
                 line.explained.clone(),
-                line.status.into(),
+                line.status.clone(),
             ];
             (style, cells.into())
         });

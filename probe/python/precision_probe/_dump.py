@@ -81,8 +81,8 @@ class Dump:
     def entries(self, op: str | None = None, *, step: int | None = None, rank: int | None = None) -> list[Entry]:
         """In the order of the calls. `op` is a name or its end, and may hold the wildcards * and ?."""
         return [
-            Entry(*place, Tensor(value) if isinstance(value, StoredTensor) else value)
-            for *place, value in self._open.entries(op, step, rank)
+            Entry(number, rank, name, call, slot, Tensor(value) if isinstance(value, StoredTensor) else value)
+            for number, rank, name, call, slot, value in self._open.entries(op, step, rank)
         ]
 
     def tensor(

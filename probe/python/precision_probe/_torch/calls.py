@@ -41,7 +41,7 @@ def install() -> None:
             return wrapped(module, *args, **kwargs)
         return call_module(_taps, module, MethodType(wrapped, module), args, kwargs)
 
-    nn.Module.__call__ = __call__
+    nn.Module.__call__ = __call__  # type: ignore[method-assign]
     _installed = (__call__, wrapped)
 
 
@@ -50,7 +50,7 @@ def uninstall() -> None:
     _users -= 1
     # If another tool has wrapped ours since, ours has to stay, and passes calls on.
     if _users == 0 and _installed and nn.Module.__call__ is _installed[0]:
-        nn.Module.__call__ = _installed[1]
+        nn.Module.__call__ = _installed[1]  # type: ignore[method-assign]
         _installed = None
 
 

@@ -1,0 +1,123 @@
+"""A second reader, written from docs/format.md alone. It keeps the specification true."""
+
+import json
+import struct
+import zlib
+
+import lz4.block
+import numpy as np
+import xxhash
+
+DTYPES = "f8 f4 f2 bf16 e4m3 e5m2 i8 i4 i2 i1 u8 u4 u2 u1 ?".split()  # noqa: SIM905
+
+
+class Records:
+    def __init__(self, data, folder):
+        self.data, self.at, self.folder, self.tensors = data, 0, folder, []
+
+    def take(self, count):
+        self.at += count
+        return self.data[self.at - count : self.at]
+
+    def uint(self):
+        value = shift = 0
+        while (byte := self.take(1)[0]) & 128:
+            value, shift = value | (byte & 127) << shift, shift + 7
+        return value | byte << shift
+
+    def int(self):
+        value = self.uint()
+        return (value >> 1) ^ -(value & 1)
+
+    def float(self):
+        return struct.unpack("<d", self.take(8))[0]
+
+    def text(self):
+        return self.take(self.uint()).decode()
+
+    def list(self, item):
+        return [item() for _ in range(self.uint())]
+
+    def optional(self, item):
+        return item() if self.uint() else None
+
+    def choice(self, *variants):
+        return variants[self.uint()]()
+
+    def blob(self):
+        segment, offset, length, checksum = (self.uint() for _ in range(4))
+        data = (self.folder / f"data-{segment:05}.bin").read_bytes()[offset : offset + length]
+        assert offset % 64 == 0 and xxhash.xxh3_64_intdigest(data) == checksum
+        return data
+
+    def tensor(self):
+        kind = self.uint()
+        tensor = {"dtype": DTYPES[kind] if kind < len(DTYPES) else (self.text(), self.take(1)[0])}
+        tensor |= {"shape": self.list(self.uint), "strides": self.list(self.int), "device": self.text()}
+        tensor |= {"storage": self.uint(), "offset": self.uint()}
+        tensor["stats"] = self.optional(lambda: [self.float() for _ in range(4)] + [self.uint() for _ in range(4)])
+        tensor["hash"] = self.optional(self.uint)
+        tensor |= self.choice(dict, lambda: {"elements": self.blob()}, self.sketch)
+        tensor["gap"] = bool(self.uint())
+        self.tensors.append(tensor)
+
+    def sketch(self):
+        groups = self.uint()
+        return {"sketch": np.frombuffer(self.blob(), "<f4").reshape(groups, -1)}
+
+    def slots(self):
+        variants = (dict, self.uint, self.int, self.float, self.text, self.text, self.tensor)
+        return self.list(lambda: (self.text(), self.choice(*variants)))
+
+    def site(self):
+        return self.uint(), self.text(), self.text(), self.text(), self.optional(lambda: (self.text(), self.uint()))
+
+    def step_record(self):
+        self.choice(
+            lambda: (self.uint(), self.optional(self.uint), self.uint(), self.site(), self.slots()),
+            lambda: (self.uint(), self.optional(self.text), self.slots(), self.uint()),
+            lambda: self.list(lambda: (self.optional(self.text), self.uint(), self.list(self.int))),
+        )
+
+    def run_record(self):
+        self.choice(
+            lambda: (self.text(), self.text(), self.uint(), self.tensor()),
+            lambda: (self.uint(), self.uint(), self.uint()),
+            lambda: (self.text(), self.text()),
+            lambda: self.optional(self.text),
+        )
+
+
+def read_tensors(folder):
+    """Every tensor of one rank, weights included, in the order of the index."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert (manifest["format"], manifest["version"]) == ("probe-dump", 1)
+    index, tensors = (folder / "index.bin").read_bytes(), []
+    while index:
+        magic, _, stored, raw, body_crc, header_crc = struct.unpack_from("<4sQIIII", index)
+        body = index[28 : 28 + stored]
+        assert (zlib.crc32(index[:24]), zlib.crc32(body)) == (header_crc, body_crc)
+        records = Records(lz4.block.decompress(body, raw), folder)
+        while records.at < raw:
+            {b"PRBS": records.step_record, b"PRBR": records.run_record}[magic]()
+        index, tensors = index[28 + stored :], tensors + records.tensors
+    return tensors
+
+
+def mix(seed):
+    z = (seed + 0x9E3779B97F4A7C15) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
+
+
+def sketch_of(rows, groups):
+    """For a matrix of ordinary values."""
+    sketch = np.zeros((groups, 1 + min(64, rows.shape[1])))
+    for (row, column), value in np.ndenumerate(rows):
+        fold, group = divmod(row, groups)
+        negations = (mix(column // 64) >> column % 64 & 1) + (mix(2**64 - 1 - fold) & 1 if fold else 0)
+        sketch[group, 1 + column % 64] += value * (-1) ** negations
+        sketch[group, 0] += value**2
+    sketch[:, 0] **= 0.5
+    return sketch

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from precision_probe import compare, open_dump
+from toys import IDS, Stack, change_output, python, run, saved
+
+
+def test_the_demo_finds_its_fault_in_dumps_that_really_differ(tmp_path, probe):
+    ran = probe("demo", "--dump-path", "demo")
+    assert ran.status == 0 and ran.out.startswith("diverged at step 0: layers.2.mlp.up_proj")
+    target, golden = (
+        open_dump(tmp_path / "demo" / side).tensor("layers.2.mlp.up_proj") for side in ("target", "golden")
+    )
+    assert (target.dtype, golden.dtype) == ("bfloat16", "float32")
+    assert not target.numpy()[:, 320:].any() and golden.numpy()[:, 320:].all()
+
+
+def test_show_lists_a_dump_and_details_an_op(tmp_path, probe):
+    dump = run(Stack(), tmp_path / "dump")
+    assert "holds tensors of 46 calls at level L0, in steps 0-1 of rank 0" in probe("show", dump).out
+    detail = probe("show", dump, "embed", "--step", "1").out
+    assert "int64 [2, 12]" in detail and "1 2 3 4 5 6 ..." in detail and "weight" in detail
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["layers.2.dwn"], "the nearest are layers.2.down"), (["--step", "9"], "the dump has steps 0-1")],
+)
+def test_show_says_what_there_is_instead(tmp_path, probe, arguments, message):
+    ran = probe("show", run(Stack(), tmp_path / "dump"), *arguments)
+    assert ran.status == 2 and message in ran.err
+
+
+def test_export_as_npy_and_safetensors(tmp_path, probe):
+    values = {"a": torch.randn(3, 4).bfloat16(), "../b": IDS.T, "c": torch.tensor(True), "d": torch.ones(0, 2).half()}
+    dump = saved(tmp_path / "dump", values)
+    assert [probe("export", dump, "-o", out).status for out in ("arrays", "all.safetensors")] == [0, 0]
+    bundle = safetensors.torch.load_file(tmp_path / "all.safetensors")
+    for name, value in values.items():
+        key = f"step0.rank0.{name}.output.0"
+        assert bundle[key].dtype == value.dtype and torch.equal(bundle[key], value)
+        assert np.array_equal(np.load(tmp_path / "arrays" / f"{key.replace('/', '_')}.npy"), value.double().numpy())
+    assert probe("export", dump, "a", "-o", "one.npy").status == 0 and np.load(tmp_path / "one.npy").shape == (3, 4)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["-o", "mine.safetensors"], ["-o", "dump"], ["-o", "dump", "--format", "summaries"]]
+)
+def test_export_overwrites_nothing(tmp_path, probe, arguments):
+    dump = run(Stack(), tmp_path / "dump")
+    (tmp_path / "mine.safetensors").write_text("mine")
+    ran = probe("export", dump, *arguments)
+    assert ran.status == 2 and "exists already" in ran.err
+    assert (tmp_path / "mine.safetensors").read_text() == "mine" and compare(dump, dump)
+
+
+def test_a_report_is_never_written_over_a_dump(tmp_path, probe):
+    dump = run(Stack(), tmp_path / "dump")
+    assert probe("compare", dump, dump, "--csv", dump / "rank0" / "index.bin").status == 2
+    assert compare(dump, dump)
+
+
+def test_exported_summaries_are_small_and_find_the_same_fault(tmp_path, probe):
+    wide = torch.nn.Sequential(torch.nn.Linear(32, 2048), torch.nn.Tanh(), torch.nn.Linear(2048, 2048))
+    x = torch.randn(50, 32)
+    golden = run(wide, tmp_path / "golden", x)
+    change_output(wide[1], torch.neg)
+    assert probe("export", golden, "--format", "summaries", "-o", "small").status == 0
+    size = lambda dump: (dump / "rank0" / "data-00000.bin").stat().st_size  # noqa: E731
+    assert size(tmp_path / "small") < size(golden) / 10
+    assert compare(tmp_path / "small", golden)
+    assert compare(run(wide, tmp_path / "target", x), tmp_path / "small").first_divergence["module"] == "1"
+    assert "only summaries" in probe("export", "small", "-o", "x").err
+
+
+def test_the_command_does_not_import_torch(tmp_path):
+    script = "import precision_probe.__main__; assert not {'torch', 'numpy'} & set(sys.modules)"
+    assert python(script, tmp_path).returncode == 0

@@ -1,0 +1,103 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import xxhash
+from precision_probe import DumpError, compare, open_dump
+from spec_reader import read_tensors, sketch_of
+from torch import nn
+from toys import Stack, run
+
+VERSION_1 = Path(__file__).parents[3] / "fixtures" / "dumps" / "v1"
+
+
+def test_a_reader_written_from_the_specification_agrees(tmp_path):
+    model, x = nn.Linear(1100, 40, bias=False).requires_grad_(False), torch.randn(1100, 4)[:, 1:].T
+    weight, given, _ = read_tensors(run(model, tmp_path / "summaries", x, task="statistics") / "rank0")
+    values = x.double().numpy()
+    assert (given["shape"], given["strides"], given["offset"]) == ([3, 1100], [1, 4], 1)
+    assert (given["storage"], given["hash"]) == (
+        x.untyped_storage().data_ptr(),
+        xxhash.xxh3_64_intdigest(x.numpy().tobytes()),
+    )
+    assert given["stats"] == pytest.approx(
+        [values.min(), values.max(), values.mean(), np.linalg.norm(values), 0, 0, 0, 0]
+    )
+    assert given["sketch"] == pytest.approx(sketch_of(values, 3), abs=1e-5)
+    assert weight["sketch"] == pytest.approx(sketch_of(model.weight.double().numpy(), 16), abs=1e-6)
+    assert read_tensors(run(model, tmp_path / "tensors", x) / "rank0")[1]["elements"] == x.numpy().tobytes()
+
+
+def test_a_dump_of_format_version_1_opens_whole():
+    dump = open_dump(VERSION_1 / "tensors")
+    assert (dump.steps, dump.gaps) == ([0, 1], 0)
+    for step in dump.steps:
+        given, made = (dump.tensor("1", slot, step=step).numpy() for slot in ("input.0", "output.0"))
+        assert np.array_equal(made, np.maximum(given, 0)) and made.any()
+    assert dump.tensor("ids").numpy().tolist() == [1, 2, 3]
+    coverage = compare(VERSION_1 / "summaries", VERSION_1 / "tensors").to_dict()["coverage"]
+    assert coverage["identical"] == coverage["compared"] == 14
+
+
+def edit_manifest(dump, **changes):
+    path = dump / "rank0" / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+def replace(dump, make):
+    shutil.rmtree(dump)
+    make(dump)
+
+
+BREAKAGES = {
+    "no such file or folder": shutil.rmtree,
+    "the folder holds nothing": lambda dump: replace(dump, Path.mkdir),
+    "it is a file": lambda dump: replace(dump, Path.touch),
+    "has no rank<N>/manifest.json": lambda dump: shutil.rmtree(dump / "rank0"),
+    'its "format" is not': lambda dump: edit_manifest(dump, format="npm"),
+    "format version 2": lambda dump: edit_manifest(dump, version=2),
+    "manifest.json: damaged file": lambda dump: (dump / "rank0" / "manifest.json").write_text("{"),
+    "index.bin: damaged file: it is missing": lambda dump: (dump / "rank0" / "index.bin").unlink(),
+    "index.bin: damaged file: the frame": lambda dump: flip(dump / "rank0" / "index.bin", 40),
+    "data-00000.bin: damaged file": lambda dump: flip(dump / "rank0" / "data-00000.bin", -5),
+    "more than one run": lambda dump: shutil.copytree(dump / "rank0", dump / "rank1"),
+}
+
+
+@pytest.mark.parametrize("cause", BREAKAGES)
+def test_an_unusable_dump_exits_2_and_names_the_path_and_the_cause(tmp_path, probe, cause):
+    golden = run(Stack(), tmp_path / "golden")
+    BREAKAGES[cause](shutil.copytree(golden, tmp_path / "broken"))
+    for sides in (["broken", golden], [golden, "broken"]):
+        ran = probe("compare", *sides)
+        assert (ran.status, ran.out, ran.json) == (2, "", None)
+        assert "broken" in ran.err and cause in ran.err
+    with pytest.raises(DumpError):
+        compare(tmp_path / "broken", golden)
+
+
+def test_a_dump_in_which_nothing_ran_is_refused(tmp_path, probe):
+    ran = probe("show", run(Stack(), tmp_path / "dump", step=7))
+    assert ran.status == 2 and "no call was recorded" in ran.err
+
+
+@pytest.mark.parametrize("name", ["index.bin", "data-00000.bin"])
+@pytest.mark.parametrize(("faulty", "verdict", "status"), [(False, "inconclusive", 3), (True, "diverged", 1)])
+def test_a_torn_tail_is_used_as_far_as_it_is_whole(tmp_path, probe, name, faulty, verdict, status):
+    model = Stack()
+    golden = run(model, tmp_path / "golden")
+    model.scale = 2.0 if faulty else 1.0
+    file = run(model, tmp_path / "torn") / "rank0" / name
+    file.write_bytes(file.read_bytes()[:-500])
+    ran = probe("compare", "torn", golden)
+    assert (ran.status, ran.json["verdict"], ran.out.split()[0]) == (status, verdict, verdict)
+    assert "cut short" in ran.out and ran.json["coverage"]["compared"] >= 46

@@ -1,0 +1,240 @@
+import csv
+
+import pytest
+import torch
+from precision_probe import compare, record
+from torch import nn
+from toys import IDS, Function, Stack, change_output, run, saved, tiny_llama
+
+
+@pytest.fixture(params=["tensor", "statistics"])
+def against_golden(request, tmp_path):
+    """Compares a model with the healthy float32 stack."""
+    golden = run(Stack(), tmp_path / "golden", task=request.param)
+
+    def judge(model, *inputs, **options):
+        return compare(run(model, tmp_path / "target", *inputs, task=request.param), golden, **options)
+
+    return judge
+
+
+def blamed(report):
+    found = report.first_divergence
+    assert found, report
+    return found["module"], found["kind"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_rounding_alone_is_a_match(against_golden, dtype):
+    assert against_golden(Stack(dtype))
+
+
+def zero_channel(y):
+    y[..., 5] = 0
+    return y
+
+
+def one_nan(y):
+    y[1, 2, 3] = torch.nan
+    return y
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [(lambda y: y * 1.2, "value"), (zero_channel, "value"), (lambda y: y.flip(1), "value"), (one_nan, "non_finite")],
+)
+def test_the_op_that_makes_the_error_is_named(against_golden, change, kind):
+    model = Stack(torch.bfloat16)
+    change_output(model.layers[2].up, change)
+    assert blamed(against_golden(model)) == ("layers.2.up", kind)
+
+
+def test_an_error_between_two_children_is_the_parents(against_golden):
+    model = Stack(torch.bfloat16)
+    block = model.layers[1]
+    block.forward = lambda x, scale: x + block.down(2 * block.act(block.up(block.norm(x))))
+    found = against_golden(model).first_divergence
+    assert (found["module"], found["op"], found["slot"]) == ("layers.1", "layers.1.down", "input.0")
+
+
+def test_a_differing_weight_is_named_as_the_cause_however_small(against_golden):
+    model = Stack()
+    model.layers[3].down.weight.view(torch.int32)[3, 5] ^= 1
+    report = against_golden(model)
+    assert blamed(report) == ("layers.3.down", "weight")
+    assert "layers.3.down.weight" in report.to_dict()["summary"]
+
+
+def test_a_weight_kept_transposed_is_no_divergence(against_golden):
+    model = Stack()
+    up = model.layers[0].up
+    up.weight.data = up.weight.T.contiguous()
+    up.forward = lambda x: x @ up.weight + up.bias
+    report = against_golden(model)
+    assert report and "layers.0.up.weight" in str(report)
+
+
+def test_scalars_shapes_and_inputs_are_named_as_causes(against_golden):
+    model = Stack()
+    model.scale = 1.001
+    report = against_golden(model)
+    assert blamed(report) == ("", "scalar") and "is 1.001, where the golden run has 1.0" in str(report)
+
+    model = Stack()
+    change_output(model.head, lambda y: y[..., :-1])
+    assert blamed(against_golden(model)) == ("head", "shape")
+
+    report = against_golden(Stack(), IDS, IDS + 2)
+    assert (report.first_divergence["step"], report.first_divergence["kind"]) == (1, "input")
+    assert "first at [0, 0]: 2 against 1" in str(report)
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_alignment_holds_past_ops_that_only_one_side_has(against_golden, faulty):
+    model = Stack(torch.bfloat16)
+    block = model.layers[0]
+    block.extra = nn.Identity()
+    # One module is new, and another is called once more, on something else.
+    block.forward = lambda x, scale: (
+        block.norm(x * x),
+        x + block.down(block.extra(block.act(block.up(block.norm(x))))),
+    )[1]
+    if faulty:
+        change_output(model.layers[2].act, torch.abs)
+    report = against_golden(model)
+    assert (blamed(report) == ("layers.2.act", "value")) if faulty else report, report
+    assert "Only the target has layers.0.extra" in str(report)
+
+
+def test_a_threshold_takes_the_place_of_the_rule(against_golden):
+    assert blamed(against_golden(Stack(torch.bfloat16), thresholds={"layers.1.act": 1e-5})) == ("layers.1.act", "value")
+    model = Stack()
+    change_output(model.head, lambda y: y * 1.1)
+    assert against_golden(model, thresholds={"he*": 0.2})
+    assert "covers no op" in str(against_golden(model, thresholds={"haed": 0.2}))
+
+
+def hidden_bf16(seed):
+    """Float32 tensors of a model whose products are as coarse as bfloat16."""
+    model, random = Stack(), torch.Generator().manual_seed(seed)
+    for linear in (module for module in model.modules() if isinstance(module, nn.Linear)):
+        change_output(linear, lambda y: y * (1 + 2e-3 * torch.randn(y.shape, generator=random)))
+    return model
+
+
+def test_precision_and_noise_explain_what_the_dump_cannot_tell(against_golden, tmp_path):
+    noise = run(hidden_bf16(1), tmp_path / "noise")
+    faulty = hidden_bf16(2)
+    change_output(faulty.layers[2].up, lambda y: y * 1.2)
+    assert not against_golden(hidden_bf16(2))
+    for options in ({"precision": "bf16"}, {"noise": noise}):
+        assert against_golden(hidden_bf16(2), **options)
+        assert blamed(against_golden(faulty, **options)) == ("layers.2.up", "value")
+
+
+def test_autocast_is_rounding(against_golden):
+    with torch.autocast("cpu", torch.bfloat16):
+        assert against_golden(Stack())
+
+
+def test_an_op_that_raises_on_one_side_is_a_divergence(tmp_path):
+    model = Stack()
+    golden = run(model, tmp_path / "golden", IDS)
+    model.layers[1].up.forward = lambda x: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        run(model, tmp_path / "target", IDS)
+    assert blamed(compare(tmp_path / "target", golden)) == ("layers.1.up", "raised")
+
+
+@pytest.mark.parametrize("task", ["tensor", "statistics"])
+def test_padding_rows_and_mask_encodings_do_not_count(tmp_path, task):
+    mask = torch.ones_like(IDS)
+    mask[0, :5] = 0
+    for attention in ("eager", "sdpa"):
+        model = tiny_llama(attention=attention)
+        with record(model, tmp_path / attention, task=task):
+            model(input_ids=IDS, attention_mask=mask)
+    report = compare(tmp_path / "sdpa", tmp_path / "eager")
+    assert report and "padding" in str(report)
+
+
+def test_masks_compare_by_the_places_that_they_block(tmp_path):
+    allowed = torch.ones(6, 6, dtype=torch.bool).tril()
+    golden = saved(tmp_path / "golden", {"mask": torch.zeros(6, 6).masked_fill(~allowed, -torch.inf)})
+    same = [allowed, ~allowed, torch.zeros(6, 6).half().masked_fill(~allowed, -65504), (~allowed) * -1e4]
+    assert all(compare(saved(tmp_path / "target", {"mask": mask}), golden) for mask in same)
+    assert compare(saved(tmp_path / "target", {"mask": allowed.T}), golden).verdict == "diverged"
+
+
+def test_a_module_filter_does_not_make_gathered_rounding_look_new(tmp_path):
+    golden, model = run(Stack(layers=12), tmp_path / "golden"), Stack(torch.bfloat16, layers=12)
+    assert compare(run(model, tmp_path / "target", modules="layers.11"), golden)
+    change_output(model.layers[3].down, lambda y: y + 2)
+    report = compare(run(model, tmp_path / "target", modules="layers.11"), golden)
+    assert "before the recorded modules" in report.to_dict()["summary"]
+
+
+def test_too_little_in_common_is_inconclusive_with_examples(tmp_path, probe):
+    other = nn.Sequential(nn.Embedding(100, 64), nn.Tanh(), nn.Linear(64, 100))
+    ran = probe("compare", run(other, tmp_path / "other"), run(Stack(), tmp_path / "golden"))
+    assert (ran.status, ran.json["verdict"], ran.json["first_divergence"]) == (3, "inconclusive", None)
+    assert "target has 0, 1, 2" in ran.out and "golden run has embed, layers.0" in ran.out
+
+
+def test_steps_that_were_not_checked_rule_out_a_match_unless_filtered(tmp_path):
+    target = run(Stack(), tmp_path / "target")
+    assert compare(target, run(Stack(), tmp_path / "short", IDS)).verdict == "inconclusive"
+    assert compare(target, run(Stack(), tmp_path / "filtered", step=0))
+
+
+def test_all_ranks_are_compared_and_a_missing_one_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for name, faults in {"golden": [None, None], "target": [3, 1], "half": [None]}.items():
+        monkeypatch.setenv("PROBE_RUN_ID", name)
+        for rank, layer in enumerate(faults):
+            monkeypatch.setenv("RANK", str(rank))
+            model = Stack()
+            if layer is not None:
+                change_output(model.layers[layer].up, torch.neg)
+            run(model, tmp_path / name)
+    found = compare(tmp_path / "target", tmp_path / "golden").first_divergence
+    assert (found["rank"], found["module"]) == (1, "layers.1.up")
+    assert "lacks rank 1" in compare(tmp_path / "half", tmp_path / "golden").to_dict()["summary"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "size", "verdict"), [({3}, 5.5, "match"), ({3}, 50, "diverged"), (range(3, 9), 5.5, "diverged")]
+)
+def test_one_tokens_modest_excess_counts_only_if_it_repeats(tmp_path, steps, size, verdict):
+    tokens, step = list(torch.randn(8, 1, 256).bfloat16()), iter(range(8))
+    signs = torch.tensor([1, -1]).repeat(128)
+    faulty = Function(lambda x: (x * (1 + signs * size / 256 * (next(step) in steps))).bfloat16())
+    report = compare(run(faulty, tmp_path / "target", *tokens), run(nn.Identity(), tmp_path / "golden", *tokens))
+    assert report.verdict == verdict
+    assert ("over the limit for one token" in str(report)) == (verdict == "match")
+
+
+def test_the_command_opens_with_the_verdict_and_writes_json_and_csv(tmp_path, probe):
+    model = Stack(torch.bfloat16)
+    change_output(model.layers[2].up, lambda y: y * 1.5)
+    ran = probe("compare", run(model, tmp_path / "target"), run(Stack(), tmp_path / "golden"), "--csv", "rows.csv")
+    assert ran.status == 1 and "\x1b" not in ran.out
+    assert ran.out.startswith("diverged at step 0: layers.2.up (Linear) makes the error: its output.0 is off by 50%")
+    place = {"step": 0, "rank": 0, "module": "layers.2.up", "op": "layers.2.up", "slot": "output.0", "kind": "value"}
+    assert place.items() <= ran.json["first_divergence"].items() and ran.json["gaps"] == 0
+    with open(tmp_path / "rows.csv") as file:
+        outputs = {
+            row["op"]: row["status"] for row in csv.DictReader(file) if (row["step"], row["slot"]) == ("0", "output.0")
+        }
+    assert [outputs[f"layers.2.{name}"] for name in ("norm", "up", "act")] == ["rounding", "made", "inherited"]
+
+
+def test_names_stay_text(tmp_path, probe):
+    name = '=HYPERLINK("x")\x1b[2J\n中文'
+    dumps = [saved(tmp_path / side, {name: torch.full((4,), value)}) for side, value in (("a", 1.0), ("b", 2.0))]
+    ran = probe("compare", *dumps, "--csv", "rows.csv")
+    assert ran.json["first_divergence"]["op"] == name
+    for text in (ran.out, probe("show", dumps[0]).out):
+        assert "\x1b" not in text and "\\n中文" in text
+    with open(tmp_path / "rows.csv") as file:
+        assert next(csv.DictReader(file))["op"].startswith("'=")
