@@ -99,6 +99,9 @@ impl Copy<'_> {
             let tensor = self.tensor(weight.tensor.clone())?;
             self.writer.run_record(&RunRecord::Weight(Weight { tensor, ..weight.clone() }))?;
         }
+        for table in &rank.tables {
+            self.writer.run_record(&RunRecord::Table(table.clone()))?;
+        }
         for &gap in &rank.gaps {
             if selects(steps, gap.first_step)
                 || steps.iter().any(|(first, _)| (gap.first_step..=gap.last_step).contains(first))

@@ -11,5 +11,6 @@ pub mod error;
 pub mod format;
 pub mod recorder;
 pub mod summary;
+pub mod suspect;
 pub mod value;
 pub mod view;

@@ -28,12 +28,14 @@ class ConfigError(ValueError):
 class Config:
     dump_path: Path = Path("dump_path")
     task: str = "statistics"
-    level: str = "L0"
+    level: str = "L1"
     step: Ranges = ()
     rank: Ranges = ()
     modules: tuple[str, ...] = ()
     on_full: str = "drop"
     queue_bytes: int = DEFAULT_QUEUE_BYTES
+    keep_last: int | None = None
+    synchronous: bool = False
 
 
 def selects(ranges: Ranges, number: int) -> bool:
@@ -132,13 +134,27 @@ def _queue_bytes(value: Any) -> int:
     return int(value)
 
 
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 < value <= _LARGEST_NUMBER:
+        raise ValueError("give a number of steps, at least 1")
+    return value
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("give true or false")
+    return value
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "dump_path": _path,
     "task": _one_of("tensor", "statistics"),
-    "level": _one_of("L0", "debug"),
+    "level": _one_of("L0", "L1", "mix", "debug"),
     "step": _ranges,
     "rank": _ranges,
     "modules": _patterns,
     "on_full": _one_of("drop", "block"),
     "queue_bytes": _queue_bytes,
+    "keep_last": _count,
+    "synchronous": _flag,
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +29,16 @@ class Recording:
             raise TypeError(f"save(variable, name) needs a str as the name, not {type(name).__name__}")
         self._session.save(variable, name)
 
+    def flush(self) -> None:
+        """With `keep_last`, has the steps that are held in memory written. It does not wait for that."""
+        self._session.flush()
+
 
 class PrecisionDebugger(Recording):
     """Records what runs between `start` and `stop`. Arguments win over the file at `config_path`.
 
-    Further options are `rank`, `modules`, `on_full` and `queue_bytes`; docs/recording.md describes them all.
+    Further options are `rank`, `modules`, `on_full`, `queue_bytes`, `keep_last` and `synchronous`: see
+    docs/recording.md.
     """
 
     def __init__(
@@ -48,9 +53,12 @@ class PrecisionDebugger(Recording):
         arguments = {"task": task, "dump_path": dump_path, "level": level, "step": step, **options}
         super().__init__(Session(_config.load(config_path, arguments)))
 
-    def start(self, model: Any = None) -> None:
-        """Starts or resumes. `model` is a module or a list of them, and may be left out after the first time."""
-        self._session.start(model)
+    def start(self, model: Any = None, *, scheduled_tokens: Mapping[Any, int] | None = None) -> None:
+        """Starts or resumes. `model` is a module or a list of them, and may be left out after the first time.
+
+        `scheduled_tokens` gives the step's requests in the order of the batch, each with its number of token rows.
+        """
+        self._session.start(model, scheduled_tokens)
 
     def stop(self) -> None:
         """Pauses until the next `start`."""

@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,7 @@ class Session:
         self._step_has_begun = False
         self._started = False
         self._ended = False
+        self._has_model = False
         self._root: Path | None = None
         self._tap: Tap | None = None
         self._hooks: Hooks | None = None
@@ -45,19 +46,28 @@ class Session:
     def root(self) -> Path:
         return (self._tap and self._tap.root) or self._root or self.config.dump_path
 
-    def start(self, model: Any) -> None:
+    def start(self, model: Any, requests: Mapping[Any, int] | None = None) -> None:
         """Raises for a model that is none; any later failure only stops the recording."""
         from ._torch.tree import as_models
 
-        models = as_models(model)
-        if not models and self.config.level != "debug" and not (self._hooks and self._hooks.has_model):
-            raise TypeError("start() needs the model, as in start(model)")
+        models, level = as_models(model), self.config.level
+        needs_model = level in ("L0", "mix") or (level == "L1" and bool(self.config.modules or self._steps_by_itself))
+        if models:
+            self._has_model = True
+        elif needs_model and not self._has_model:
+            raise TypeError(f"at level {level}, start() needs the model, as in start(model)")
         with self._shielded():
             if hooks := self._open():
-                if models and self.config.level != "debug":
+                if models and level != "debug":
                     hooks.follow(models)
                 self._started = True
                 self._update()
+                if requests and self._tap and selects(self.config.step, self.step):
+                    self._tap.requests([(str(name), int(rows)) for name, rows in requests.items()])
+
+    def flush(self) -> None:
+        if self._tap:
+            self._tap.flush()
 
     def stop(self) -> None:
         self._started = False
@@ -90,7 +100,6 @@ class Session:
         """Opens the dump at first use, when the process knows its rank."""
         if self._hooks or self._ended:
             return self._hooks
-        from ._torch.adapter import Adapter
         from ._torch.hooks import Hooks
 
         config = self.config
@@ -108,16 +117,14 @@ class Session:
             "steps": config.step,
             "ranks": config.rank,
             "modules": config.modules,
+            "keep_last": config.keep_last,
             "command": _process.command_line(sys.argv),
             "settings": {"probe": VERSION, "python": sys.version.split()[0]},
         }
-        peers = json.dumps(_process.peers(world_size))
-        blocks = config.on_full == "block"
-        adapter = Adapter(config.queue_bytes, blocks)
         before_root = self._begin_step if self._steps_by_itself else None
-        self._tap = Tap(config.dump_path, json.dumps(manifest), peers, config.queue_bytes, blocks, adapter, before_root)
+        self._hooks = Hooks(config, json.dumps(manifest), json.dumps(_process.peers(world_size)), before_root)
+        self._tap = self._hooks.tap
         self._tap.set_step(self.step, False)
-        self._hooks = Hooks(self._tap, adapter, config)
         _open_sessions.append(self)
         return self._hooks
 
@@ -133,7 +140,7 @@ class Session:
         listening = self._started and self._tap.live
         recording = listening and selects(self.config.step, self.step)
         if recording:
-            self._hooks.prepare_step()
+            self._hooks.prepare_step(self.step)
         self._tap.set_step(self.step, recording)
         self._hooks.listen(listening if self._steps_by_itself else recording)
 

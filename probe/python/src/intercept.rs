@@ -1,20 +1,20 @@
-//! The hot path: a module's call, with its inputs recorded before it runs and its outputs after.
-
-use std::cell::RefCell;
+//! The hot path: a call, with its inputs recorded before it runs and its outputs after.
 
 use probe_core::format::record::{Outcome, Site};
+use probe_core::recorder::Slots;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::tap::Tap;
-use crate::walk::{Walker, clipped};
+use crate::tap::{Tap, Watch};
+use crate::walk::{Origin, Walker, clipped};
 
-thread_local! {
-    /// The taps whose model this thread is inside.
-    static INSIDE: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+pub type Answer<'py> = PyResult<Bound<'py, PyAny>>;
+
+#[derive(Clone, Copy)]
+pub struct Arguments<'a, 'py> {
+    pub args: &'a Bound<'py, PyTuple>,
+    pub kwargs: Option<&'a Bound<'py, PyDict>>,
 }
-
-type Answer<'py> = PyResult<Bound<'py, PyAny>>;
 
 /// Runs `call(*args, **kwargs)`, which calls `module`, under each of the taps.
 #[pyfunction]
@@ -26,26 +26,26 @@ pub fn call_module<'py>(
     args: &Bound<'py, PyTuple>,
     kwargs: &Bound<'py, PyDict>,
 ) -> Answer<'py> {
-    ModuleCall { taps, module, call, args, kwargs: (!kwargs.is_empty()).then_some(kwargs) }.run_from(0)
+    let arguments = Arguments { args, kwargs: (!kwargs.is_empty()).then_some(kwargs) };
+    ModuleCall { taps, module, call, arguments }.run_from(0)
 }
 
 struct ModuleCall<'a, 'py> {
     taps: &'a Bound<'py, PyTuple>,
     module: &'a Bound<'py, PyAny>,
     call: &'a Bound<'py, PyAny>,
-    args: &'a Bound<'py, PyTuple>,
-    kwargs: Option<&'a Bound<'py, PyDict>>,
+    arguments: Arguments<'a, 'py>,
 }
 
 impl<'py> ModuleCall<'_, 'py> {
     fn run_from(&self, index: usize) -> Answer<'py> {
         if index == self.taps.len() {
-            return self.call.call(self.args, self.kwargs);
+            return self.call.call(self.arguments.args, self.arguments.kwargs);
         }
         let item = self.taps.get_borrowed_item(index)?;
-        let (tap, py, key) = (item.cast_exact::<Tap>()?.get(), item.py(), item.as_ptr() as usize);
-        let is_root = !INSIDE.with_borrow(|inside| inside.contains(&key));
-        let Some(site) = tap.site_of(self.module) else {
+        let (tap, py) = (item.cast_exact::<Tap>()?.get(), item.py());
+        let is_root = !tap.with_thread(|thread| thread.in_model);
+        let Some(watch) = tap.watch_of(self.module) else {
             if !is_root {
                 tap.note_stranger();
             }
@@ -53,33 +53,57 @@ impl<'py> ModuleCall<'_, 'py> {
         };
         if is_root {
             if let Some(before_root) = &tap.before_root {
-                tap.shielded(py, || before_root.call0(py))?;
+                tap.shielded(py, Origin::Module, || before_root.call0(py))?;
             }
-            INSIDE.with_borrow_mut(|inside| inside.push(key));
+            tap.with_thread(|thread| thread.in_model = true);
         }
-        let answer = match site.filter(|_| tap.is_recording()) {
-            Some(site) => recorded(tap, &site, self.args, self.kwargs, || self.run_from(index + 1)),
+        let answer = match watch.filter(|_| tap.is_recording()) {
+            Some(watch) => self.record(tap, &watch, || self.run_from(index + 1)),
             None => self.run_from(index + 1),
         };
         if is_root {
-            INSIDE.with_borrow_mut(|inside| inside.retain(|&other| other != key));
+            tap.with_thread(|thread| thread.in_model = false);
         }
+        answer
+    }
+
+    fn record(&self, tap: &Tap, watch: &Watch, run: impl FnOnce() -> Answer<'py>) -> Answer<'py> {
+        let py = self.module.py();
+        let run = || {
+            let listened = tap.listen_to_operators(py, !watch.is_fused)?;
+            let answer = run();
+            tap.listen_to_operators(py, listened).and(answer)
+        };
+        if watch.has_values || watch.is_fused || tap.with_thread(|thread| thread.track.depth() == 0) {
+            let outputs = |result: &Bound<'py, PyAny>| Ok(Walker::outputs(tap, Origin::Module, result)?.finish());
+            return recorded(tap, &watch.site, Origin::Module, self.arguments, run, outputs);
+        }
+        // At level L1, a module only gives its operators their place.
+        tap.enter(py, &watch.site, Vec::new());
+        let answer = run();
+        tap.exit(py, answer.as_ref().map_or_else(|error| raised(py, error), |_| Outcome::Returned), Vec::new());
         answer
     }
 }
 
-fn recorded<'py>(
+pub fn recorded<'py>(
     tap: &Tap,
     site: &Site,
-    args: &Bound<'py, PyTuple>,
-    kwargs: Option<&Bound<'py, PyDict>>,
+    origin: Origin,
+    Arguments { args, kwargs }: Arguments<'_, 'py>,
     run: impl FnOnce() -> Answer<'py>,
+    outputs: impl FnOnce(&Bound<'py, PyAny>) -> PyResult<Slots>,
 ) -> Answer<'py> {
     let py = args.py();
-    let Some(inputs) = tap.shielded(py, || Walker::inputs(tap, args, kwargs))? else { return run() };
+    let Some(inputs) = tap.shielded(py, origin, || Walker::inputs(tap, origin, args, kwargs))? else { return run() };
     tap.enter(py, site, inputs);
-    let finished = run().and_then(|result| Ok((tap.shielded(py, || Walker::outputs(tap, &result))?, result)));
-    match finished {
+    let finish = || {
+        tap.synchronize(py)?;
+        let result = run()?;
+        tap.synchronize(py)?;
+        Ok((tap.shielded(py, origin, || outputs(&result))?, result))
+    };
+    match finish() {
         Ok((outputs, result)) => {
             tap.exit(py, Outcome::Returned, outputs.unwrap_or_default());
             Ok(result)

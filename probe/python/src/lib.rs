@@ -3,6 +3,7 @@
 mod delivery;
 mod dlpack;
 mod intercept;
+mod operators;
 mod read;
 mod tap;
 mod tensor;
@@ -17,6 +18,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<tap::Tap>()?;
     module.add_class::<delivery::Delivery>()?;
     module.add_function(wrap_pyfunction!(intercept::call_module, module)?)?;
+    module.add_function(wrap_pyfunction!(operators::call_operator, module)?)?;
     module.add_function(wrap_pyfunction!(delivery::negated_columns, module)?)?;
     module.add_function(wrap_pyfunction!(delivery::negated_folds, module)?)?;
     module.add("DumpError", module.py().get_type::<read::DumpError>())?;

@@ -3,36 +3,77 @@
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use probe_core::format::folder::Peers;
-use probe_core::format::record::{CallKind, Outcome, Site, Weight};
-use probe_core::recorder::{Keep, OnFull, Options, Recorder, Slots, Track};
+use probe_core::format::record::{CallKind, Outcome, RowRun, Site, Table, Weight};
+use probe_core::recorder::{OnFull, Options, Recorder, Slots, Track};
 use probe_core::value::Value;
 use pyo3::exceptions::{PyException, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::tensor;
-use crate::walk::{Treatment, Treatments, Walker};
+use crate::operators::Operators;
+use crate::tensor::{self, Role};
+use crate::walk::{Origin, Treatment, Treatments, Walker};
 
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
+/// How many open taps record operators. What our own hooks do with tensors must be hidden from those.
+static OPERATOR_TAPS: AtomicUsize = AtomicUsize::new(0);
+
 thread_local! {
-    static TRACKS: RefCell<Vec<(Weak<Recorder>, Track)>> = const { RefCell::new(Vec::new()) };
+    static THREADS: RefCell<Vec<(Weak<Recorder>, Thread)>> = const { RefCell::new(Vec::new()) };
+}
+
+/// What a tap knows of one thread.
+pub struct Thread {
+    pub track: Track,
+    pub in_model: bool,
+    listens_to_operators: bool,
 }
 
 pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+pub struct Watch {
+    pub site: Site,
+    pub has_values: bool,
+    /// It would leave its fused kernel, and so give other bits, if it saw a function mode.
+    pub is_fused: bool,
+}
+
 struct Watched {
     /// Held, so that the address stays this module's.
     _module: Py<PyAny>,
     /// `None` for a module of the model that the filter leaves out.
-    site: Option<Arc<Site>>,
+    watch: Option<Arc<Watch>>,
+}
+
+/// The Python side's `Watching`.
+#[derive(FromPyObject)]
+struct Watching {
+    module: Py<PyAny>,
+    path: Option<String>,
+    class_name: String,
+    source: String,
+    has_values: bool,
+    is_fused: bool,
+}
+
+/// The Python side's `Wiring`.
+#[derive(FromPyObject)]
+struct Wiring {
+    queue_bytes: usize,
+    blocks: bool,
+    synchronous: bool,
+    adapter: Py<PyAny>,
+    before_root: Option<Py<PyAny>>,
+    operator_mode: Option<Py<PyAny>>,
 }
 
 #[pyclass(frozen, module = "precision_probe._native")]
@@ -43,10 +84,15 @@ pub struct Tap {
     pub treatments: Treatments,
     /// Called before each outermost call of a watched module.
     pub before_root: Option<Py<PyAny>>,
+    pub operators: Option<Operators>,
     blocks: bool,
+    synchronous: bool,
     recording: AtomicBool,
     modules: Mutex<FxHashMap<usize, Watched>>,
+    /// By the address of their storage.
+    weights: Mutex<FxHashMap<u64, Py<PyAny>>>,
     strangers: AtomicU64,
+    closed: AtomicBool,
 }
 
 impl Tap {
@@ -55,8 +101,36 @@ impl Tap {
     }
 
     /// The outer `None` is for a module that is no part of the model.
-    pub fn site_of(&self, module: &Bound<'_, PyAny>) -> Option<Option<Arc<Site>>> {
-        locked(&self.modules).get(&(module.as_ptr() as usize)).map(|watched| watched.site.clone())
+    pub fn watch_of(&self, module: &Bound<'_, PyAny>) -> Option<Option<Arc<Watch>>> {
+        locked(&self.modules).get(&(module.as_ptr() as usize)).map(|watched| watched.watch.clone())
+    }
+
+    pub fn holds_a_weight(&self, py: Python<'_>, storage: u64) -> bool {
+        let Some(weight) = locked(&self.weights).get(&storage).map(|weight| weight.bind(py).clone()) else {
+            return false;
+        };
+        // The weight may have moved since, and left its address to an activation.
+        let now =
+            weight.call_method0(intern!(py, "untyped_storage")).and_then(|s| s.call_method0(intern!(py, "data_ptr")));
+        now.and_then(|address| address.extract::<u64>()).is_ok_and(|address| address == storage)
+    }
+
+    /// On this thread. Returns whether it was listening before.
+    pub fn listen_to_operators(&self, py: Python<'_>, on: bool) -> PyResult<bool> {
+        let Some(operators) = &self.operators else { return Ok(false) };
+        let before = self.with_thread(|thread| std::mem::replace(&mut thread.listens_to_operators, on));
+        if before != on {
+            operators.mode.call_method1(py, intern!(py, "listen"), (on,))?;
+        }
+        Ok(before)
+    }
+
+    /// In synchronous mode, waits for the devices. An error that this brings out is the model's own.
+    pub fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        if self.synchronous {
+            self.adapter.call_method0(py, "synchronize")?;
+        }
+        Ok(())
     }
 
     pub fn note_stranger(&self) {
@@ -69,8 +143,24 @@ impl Tap {
     }
 
     /// A failure of ours stops the recording and goes no further. Ctrl-C and its like are the program's.
-    pub fn shielded<T>(&self, py: Python<'_>, work: impl FnOnce() -> PyResult<T>) -> PyResult<Option<T>> {
-        match catch_unwind(AssertUnwindSafe(work)) {
+    pub fn shielded<T>(
+        &self,
+        py: Python<'_>,
+        origin: Origin,
+        work: impl FnOnce() -> PyResult<T>,
+    ) -> PyResult<Option<T>> {
+        let hidden = || {
+            // torch has taken this tap's own mode off the stack while it handles an operator.
+            if OPERATOR_TAPS.load(Ordering::Relaxed) <= usize::from(origin == Origin::Operator) {
+                return work();
+            }
+            let guard = self.adapter.bind(py).call_method0(intern!(py, "hide"))?;
+            guard.call_method0(intern!(py, "__enter__"))?;
+            let result = catch_unwind(AssertUnwindSafe(work));
+            guard.call_method1(intern!(py, "__exit__"), (py.None(), py.None(), py.None()))?;
+            result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        match catch_unwind(AssertUnwindSafe(hidden)) {
             Ok(Ok(value)) => return Ok(Some(value)),
             Ok(Err(error)) if !error.is_instance_of::<PyException>(py) => return Err(error),
             Ok(Err(error)) => self.recorder.fail(&format!("a value could not be read: {error}")),
@@ -80,69 +170,95 @@ impl Tap {
     }
 
     pub fn enter(&self, py: Python<'_>, site: &Site, inputs: Slots) {
-        self.may_wait(py, || self.with_track(|track| track.enter(site, inputs)));
+        self.may_wait(py, || self.with_thread(|thread| thread.track.enter(site, inputs)));
     }
 
     pub fn exit(&self, py: Python<'_>, outcome: Outcome, outputs: Slots) {
-        self.may_wait(py, || self.with_track(|track| track.exit(outcome, outputs)));
+        self.may_wait(py, || self.with_thread(|thread| thread.track.exit(outcome, outputs)));
     }
 
-    fn with_track(&self, work: impl FnOnce(&mut Track)) {
-        // The thread's storage is gone only if a model runs from a destructor while the thread ends.
-        let _ = TRACKS.try_with(|tracks| {
-            let mut tracks = tracks.borrow_mut();
-            let own = tracks.iter().position(|(recorder, _)| recorder.as_ptr() == Arc::as_ptr(&self.recorder));
+    pub fn with_thread<T: Default>(&self, work: impl FnOnce(&mut Thread) -> T) -> T {
+        let found = THREADS.try_with(|threads| {
+            let mut threads = threads.borrow_mut();
+            let own = threads.iter().position(|(recorder, _)| recorder.as_ptr() == Arc::as_ptr(&self.recorder));
             let index = own.unwrap_or_else(|| {
-                tracks.retain(|(recorder, _)| recorder.strong_count() > 0);
-                tracks.push((Arc::downgrade(&self.recorder), self.recorder.track()));
-                tracks.len() - 1
+                threads.retain(|(recorder, _)| recorder.strong_count() > 0);
+                let thread = Thread { track: self.recorder.track(), in_model: false, listens_to_operators: false };
+                threads.push((Arc::downgrade(&self.recorder), thread));
+                threads.len() - 1
             });
-            work(&mut tracks[index].1);
+            work(&mut threads[index].1)
         });
+        // The thread's storage is gone only if a model runs from a destructor while the thread ends.
+        found.unwrap_or_default()
     }
 }
 
 #[pymethods]
 impl Tap {
     #[new]
-    fn new(
-        path: PathBuf,
-        manifest: &str,
-        peers: &str,
-        queue_bytes: usize,
-        blocks: bool,
-        adapter: Bound<'_, PyAny>,
-        before_root: Option<Py<PyAny>>,
-    ) -> PyResult<Self> {
+    fn new(py: Python<'_>, path: PathBuf, manifest: &str, peers: &str, wiring: Wiring) -> PyResult<Self> {
         let invalid = |cause: serde_json::Error| PyValueError::new_err(cause.to_string());
         let options = Options {
             path,
             manifest: serde_json::from_str(manifest).map_err(invalid)?,
             peers: serde_json::from_str::<Peers>(peers).map_err(invalid)?,
-            queue_bytes,
-            on_full: if blocks { OnFull::Block } else { OnFull::Drop },
+            queue_bytes: wiring.queue_bytes,
+            on_full: if wiring.blocks { OnFull::Block } else { OnFull::Drop },
         };
+        OPERATOR_TAPS.fetch_add(wiring.operator_mode.is_some().into(), Ordering::Relaxed);
         Ok(Self {
-            recorder: Arc::new(adapter.py().detach(|| Recorder::open(options))),
-            adapter: adapter.unbind(),
+            recorder: Arc::new(py.detach(|| Recorder::open(options))),
+            adapter: wiring.adapter,
             treatments: Treatments::default(),
-            before_root,
-            blocks,
+            before_root: wiring.before_root,
+            operators: wiring.operator_mode.map(Operators::new),
+            blocks: wiring.blocks,
+            synchronous: wiring.synchronous,
             recording: AtomicBool::new(false),
             modules: Mutex::default(),
+            weights: Mutex::default(),
             strangers: AtomicU64::new(0),
+            closed: AtomicBool::new(false),
         })
     }
 
-    /// Replaces the watched modules. A path of `None` marks one that is not to be recorded.
-    fn watch(&self, modules: Vec<(Py<PyAny>, Option<String>, String)>) {
-        let watched = modules.into_iter().map(|(module, path, class)| {
-            let site = path.map(|path| Arc::new(Site::new(CallKind::Module, &path, &class)));
-            (module.as_ptr() as usize, Watched { _module: module, site })
+    /// Replaces the watched modules, and the weights by the address of their storage.
+    fn watch(&self, modules: Vec<Watching>, weights: Vec<(u64, Py<PyAny>)>) {
+        let watched = modules.into_iter().map(|Watching { module, path, class_name, source, has_values, is_fused }| {
+            let site =
+                path.map(|path| Site { source: source.into(), ..Site::new(CallKind::Module, &path, &class_name) });
+            let watch = site.map(|site| Arc::new(Watch { site, has_values, is_fused }));
+            (module.as_ptr() as usize, Watched { _module: module, watch })
         });
-        let watched = watched.collect();
-        // Dropped outside the lock, since a module's finalizer can run any code.
-        let _replaced = std::mem::replace(&mut *locked(&self.modules), watched);
+        let (watched, weights) = (watched.collect(), weights.into_iter().collect());
+        // Dropped outside the locks, since a finalizer can run any code.
+        let _modules = std::mem::replace(&mut *locked(&self.modules), watched);
+        let _weights = std::mem::replace(&mut *locked(&self.weights), weights);
+    }
+
+    /// For the calling thread, inside modules and outside.
+    fn follow_operators(&self, py: Python<'_>, on: bool) -> PyResult<()> {
+        self.listen_to_operators(py, on).map(drop)
+    }
+
+    fn table(&self, module: &str, rows: u64, padding_index: Option<u64>) {
+        self.recorder.table(Table { module: module.into(), rows, padding_index });
+    }
+
+    /// Each request of this step, with its number of rows.
+    fn requests(&self, py: Python<'_>, requests: Vec<(String, u64)>) {
+        let run = |(name, rows): (String, u64)| RowRun {
+            request: Some(name.into()),
+            rows,
+            first_position: None,
+            tokens: vec![],
+        };
+        self.may_wait(py, || self.recorder.rows(requests.into_iter().map(run).collect()));
+    }
+
+    fn flush(&self) {
+        self.recorder.flush();
     }
 
     /// How many calls inside the model went to modules that are not watched, since the last time of asking.
@@ -158,18 +274,20 @@ impl Tap {
     fn weight(&self, module: &str, name: &str, buffer: bool, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
         let record = || {
             if let Treatment::Tensor(exchange) = self.treatments.of(&self.adapter, tensor)?
-                && let Value::Tensor(tensor) = tensor::capture(self, tensor, exchange, Some(Keep::WEIGHT))?
+                && let Value::Tensor(tensor) = tensor::capture(self, tensor, exchange, Role::Weight)?
             {
                 self.recorder.weight(Weight { module: module.into(), name: name.into(), buffer, tensor });
             }
             Ok(())
         };
-        self.shielded(tensor.py(), record).map(drop)
+        self.shielded(tensor.py(), Origin::Module, record).map(drop)
     }
 
     fn save(&self, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = value.py();
-        if let Some(outputs) = self.shielded(py, || Walker::outputs(self, value))? {
+        if let Some(outputs) =
+            self.shielded(py, Origin::Module, || Ok(Walker::outputs(self, Origin::Module, value)?.finish()))?
+        {
             self.enter(py, &Site::new(CallKind::Saved, name, ""), Vec::new());
             self.exit(py, Outcome::Returned, outputs);
         }
@@ -196,6 +314,9 @@ impl Tap {
 
     /// Waits for the writer, for as long as it is never stuck for more than `patience` seconds.
     fn close(&self, py: Python<'_>, patience: f64) -> PyResult<bool> {
+        if self.operators.is_some() && !self.closed.swap(true, Ordering::Relaxed) {
+            OPERATOR_TAPS.fetch_sub(1, Ordering::Relaxed);
+        }
         let (mut progress, mut since) = (self.recorder.progress(), Instant::now());
         while !py.detach(|| self.recorder.close(SIGNAL_CHECK)) {
             py.check_signals()?;

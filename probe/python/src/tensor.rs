@@ -12,6 +12,7 @@ use pyo3::types::PyString;
 use crate::delivery::Delivery;
 use crate::dlpack::Exchange;
 use crate::tap::Tap;
+use crate::walk::Origin;
 
 /// The Python side's `Description`.
 #[derive(FromPyObject)]
@@ -27,17 +28,33 @@ struct Description<'py> {
     offset: u64,
 }
 
-/// `keep` overrides what the task would keep.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Weight,
+    Value(Origin),
+}
+
+impl Role {
+    /// `None` for a weight that an operator reads: its summary was taken once, and a copy would cost as much as the op.
+    fn keep(self, py: Python<'_>, tap: &Tap, layout: &Layout) -> Option<Keep> {
+        match self {
+            Self::Weight => Some(Keep::WEIGHT),
+            Self::Value(Origin::Operator) if tap.holds_a_weight(py, layout.storage) => None,
+            Self::Value(_) => Some(tap.recorder.keep_for(layout)),
+        }
+    }
+}
+
 pub fn capture(
     tap: &Tap,
     tensor: &Bound<'_, PyAny>,
     exchange: Option<Exchange>,
-    keep: Option<Keep>,
+    role: Role,
 ) -> PyResult<Value<Snapshot>> {
     let py = tensor.py();
     if let Some(layout) = exchange.and_then(|exchange| plain_host_layout(tensor, exchange)) {
         // SAFETY: the framework has just described this memory, and `tensor` keeps it alive.
-        return unsafe { from_host(py, tap, layout, keep) };
+        return unsafe { from_host(py, tap, layout, role) };
     }
     let described = tap.adapter.bind(py).call_method1(intern!(py, "describe"), (tensor,))?;
     if let Ok(reason) = described.cast::<PyString>() {
@@ -58,9 +75,9 @@ pub fn capture(
     }
     if layout.device == "cpu" || layout.elements() == 0 {
         // SAFETY: the layout lies within its storage, which `found.tensor` keeps alive.
-        return unsafe { from_host(py, tap, layout, keep) };
+        return unsafe { from_host(py, tap, layout, role) };
     }
-    from_device(tap, &found.tensor, layout, keep).map(Value::Tensor)
+    from_device(tap, &found.tensor, layout, role).map(Value::Tensor)
 }
 
 fn first_byte(layout: &Layout) -> u64 {
@@ -84,22 +101,22 @@ fn plain_host_layout(tensor: &Bound<'_, PyAny>, exchange: Exchange) -> Option<La
 
 /// # Safety
 /// The memory that `layout` describes must stay readable throughout the call.
-unsafe fn from_host(py: Python<'_>, tap: &Tap, layout: Layout, keep: Option<Keep>) -> PyResult<Value<Snapshot>> {
+unsafe fn from_host(py: Python<'_>, tap: &Tap, layout: Layout, role: Role) -> PyResult<Value<Snapshot>> {
     let unreadable = || PyValueError::new_err("a tensor has strides that cannot be read");
     let memory = match span(&layout).ok_or_else(unreadable)? {
         0 => &[],
         // SAFETY: the caller's promise.
         len => unsafe { std::slice::from_raw_parts((layout.storage + first_byte(&layout)) as *const u8, len) },
     };
-    let keep = keep.unwrap_or_else(|| tap.recorder.keep_for(&layout));
+    let Some(keep) = role.keep(py, tap, &layout) else { return Ok(Value::Tensor(Snapshot::layout_only(layout))) };
     let view = View::new(layout, memory).ok_or_else(unreadable)?;
     Ok(Value::Tensor(tap.may_wait(py, || tap.recorder.snapshot(view, keep))))
 }
 
 /// Asks for the elements if they are wanted, and falls back on a summary if there is no room for them.
-fn from_device(tap: &Tap, tensor: &Bound<'_, PyAny>, layout: Layout, keep: Option<Keep>) -> PyResult<Snapshot> {
+fn from_device(tap: &Tap, tensor: &Bound<'_, PyAny>, layout: Layout, role: Role) -> PyResult<Snapshot> {
     let py = tensor.py();
-    let keep = keep.unwrap_or_else(|| tap.recorder.keep_for(&layout));
+    let Some(keep) = role.keep(py, tap, &layout) else { return Ok(Snapshot::layout_only(layout)) };
     let numeric = layout.dtype.is_numeric();
     let ways = [
         (keep == Keep::Elements || (!numeric && keep != Keep::WEIGHT), false, intern!(py, "send_elements")),

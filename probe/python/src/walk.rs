@@ -6,13 +6,14 @@ use probe_core::dtype::Dtype;
 use probe_core::recorder::{Slots, Snapshot};
 use probe_core::value::{Layout, Name, Slot, Value};
 use probe_core::view::View;
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple, PyType};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PySlice, PyString, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
 use crate::dlpack::Exchange;
 use crate::tap::{Tap, locked};
-use crate::tensor;
+use crate::tensor::{self, Role};
 
 /// These also end the walk of a container that holds itself.
 const MAX_DEPTH: usize = 12;
@@ -57,19 +58,32 @@ impl Treatments {
     }
 }
 
+/// Whose values are being read.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    Module,
+    Operator,
+}
+
 pub struct Walker<'a> {
     tap: &'a Tap,
+    origin: Origin,
     name: String,
     slots: Slots,
 }
 
 impl<'a> Walker<'a> {
-    fn new(tap: &'a Tap, expected: usize) -> Self {
-        Self { tap, name: String::with_capacity(64), slots: Vec::with_capacity(expected) }
+    fn new(tap: &'a Tap, origin: Origin, expected: usize) -> Self {
+        Self { tap, origin, name: String::with_capacity(64), slots: Vec::with_capacity(expected) }
     }
 
-    pub fn inputs(tap: &'a Tap, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<Slots> {
-        let mut walker = Self::new(tap, args.len() + kwargs.map_or(0, |kwargs| kwargs.len()));
+    pub fn inputs(
+        tap: &'a Tap,
+        origin: Origin,
+        args: &Bound<'_, PyTuple>,
+        kwargs: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Slots> {
+        let mut walker = Self::new(tap, origin, args.len() + kwargs.map_or(0, |kwargs| kwargs.len()));
         walker.name.push_str("input");
         walker.numbered(args.iter(), 0)?;
         if let Some(kwargs) = kwargs.filter(|kwargs| !kwargs.is_empty()) {
@@ -80,11 +94,21 @@ impl<'a> Walker<'a> {
     }
 
     /// A lone result is `output.0`, as if it were a tuple of one.
-    pub fn outputs(tap: &'a Tap, result: &Bound<'_, PyAny>) -> PyResult<Slots> {
-        let mut walker = Self::new(tap, 1);
+    pub fn outputs(tap: &'a Tap, origin: Origin, result: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let mut walker = Self::new(tap, origin, 1);
         walker.name.push_str("output");
         walker.value(result, 0)?;
-        Ok(walker.slots)
+        Ok(walker)
+    }
+
+    /// Adds an argument as the call left it.
+    pub fn written(&mut self, position: usize, argument: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.name = format!("written.{position}");
+        self.value(argument, 1)
+    }
+
+    pub fn finish(self) -> Slots {
+        self.slots
     }
 
     fn value(&mut self, object: &Bound<'_, PyAny>, depth: usize) -> PyResult<()> {
@@ -107,12 +131,14 @@ impl<'a> Walker<'a> {
                 Some(snapshot) => Value::Tensor(snapshot),
                 None => return self.numbered(list.iter(), depth),
             }
+        } else if let Some(bounds) = slice_bounds(object) {
+            Value::Text(bounds)
         } else if let Ok(dict) = object.cast::<PyDict>() {
             // A copy, since another thread may change the original while a snapshot waits.
             return self.keyed(&dict.as_mapping().items().and_then(|items| PyDict::from_sequence(&items))?, depth);
         } else {
             match self.tap.treatments.of(&self.tap.adapter, object)? {
-                Treatment::Tensor(exchange) => tensor::capture(self.tap, object, exchange, None)?,
+                Treatment::Tensor(exchange) => tensor::capture(self.tap, object, exchange, Role::Value(self.origin))?,
                 Treatment::Opaque(class) => Value::Opaque(class),
                 Treatment::Convert => {
                     let plain = self.tap.adapter.bind(object.py()).call_method1("convert", (object,))?;
@@ -188,4 +214,14 @@ pub fn clipped(text: &Bound<'_, PyString>) -> Name {
         true => text.chars().take(MAX_TEXT_CHARS).collect(),
         false => text.into(),
     }
+}
+
+/// As it is written: `1:`, `::2`. A bound that is a tensor would have to be fetched from its device.
+fn slice_bounds(object: &Bound<'_, PyAny>) -> Option<Name> {
+    let (slice, py) = (object.cast_exact::<PySlice>().ok()?, object.py());
+    let [start, stop, step] = [intern!(py, "start"), intern!(py, "stop"), intern!(py, "step")].map(|name| {
+        let bound = slice.getattr(name).ok().filter(|bound| !bound.is_none());
+        bound.map(|bound| bound.cast::<PyInt>().map_or("?".into(), ToString::to_string)).unwrap_or_default()
+    });
+    Some(format!("{start}:{stop}{}{step}", if step.is_empty() { "" } else { ":" }).into())
 }

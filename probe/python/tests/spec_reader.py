@@ -76,7 +76,9 @@ class Records:
         self.choice(
             lambda: (self.uint(), self.optional(self.uint), self.uint(), self.site(), self.slots()),
             lambda: (self.uint(), self.optional(self.text), self.slots(), self.uint()),
-            lambda: self.list(lambda: (self.optional(self.text), self.uint(), self.list(self.int))),
+            lambda: self.list(
+                lambda: (self.optional(self.text), self.uint(), self.optional(self.uint), self.list(self.int))
+            ),
         )
 
     def run_record(self):
@@ -85,6 +87,7 @@ class Records:
             lambda: (self.uint(), self.uint(), self.uint()),
             lambda: (self.text(), self.text()),
             lambda: self.optional(self.text),
+            lambda: (self.text(), self.uint(), self.optional(self.uint)),
         )
 
 

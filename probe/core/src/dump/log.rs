@@ -39,7 +39,7 @@ pub fn open(folder: &Path) -> Result<Rank> {
     let index = folder.join(INDEX);
     let file = open_regular(&index)?;
     let (mut steps, mut weights, mut gaps) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), Vec::new());
-    let mut ending = None;
+    let (mut tables, mut ending) = (Vec::new(), None);
     for frame in whole_frames(&file, &index)? {
         if let Some(step) = frame.header.step {
             steps.entry(step).or_default().push(frame);
@@ -49,6 +49,7 @@ pub fn open(folder: &Path) -> Result<Rank> {
             match record {
                 RunRecord::Weight(weight) => weights.push(weight),
                 RunRecord::Gap(gap) => gaps.push(gap),
+                RunRecord::Table(table) => tables.push(table),
                 RunRecord::Setting { name, value } => drop(manifest.settings.insert(name.into(), value.into())),
                 RunRecord::End { failure } => ending = Some(failure.map_or(Ending::Closed, Ending::Failed)),
             }
@@ -63,6 +64,7 @@ pub fn open(folder: &Path) -> Result<Rank> {
         manifest,
         steps: log.steps.keys().copied().collect(),
         weights,
+        tables,
         gaps,
         ending: ending.unwrap_or_else(|| Ending::Torn(trails(folder))),
         source: Box::new(log),

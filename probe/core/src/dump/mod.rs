@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::format::MANIFEST;
 use crate::format::breadcrumb::Trail;
 use crate::format::manifest::{Manifest, selects};
-use crate::format::record::{Gap, Weight};
+use crate::format::record::{Gap, Table, Weight};
 use crate::summary::{self, Sketch};
 use crate::value::{Blob, Content, Name, Tensor};
 
@@ -41,6 +41,7 @@ pub struct Rank {
     /// In ascending order.
     pub steps: Vec<u64>,
     pub weights: Vec<Weight>,
+    pub tables: Vec<Table>,
     pub gaps: Vec<Gap>,
     pub ending: Ending,
     pub source: Box<dyn Source>,
@@ -49,6 +50,11 @@ pub struct Rank {
 impl Rank {
     pub fn number(&self) -> u32 {
         self.manifest.rank
+    }
+
+    /// Whether the run that writes this folder is still going.
+    pub fn is_being_written(&self) -> bool {
+        self.folder.parent().is_some_and(crate::format::folder::is_in_use)
     }
 
     pub fn has_step(&self, number: u64) -> bool {
@@ -112,7 +118,9 @@ impl Dump {
                 return Err(Error::MixedRuns { path: path.to_owned(), reason });
             }
         }
-        if ranks.iter().all(|rank| rank.steps.is_empty() && rank.gaps.is_empty() && rank.ending == Ending::Closed) {
+        let is_bare = |rank: &Rank| rank.steps.is_empty() && rank.gaps.is_empty() && rank.ending == Ending::Closed;
+        // A flight recorder that wrote nothing has good news.
+        if ranks.iter().all(|rank| is_bare(rank) && rank.manifest.keep_last.is_none()) {
             let reason = "no call was recorded; check the step and module filters, and that the model ran".into();
             return Err(Error::Empty { path: path.to_owned(), reason });
         }

@@ -132,6 +132,10 @@ fn join_run(path: &Path, peers: &Peers) -> Option<(File, String)> {
     })
 }
 
+pub fn is_in_use(root: &Path) -> bool {
+    root.join(RUN_FILE).is_file() && File::open(root.join(RUN_FILE)).is_ok_and(|file| is_held(&file))
+}
+
 fn is_held(file: &File) -> bool {
     !lock(file, libc::LOCK_EX | libc::LOCK_NB) && std::io::Error::last_os_error().kind() == ErrorKind::WouldBlock
 }

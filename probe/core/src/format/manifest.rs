@@ -36,6 +36,8 @@ pub struct Manifest {
     pub ranks: Vec<(u64, u64)>,
     /// Patterns of the modules that were asked for; empty for all.
     pub modules: Vec<String>,
+    /// A flight recorder holds this many steps, and writes them only when something fails.
+    pub keep_last: Option<usize>,
     pub command: Vec<String>,
     /// Versions, devices and what else bears on numerics.
     pub settings: BTreeMap<String, String>,

@@ -58,7 +58,9 @@ pub enum Outcome {
 pub struct RowRun {
     /// `None` for padding.
     pub request: Option<Name>,
-    pub first_position: u64,
+    pub rows: u64,
+    pub first_position: Option<u64>,
+    /// One for each row, or none if they are unknown.
     pub tokens: Vec<i64>,
 }
 
@@ -77,6 +79,14 @@ pub struct Weight<T = Tensor> {
     /// A buffer may hold running state, where a parameter comes from the checkpoint.
     pub buffer: bool,
     pub tensor: T,
+}
+
+/// A module that looks rows up by index.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub module: Name,
+    pub rows: u64,
+    pub padding_index: Option<u64>,
 }
 
 /// Records that were asked for in these steps and are not in the index at all.
@@ -101,4 +111,5 @@ pub enum RunRecord<T = Tensor> {
     End {
         failure: Option<Name>,
     },
+    Table(Table),
 }

@@ -46,6 +46,7 @@ impl Encoder {
                 RunRecord::Weight(Weight { module, name, buffer, tensor: self.tensor(tensor)? })
             }
             RunRecord::Gap(gap) => RunRecord::Gap(gap),
+            RunRecord::Table(table) => RunRecord::Table(table),
             RunRecord::Setting { name, value } => RunRecord::Setting { name, value },
             RunRecord::End { failure } => RunRecord::End { failure },
         };
@@ -57,7 +58,9 @@ impl Encoder {
         slots.into_iter().map(store).collect()
     }
 
-    fn tensor(&mut self, Snapshot { layout, keep, held }: Snapshot) -> Result<Tensor> {
+    fn tensor(&mut self, mut snapshot: Snapshot) -> Result<Tensor> {
+        snapshot.settle();
+        let Snapshot { layout, keep, held } = snapshot;
         match held {
             Held::Bytes(bytes) => {
                 let hash = content_hash(&bytes);
@@ -71,11 +74,10 @@ impl Encoder {
                 let stats = summary.map(|summary| summary.stats);
                 Ok(Tensor { layout, stats, hash: digest.hash, content, gap: keep == Keep::Elements })
             }
-            Held::Awaited(receiver) => {
-                let held = receiver.recv().unwrap_or(Held::Lost);
-                self.tensor(Snapshot { layout, keep, held })
+            bare => {
+                let gap = !matches!(bare, Held::Unwanted);
+                Ok(Tensor { layout, stats: None, hash: None, content: Content::Absent, gap })
             }
-            Held::Lost => Ok(Tensor { layout, stats: None, hash: None, content: Content::Absent, gap: true }),
         }
     }
 

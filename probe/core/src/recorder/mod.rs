@@ -5,6 +5,7 @@
 
 mod budget;
 mod encoder;
+mod flight;
 mod fork;
 mod queue;
 mod snapshot;
@@ -25,7 +26,7 @@ pub use track::{Slots, Track};
 use crate::format::breadcrumb::Breadcrumb;
 use crate::format::folder::Peers;
 use crate::format::manifest::{Manifest, Task};
-use crate::format::record::{RowRun, RunRecord, StepRecord, Weight};
+use crate::format::record::{RowRun, RunRecord, StepRecord, Table, Weight};
 use crate::value::Layout;
 use crate::view::View;
 use budget::{Budget, Lease};
@@ -231,6 +232,15 @@ impl Recorder {
 
     pub fn weight(&self, weight: Weight<Snapshot>) {
         self.push_run_record(RunRecord::Weight(weight));
+    }
+
+    pub fn table(&self, table: Table) {
+        self.push_run_record(RunRecord::Table(table));
+    }
+
+    /// Has a flight recorder write the steps that it holds.
+    pub fn flush(&self) {
+        self.shared.push(Entry::Flush, self.shared.budget.overdraw(size_of::<Queued>()));
     }
 
     pub fn setting(&self, name: &str, value: &str) {

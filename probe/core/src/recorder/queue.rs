@@ -10,6 +10,8 @@ const MAX_GAPS: usize = 1024;
 pub enum Entry {
     Step(u64, StepRecord<Snapshot>),
     Run(RunRecord<Snapshot>),
+    /// Asks a flight recorder for the steps that it holds.
+    Flush,
 }
 
 pub struct Queued {

@@ -54,6 +54,7 @@ pub(super) enum Held {
     /// On its way from a device.
     Awaited(Receiver<Held>),
     Lost,
+    Unwanted,
 }
 
 pub(super) struct Digest {
@@ -97,6 +98,18 @@ impl Snapshot {
     /// A tensor that could not be read. It counts as a gap.
     pub fn lost(layout: Layout) -> Self {
         Self { layout, keep: Keep::Elements, held: Held::Lost }
+    }
+
+    /// A tensor of which only the layout is wanted, such as a weight that an operator reads.
+    pub fn layout_only(layout: Layout) -> Self {
+        Self { layout, keep: Keep::Elements, held: Held::Unwanted }
+    }
+
+    /// Waits for what a device is to deliver.
+    pub(super) fn settle(&mut self) {
+        if let Held::Awaited(receiver) = &self.held {
+            self.held = receiver.recv().unwrap_or(Held::Lost);
+        }
     }
 
     /// Holds room for what a device will deliver: its elements, or a summary that it has reduced them to.

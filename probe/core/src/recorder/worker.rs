@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::encoder::Encoder;
-use super::queue::{Entry, Queue};
+use super::flight::Flight;
+use super::queue::{Entry, Queue, Queued};
 use super::{Options, Phase, Shared, locked, say};
 use crate::error::Result;
 use crate::format::breadcrumb::Breadcrumb;
@@ -45,6 +46,7 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
     shared.root.get_or_init(|| claim.root.clone());
     shared.advance(Phase::Writing);
 
+    let mut flight = manifest.keep_last.map(Flight::new);
     let (mut batch, mut pause) = (Queue::default(), BUSY_POLL);
     while !batch.closed {
         {
@@ -60,9 +62,9 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
             encoder.run_record(RunRecord::Gap(gap))?;
         }
         for queued in batch.entries.drain(..) {
-            match queued.entry {
-                Entry::Step(step, record) => encoder.step_record(step, record)?,
-                Entry::Run(record) => encoder.run_record(record)?,
+            match &mut flight {
+                Some(flight) => write(&mut encoder, flight.admit(queued, &shared.budget))?,
+                None => write(&mut encoder, [queued])?,
             }
             shared.written.fetch_add(1, Ordering::Relaxed);
         }
@@ -72,6 +74,18 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
             std::thread::park_timeout(pause);
         }
     }
+    // The recording may have failed because a device did.
+    if let Some(flight) = flight.as_mut().filter(|_| shared.failure.get().is_some()) {
+        write(&mut encoder, flight.release())?;
+    }
     encoder.run_record(RunRecord::End { failure: shared.failure.get().map(Into::into) })?;
     encoder.writer.flush()
+}
+
+fn write(encoder: &mut Encoder, entries: impl IntoIterator<Item = Queued>) -> Result<()> {
+    entries.into_iter().try_for_each(|queued| match queued.entry {
+        Entry::Step(step, record) => encoder.step_record(step, record),
+        Entry::Run(record) => encoder.run_record(record),
+        Entry::Flush => Ok(()),
+    })
 }

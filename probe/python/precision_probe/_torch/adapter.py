@@ -31,6 +31,9 @@ class Description(NamedTuple):
 
 
 class Adapter:
+    hide = torch._C.DisableTorchFunction
+    """Keeps function modes from seeing what we do with a tensor."""
+
     def __init__(self, queue_bytes: int, blocks: bool) -> None:
         self.on_failure: Callable[[str], None] | None = None
         self._pool_bytes = min(_POOL_BYTES, queue_bytes)
@@ -43,7 +46,7 @@ class Adapter:
             return "plain tensor"
         if issubclass(kind, (torch.Tensor, np.ndarray)):
             return "tensor"
-        convertible = (Mapping, np.generic, float, enum.Enum, slice, range, torch.dtype)
+        convertible = (Mapping, np.generic, float, enum.Enum, torch.dtype)
         return "convert" if issubclass(kind, convertible) or dataclasses.is_dataclass(kind) else "opaque"
 
     def convert(self, value: Any) -> Any:
@@ -54,8 +57,6 @@ class Adapter:
             return value.item()
         if isinstance(value, float):
             return float(value)
-        if isinstance(value, (slice, range)):
-            return f"{value.start}:{value.stop}:{value.step}" if _is_plain(value) else value
         if isinstance(value, (enum.Enum, torch.dtype)):
             return str(value)
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
@@ -91,6 +92,10 @@ class Adapter:
     def send_summary(self, tensor: torch.Tensor, delivery: Delivery) -> bool:
         return self._link(tensor).send_summary(tensor, delivery)
 
+    def synchronize(self) -> None:
+        for link in list(self._links.values()):
+            link.synchronize()
+
     def close(self) -> None:
         for link in self._links.values():
             link.close()
@@ -107,11 +112,6 @@ class Adapter:
     def _fail(self, reason: str) -> None:
         if self.on_failure:
             self.on_failure(reason)
-
-
-def _is_plain(bounds: slice | range) -> bool:
-    """A bound that is a tensor would have to be fetched from its device."""
-    return all(bound is None or isinstance(bound, int) for bound in (bounds.start, bounds.stop, bounds.step))
 
 
 def _describe_array(array: np.ndarray[Any, Any]) -> Description | str:

@@ -21,11 +21,7 @@ _installed: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 _users = 0
 
 
-def _compilation_test() -> Callable[[], bool]:
-    if hasattr(torch.compiler, "is_dynamo_compiling"):
-        return torch.compiler.is_dynamo_compiling
-    test: Callable[[], bool] = torch._utils.is_compiling
-    return test
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
 
 
 def install() -> None:
@@ -33,7 +29,7 @@ def install() -> None:
     _users += 1
     if _installed:
         return
-    wrapped, is_compiling = nn.Module.__call__, _compilation_test()
+    wrapped = nn.Module.__call__
 
     def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # The compiler cannot trace native code, and must not be stopped by it.

@@ -58,6 +58,13 @@ class DeviceLink:
         summary = summarize(_plain(tensor), delivery.groups, delivery.mask_limit, self._signs, stream)
         return self._send(summary, delivery, reduced=True)
 
+    def synchronize(self) -> None:
+        """For synchronous mode: raises any error that the device has pending, and waits until all copies are here."""
+        if not self._is_capturing():
+            self._backend.synchronize()
+            with self._changed:
+                self._changed.wait_for(lambda: not self._parcels or self._closed)
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
