@@ -6,6 +6,7 @@ pub mod align;
 pub mod export;
 pub mod judge;
 pub mod measure;
+mod operators;
 pub mod pattern;
 pub mod precision;
 pub mod report;
@@ -55,7 +56,14 @@ pub struct JudgedRank {
 pub fn compare(target: &Dump, golden: &Dump, options: &Options, progress: Progress<'_>) -> Result<Comparison> {
     let mut settings = Settings { precision: options.precision, thresholds: options.thresholds.clone(), noise: None };
     if let Some(path) = &options.noise {
-        let noise = Noise::new(&measure::measure(&Dump::open(path)?, golden, progress)?);
+        let second = Dump::open(path)?;
+        if second.is_same_run(target) {
+            return Err(Error::Request(format!(
+                "{}: it is the target's own run, and would excuse anything",
+                path.display()
+            )));
+        }
+        let noise = Noise::new(&measure::measure(&second, golden, progress)?);
         if noise.is_empty() {
             let (noise, golden) = (path.display(), golden.path.display());
             return Err(Error::Request(format!("{noise}: it shares no tensor with {golden} to tell the noise by")));

@@ -80,5 +80,11 @@ pub fn special_values(stats: Stats) -> String {
     let counts = [(nan, "NaN"), (pos_inf, "inf"), (neg_inf, "-inf"), (lowest, "at the type's lowest value")];
     let parts: Vec<_> =
         counts.iter().filter(|(count, _)| *count > 0).map(|(n, what)| format!("{} {what}", grouped(*n))).collect();
-    if parts.is_empty() { "none".into() } else { parts.join(" and ") }
+    if parts.is_empty() { "ordinary numbers only".into() } else { parts.join(" and ") }
+}
+
+/// The recorder's options for the operators of one module in one step.
+pub fn zoom_settings(module: &str, step: u64) -> String {
+    let modules = if module.is_empty() { String::new() } else { format!("modules=[{module:?}], ") };
+    format!("task=\"tensor\", level=\"mix\", {modules}step=[{step}]")
 }

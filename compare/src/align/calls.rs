@@ -3,6 +3,7 @@
 use std::hash::{Hash, Hasher};
 
 use probe_core::dump::Step;
+use probe_core::format::record::CallKind;
 use rustc_hash::{FxHashMap, FxHasher};
 use similar::{Algorithm, DiffOp, capture_diff_slices};
 
@@ -12,7 +13,7 @@ const MAX_DIFFED: usize = 20_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Partner {
     pub call: usize,
-    /// The two sides make this call a different number of times, so the pairing is a guess.
+    /// The pairing is a guess: the sides make this call a different number of times, or among other operators.
     pub loose: bool,
 }
 
@@ -28,7 +29,7 @@ pub fn pair(target: &Step, golden: &Step) -> Vec<Option<Partner>> {
     // A wrapper that only one side has moves its children to another parent; module paths still find them.
     let open = |side: usize, is_open: &dyn Fn(usize) -> bool| -> Vec<usize> {
         let calls = &[target, golden][side].calls;
-        let is_named = |call: usize| calls[call].site.kind != probe_core::format::record::CallKind::Operator;
+        let is_named = |call: usize| calls[call].site.kind != CallKind::Operator;
         (0..calls.len()).filter(|&call| is_open(call) && is_named(call)).collect()
     };
     let left = [open(0, &|call| pairing.partners[call].is_none()), open(1, &|call| !pairing.taken[call])];
@@ -40,18 +41,25 @@ struct Tree {
     /// The roots first, then each call's children.
     children: Vec<Vec<usize>>,
     names: Vec<u64>,
+    is_operator: Vec<bool>,
     /// The name together with the shapes that went in.
     signatures: Vec<u64>,
 }
 
 impl Tree {
     fn new(step: &Step) -> Self {
-        let mut tree = Self { children: vec![Vec::new(); step.calls.len() + 1], names: vec![], signatures: vec![] };
+        let mut tree = Self {
+            children: vec![Vec::new(); step.calls.len() + 1],
+            names: vec![],
+            is_operator: vec![],
+            signatures: vec![],
+        };
         for (index, call) in step.calls.iter().enumerate() {
             tree.children[call.parent.map_or(0, |parent| parent + 1)].push(index);
             let mut hasher = FxHasher::default();
             (call.site.kind, &call.site.name).hash(&mut hasher);
             tree.names.push(hasher.finish());
+            tree.is_operator.push(call.site.kind == CallKind::Operator);
             for tensor in call.inputs.iter().filter_map(|slot| slot.value.tensor()).take(1) {
                 tensor.layout.elements().hash(&mut hasher);
             }
@@ -102,8 +110,9 @@ impl Pairing {
                 occurrences.entry(name).or_default()[side].push(call);
             }
         }
-        // A name that occurs once on each side is sure, wherever it stands.
-        let sure = occurrences.values().filter(|[target, golden]| target.len() == 1 && golden.len() == 1);
+        // A module that is called once on each side is sure, wherever it stands.
+        let is_module = |call: usize| !self.trees[0].is_operator[call];
+        let sure = occurrences.values().filter(|[t, g]| t.len() == 1 && g.len() == 1 && is_module(t[0]));
         let mut pairs: Vec<_> = sure.map(|[t, g]| (t[0], Partner { call: g[0], loose: false })).collect();
         if lists[0].len() + lists[1].len() <= MAX_DIFFED {
             let [target, golden] = keys(|tree| &tree.signatures);
@@ -113,13 +122,13 @@ impl Pairing {
                     let [target, golden] = &occurrences[&names[0][old_index + offset]];
                     let in_order = target.binary_search(&lists[0][old_index + offset]).ok()
                         == golden.binary_search(&lists[1][new_index + offset]).ok();
-                    let loose = target.len() != golden.len() || !in_order;
+                    let loose = target.len() != golden.len() || !in_order || !is_module(lists[0][old_index + offset]);
                     (lists[0][old_index + offset], Partner { call: lists[1][new_index + offset], loose })
                 }));
             }
         }
-        for [target, golden] in occurrences.values() {
-            let loose = target.len() != golden.len();
+        for [target, golden] in occurrences.values().filter(|[target, _]| !target.is_empty()) {
+            let loose = target.len() != golden.len() || !is_module(target[0]);
             pairs.extend(target.iter().zip(golden).map(|(&t, &call)| (t, Partner { call, loose })));
         }
         pairs

@@ -2,4 +2,5 @@
 
 pub mod calls;
 pub mod padding;
+pub mod scratch;
 pub mod slots;

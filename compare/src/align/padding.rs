@@ -1,7 +1,8 @@
 //! Which rows of a batch are padding. Kernels leave different rubbish there, so those rows never count.
 
-use probe_core::dump::{Rank, Step};
+use probe_core::dump::{Call, Rank, Step};
 use probe_core::error::Result;
+use probe_core::format::record::CallKind;
 use probe_core::value::Layout;
 
 pub struct Padding {
@@ -26,9 +27,40 @@ impl RowMask<'_> {
     }
 }
 
+/// An encoder-decoder's mask is for its encoder alone.
+fn has_two_sequences(call: &Call) -> bool {
+    call.inputs.iter().any(|slot| slot.name.starts_with("kwargs.decoder_") && slot.value.tensor().is_some())
+}
+
 impl Padding {
-    /// Reads the 2-D `attention_mask` that an outermost call was given, if it marks any padding.
-    pub fn of_call(rank: &Rank, step: &Step, call: usize) -> Result<Option<Self>> {
+    /// For each call, the padding that holds inside it: that of the nearest call around it that was given some.
+    pub fn of_calls(rank: &Rank, step: &Step) -> Result<(Vec<Self>, Vec<Option<usize>>)> {
+        let (mut paddings, mut chosen) = (Vec::new(), Vec::<Option<usize>>::with_capacity(step.calls.len()));
+        for (index, call) in step.calls.iter().enumerate() {
+            let mut choice = call.parent.and_then(|parent| chosen[parent]);
+            if choice.is_none()
+                && let Some(padding) = Self::of_call(rank, step, index)?
+            {
+                choice = Some(paddings.len());
+                paddings.push(padding);
+            }
+            chosen.push(choice);
+        }
+        // Where the mask went in by position, the code around the call that names it works on the same rows.
+        let is_plain = paddings.len() == 1 && !step.calls.iter().any(has_two_sequences);
+        if is_plain
+            && step.calls.iter().filter(|call| call.parent.is_none() && call.site.kind == CallKind::Module).count() == 1
+        {
+            chosen.fill(Some(0));
+        }
+        Ok((paddings, chosen))
+    }
+
+    /// Reads the 2-D `attention_mask` that a call was given, if it marks any padding.
+    fn of_call(rank: &Rank, step: &Step, call: usize) -> Result<Option<Self>> {
+        if has_two_sequences(&step.calls[call]) {
+            return Ok(None);
+        }
         let inputs = &step.calls[call].inputs;
         let matrices = || inputs.iter().filter_map(|slot| Some((&slot.name, slot.value.tensor()?)));
         let is_mask = |name: &str| name.rsplit('.').next() == Some("attention_mask");
@@ -52,7 +84,9 @@ impl Padding {
         let after = |axis: usize| leading[axis + 1..].iter().product::<usize>();
         let rows_per_token = match leading {
             _ if layout.elements() == 0 => return None,
-            [batch, rest @ ..] if *batch == self.batch && rest.contains(&self.length) => {
+            // This may as well be `[batch, channels, tokens]`.
+            [_, _] if layout.width() == self.length => return None,
+            [batch, rest @ ..] if *batch == self.batch && rest.len() <= 2 && rest.contains(&self.length) => {
                 let mut token_axes = (1..leading.len()).filter(|&axis| leading[axis] == self.length);
                 // With as many heads as tokens there is no telling which axis is which.
                 after(token_axes.next().filter(|_| token_axes.next().is_none())?)

@@ -6,6 +6,7 @@ use probe_core::format::record::CallKind;
 
 use crate::measure::metrics::{Metrics, Signals};
 use crate::measure::step::{MeasuredCall, MeasuredStep};
+use crate::operators::may_cancel;
 
 const WINDOW: usize = 20;
 /// Attention turns an absolute error in its scores into a relative one. That error is about this share of
@@ -95,6 +96,14 @@ impl<'a> Upstream<'a> {
         let second = operands.get(1).copied().unwrap_or(first);
         let size = if is_softmax { first.scale } else { SCORE_SHARE * first.scale * second.scale };
         (size * first.error.max(second.error).max(rounding / 2.0)).max(2.0 * rounding)
+    }
+
+    /// The error of a sum's largest term, against the size of the result.
+    pub fn through_sum(&self, owner: Option<u32>, scale: f32, rounding: f32) -> f32 {
+        let call = owner.map(|owner| &self.step.calls[owner as usize]);
+        let is_sum = call.is_some_and(|call| call.kind == CallKind::Operator && may_cancel(&call.name)) && scale > 0.0;
+        let terms = self.scope(owner).inputs.iter().filter(|_| is_sum);
+        terms.map(|term| term.error.max(rounding / 2.0) * term.scale / scale).fold(0.0, f32::max)
     }
 
     /// Takes in a float pair, once it has been judged. `is_new` is false for bytes that were seen before.

@@ -45,10 +45,21 @@ struct StepState<'a> {
     /// Calls that were paired on a guess which turned out wrong.
     mispaired: Vec<bool>,
     has_modules: bool,
+    has_bare_modules: bool,
 }
 
 fn owner_of(step: &MeasuredStep, pair: usize) -> Option<u32> {
-    if step.pairs[pair].is_output { Some(step.pairs[pair].call) } else { step.call_of(pair).parent }
+    let mut call = step.pairs[pair].call;
+    if step.pairs[pair].is_output {
+        return Some(call);
+    }
+    // What the first operator of a bare module is handed was made before that module was called.
+    while let Some(parent) =
+        step.calls[call as usize].parent.filter(|&p| p + 1 == call && step.calls[p as usize].is_bare)
+    {
+        call = parent;
+    }
+    step.calls[call as usize].parent
 }
 
 impl<'a> Walk<'a> {
@@ -74,6 +85,7 @@ impl<'a> Walk<'a> {
             upstream: Upstream::new(step),
             judged: JudgedStep { assessments: Vec::with_capacity(step.pairs.len()), findings: Vec::new() },
             mispaired: vec![false; step.calls.len()],
+            has_bare_modules: step.calls.iter().any(|call| call.is_bare),
             has_modules: step.calls.iter().any(|call| call.kind != CallKind::Saved),
         };
         let mut next = 0;
@@ -194,13 +206,13 @@ impl<'a> Walk<'a> {
         let kind = match difference {
             Difference::Skipped(why) => return (Assessment::plain(Status::Skipped(*why)), None),
             _ if difference.is_identical() => return (Assessment::plain(Status::Identical), None),
-            _ if limit == Some(f64::INFINITY) => return (Assessment::plain(Status::Rounding), None),
+            _ if limit == Some(f64::INFINITY) => return (Assessment::plain(Status::Skipped(Skip::Ignored)), None),
             Difference::Floats(metrics) => return self.assess_floats(state, pair, metrics, limit, own_kind),
             Difference::Checksum if !self.all_identical && owner.is_some() => {
                 return (Assessment::plain(Status::Skipped(Skip::RawBytes)), None);
             }
             Difference::Checksum if owner.is_some() => Kind::Checksum,
-            Difference::Text | Difference::Equal => return (Assessment::plain(Status::Rounding), None),
+            Difference::Setting | Difference::Equal => return (Assessment::plain(Status::Rounding), None),
             Difference::Shape => Kind::Shape,
             Difference::Scalar => Kind::Scalar,
             Difference::Integers(_) | Difference::Mask { .. } | Difference::Checksum => own_kind,
@@ -267,9 +279,13 @@ impl<'a> Walk<'a> {
         let owner_call = owner.map(|owner| &step.calls[owner as usize]);
         let is_saved = owner_call.is_some_and(|call| call.kind == CallKind::Saved);
         let scope = if is_saved { step.call_of(pair).parent } else { owner };
+        // A saved value may be anything that the program has seen, and bare modules do not say what they hand on.
+        let is_untraced =
+            is_saved || (state.has_bare_modules && owner_call.is_none_or(|call| call.kind == CallKind::Module));
         let is_unrecorded = scope.is_none() && (self.rank.filtered || !state.has_modules);
         let allowances = [
             upstream.through_softmax(owner, rounding),
+            upstream.through_sum(owner, metrics.scale, rounding),
             upstream.direct(scope).error.max(rounding / 2.0) * self.history.cancellation(step, pair, metrics),
             rounding * (upstream.unseen_calls(scope) as f32).sqrt() / 2.0,
             owner_call.and_then(|call| self.cached.get(&call.name)).copied().unwrap_or(0.0),
@@ -282,8 +298,7 @@ impl<'a> Walk<'a> {
             rounding,
             ambient: upstream.ambient(),
             is_early: upstream.is_early(),
-            // A saved value may be anything that the program has seen.
-            direct: if is_saved { upstream.direct(scope).max(upstream.ambient()) } else { upstream.direct(scope) },
+            direct: if is_untraced { upstream.direct(scope).max(upstream.ambient()) } else { upstream.direct(scope) },
             allowance: allowance.max(noise.unwrap_or_default()),
             peers: self.peers.get(&place_key(step, pair, true)).copied().unwrap_or_default(),
         }

@@ -30,11 +30,12 @@ impl Elements<'_> {
     }
 }
 
-/// Both sides have the same number of elements, in rows of `width`.
-pub fn measure(sides: [Elements<'_>; 2], width: usize, mask: Option<RowMask<'_>>) -> Metrics {
+/// Both sides have the same number of elements, in rows of `width`. `fills` are numbers that mask places.
+pub fn measure(sides: [Elements<'_>; 2], width: usize, mask: Option<RowMask<'_>>, fills: Option<[f64; 2]>) -> Metrics {
+    let limits = fills.map_or(sides.map(|side| side.dtype.mask_limit()), |fills| fills.map(|fill| 0.99 * fill));
     let width = width.max(1);
     let unit = if width < SHORTEST_ROW { SHORTEST_ROW.next_multiple_of(width) } else { width.min(LONGEST_ROW) };
-    let (count, pass) = (sides[0].len(), Pass { sides, width, unit, mask });
+    let (count, pass) = (sides[0].len(), Pass { sides, width, unit, mask, limits });
     let part = PART_ELEMENTS.max(count / MOST_PARTS).next_multiple_of(unit);
     let total = if count <= part {
         pass.over(0, count)
@@ -52,6 +53,8 @@ struct Pass<'a> {
     /// How many elements are measured together as a row.
     unit: usize,
     mask: Option<RowMask<'a>>,
+    /// At or below these, an element is a mask entry.
+    limits: [f64; 2],
 }
 
 #[derive(Default)]
@@ -77,7 +80,7 @@ impl Pass<'_> {
             totals.channels = [vec![0.0; self.unit], vec![0.0; self.unit]];
         }
         let mut buffers = [0, 1].map(|_| vec![0.0; self.unit.min(end - first).next_multiple_of(LANES)]);
-        let limits = self.sides.map(|side| side.dtype.mask_limit());
+        let limits = self.limits;
         for start in (first..end).step_by(self.unit) {
             let len = self.unit.min(end - start);
             for (side, buffer) in self.sides.iter().zip(&mut buffers) {

@@ -1,9 +1,10 @@
 //! Measures one step of one rank. The result is small and needs no dump to be judged.
 
+use probe_core::dtype::Dtype;
 use probe_core::dump::{Call, Rank, Side, Step};
 use probe_core::error::Result;
 use probe_core::format::record::{CallKind, Outcome};
-use probe_core::value::{Name, Slot, Tensor, Value};
+use probe_core::value::{Blob, Name, Shape, Slot, Tensor, Value};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::values::{self, Difference, Skip};
 use crate::align::calls::{self, Partner};
 use crate::align::padding::Padding;
+use crate::align::scratch::Scratch;
 use crate::align::slots;
 use crate::precision::Precision;
 
@@ -31,6 +33,11 @@ pub struct MeasuredCall {
     pub has_hidden_input: bool,
     /// It raised on this side, and not on the other.
     pub raised_alone: [bool; 2],
+    pub raised_in_both: bool,
+    /// A module that is there only to give its operators their place.
+    pub is_bare: bool,
+    /// It returned an object that could not be looked into, and no tensor.
+    pub has_hidden_output: bool,
 }
 
 impl MeasuredCall {
@@ -50,6 +57,7 @@ pub struct Pair {
     pub indexes: [Option<u16>; 2],
     /// The coarser of the two dtypes.
     pub precision: Precision,
+    pub dtypes_differ: bool,
     pub found: Found,
 }
 
@@ -102,65 +110,50 @@ impl MeasuredStep {
     }
 }
 
+/// A pair of tensors, whose measuring is put off so that it can be spread over threads.
 struct Job<'a> {
     pair: usize,
     values: [&'a Value; 2],
-    padding: Option<&'a Padding>,
+    kind: CallKind,
+    padding: Option<usize>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Identity<'a> {
+    /// Stored as the same bytes, and read the same way.
+    Tensors([(&'a Blob, Option<u64>, &'a Dtype, &'a Shape); 2], Option<usize>),
+    Floats([u64; 2]),
+}
+
+/// Lists a step's pairs in the order of execution.
+struct Listing<'a> {
+    ranks: [&'a Rank; 2],
+    steps: &'a [Step; 2],
+    paddings: Vec<Option<usize>>,
+    scratch: Scratch,
+    seen: FxHashMap<Identity<'a>, usize>,
+    pairs: Vec<Pair>,
+    jobs: Vec<Job<'a>>,
 }
 
 pub fn measure(ranks: [&Rank; 2], number: u64) -> Result<MeasuredStep> {
     let steps = [ranks[0].step(number)?, ranks[1].step(number)?];
     let [target, golden] = &steps;
-    let partners = calls::pair(target, golden);
-    let calls = list_calls(&steps, &partners);
-    let mut paddings = FxHashMap::default();
-    for root in (0..target.calls.len()).filter(|&call| target.calls[call].parent.is_none()) {
-        paddings.extend(Padding::of_call(ranks[0], target, root)?.map(|padding| (root, padding)));
+    let calls = list_calls(&steps, &calls::pair(target, golden));
+    let (paddings, chosen) = Padding::of_calls(ranks[0], target)?;
+    let (scratch, seen) = Default::default();
+    let mut listing = Listing { ranks, steps: &steps, paddings: chosen, scratch, seen, pairs: vec![], jobs: vec![] };
+    for &(call, side) in &target.timeline {
+        listing.scratch.advance(target, call, side);
+        listing.add(call, &calls[call], side)?;
     }
-
-    let golden_only = (target.calls.len()..calls.len()).flat_map(|call| [(call, Side::Inputs), (call, Side::Outputs)]);
-    let (mut pairs, mut jobs, mut seen) = (Vec::new(), Vec::new(), FxHashMap::default());
-    for (call, side) in target.timeline.iter().copied().chain(golden_only) {
-        let sides = [0, 1].map(|run| calls[call].indexes[run].map(|index| &steps[run].calls[index as usize]));
-        let lists = sides.map(|call| call.map_or(&[][..], |call| call.slots(side)));
-        let root = (!paddings.is_empty() && sides[0].is_some()).then(|| target.lineage(call).last()).flatten();
-        for (t, g) in slots::pair(lists[0], lists[1]) {
-            let slots = [t.map(|index| &lists[0][index]), g.map(|index| &lists[1][index])];
-            let Some(slot) = slots[0].or(slots[1]) else { continue };
-            let tensors = slots.map(|slot| slot.and_then(|slot| slot.value.tensor()));
-            let is_tensor = tensors.iter().any(Option::is_some);
-            let found = match slots {
-                [Some(_), Some(_)] if is_tensor && is_arbitrary(slot, side) => skipped(Skip::Arbitrary),
-                [Some(t), Some(g)] if is_tensor => {
-                    let key = tensors[0].and_then(identity).zip(tensors[1].and_then(identity));
-                    let first = key.map_or(pairs.len(), |key| *seen.entry((key, root)).or_insert(pairs.len()));
-                    if first == pairs.len() {
-                        let padding = root.and_then(|root| paddings.get(&root));
-                        jobs.push(Job { pair: first, values: [&t.value, &g.value], padding });
-                    }
-                    Found::Again(first as u32)
-                }
-                [Some(t), Some(g)] => match values::compare(ranks, [&t.value, &g.value], None)? {
-                    Some(difference) => Found::New(difference),
-                    None => continue,
-                },
-                _ if !is_tensor => continue,
-                _ => skipped(absence(ranks, number, sides, side, usize::from(slots[0].is_some()))),
-            };
-            let precisions = tensors.iter().flatten().map(|tensor| precision_of(tensor));
-            pairs.push(Pair {
-                call: call as u32,
-                is_output: side == Side::Outputs,
-                is_tensor,
-                slot: slot.name.clone(),
-                indexes: [t, g].map(|index| index.and_then(|index| u16::try_from(index).ok())),
-                precision: precisions.max().unwrap_or_default(),
-                found,
-            });
-        }
+    for (index, call) in calls.iter().enumerate().skip(target.calls.len()) {
+        listing.add(index, call, Side::Inputs)?;
+        listing.add(index, call, Side::Outputs)?;
     }
-    let differences = jobs.par_iter().map(|job| values::compare(ranks, job.values, job.padding));
-    for (job, difference) in jobs.iter().zip(differences.collect::<Vec<_>>()) {
+    let Listing { mut pairs, jobs, .. } = listing;
+    let run = |job: &Job<'_>| values::compare(ranks, job.values, job.kind, job.padding.map(|index| &paddings[index]));
+    for (job, difference) in jobs.iter().zip(jobs.par_iter().map(run).collect::<Vec<_>>()) {
         pairs[job.pair].found = Found::New(difference?.unwrap_or(Difference::Equal));
     }
     pairs.shrink_to_fit();
@@ -168,20 +161,90 @@ pub fn measure(ranks: [&Rank; 2], number: u64) -> Result<MeasuredStep> {
     Ok(MeasuredStep { step: number, rank: ranks[0].number(), calls, pairs, gaps, padding_left_out })
 }
 
+impl<'a> Listing<'a> {
+    fn add(&mut self, index: usize, call: &MeasuredCall, side: Side) -> Result<()> {
+        let sides = [0, 1].map(|run| call.indexes[run].map(|index| &self.steps[run].calls[index as usize]));
+        let lists = sides.map(|call| call.map_or(&[][..], |call| call.slots(side)));
+        for (t, g) in slots::pair(lists[0], lists[1]) {
+            let slots = [t.map(|index| &lists[0][index]), g.map(|index| &lists[1][index])];
+            let Some(slot) = slots[0].or(slots[1]) else { continue };
+            let tensors = slots.map(|slot| slot.and_then(|slot| slot.value.tensor()).filter(|t| !t.is_layout_only()));
+            let is_tensor = tensors.iter().any(Option::is_some);
+            let is_scratch = sides[0].zip(slots[0]).is_some_and(|(call, slot)| self.scratch.holds(call, slot));
+            let found = match slots {
+                [Some(_), Some(_)] if is_tensor && (is_scratch || is_arbitrary(slot, side)) => {
+                    Some(skipped(Skip::Arbitrary))
+                }
+                [Some(t), Some(g)] => self.find([&t.value, &g.value], call.kind, side, self.paddings[index])?,
+                _ => match absence(self.ranks, self.steps[0].number, sides, side, usize::from(slots[0].is_some())) {
+                    Skip::TargetOnly | Skip::GoldenOnly if call.kind == CallKind::Saved && !sides.contains(&None) => {
+                        Some(Found::New(Difference::Shape))
+                    }
+                    why => is_tensor.then(|| skipped(why)),
+                },
+            };
+            let Some(found) = found else { continue };
+            let precisions = tensors.map(|tensor| tensor.map(precision_of));
+            self.pairs.push(Pair {
+                call: index as u32,
+                is_output: side == Side::Outputs,
+                is_tensor,
+                slot: slot.name.clone(),
+                indexes: [t, g].map(|index| index.and_then(|index| u16::try_from(index).ok())),
+                precision: precisions[0].max(precisions[1]).unwrap_or(Precision::Fp32),
+                dtypes_differ: precisions[0].zip(precisions[1]).is_some_and(|(target, golden)| target != golden),
+                found,
+            });
+        }
+        Ok(())
+    }
+
+    /// What the next pair holds, or `None` if it is no pair worth listing.
+    fn find(
+        &mut self,
+        values: [&'a Value; 2],
+        kind: CallKind,
+        side: Side,
+        padding: Option<usize>,
+    ) -> Result<Option<Found>> {
+        let next = self.pairs.len();
+        let stored = |tensor: &'a Tensor| {
+            Some((tensor.content.blob()?, tensor.hash, &tensor.layout.dtype, &tensor.layout.shape))
+        };
+        match values {
+            [Value::Tensor(target), Value::Tensor(golden)] if !target.is_layout_only() && !golden.is_layout_only() => {
+                let identity = stored(target).zip(stored(golden)).map(|both| Identity::Tensors(both.into(), padding));
+                let first = identity.map_or(next, |identity| *self.seen.entry(identity).or_insert(next));
+                if first == next {
+                    self.jobs.push(Job { pair: next, values, kind, padding });
+                }
+                return Ok(Some(Found::Again(first as u32)));
+            }
+            [&Value::Float(target), &Value::Float(golden)] if target != golden => {
+                let identity = Identity::Floats([target, golden].map(f64::to_bits));
+                if let Some(&first) = self.seen.get(&identity) {
+                    return Ok(Some(Found::Again(first as u32)));
+                }
+                if side == Side::Outputs {
+                    self.seen.insert(identity, next);
+                    return Ok(Some(Found::New(values::compare_results([target, golden]))));
+                }
+            }
+            _ => {}
+        }
+        Ok(values::compare(self.ranks, values, kind, None)?.map(Found::New))
+    }
+}
+
 fn skipped(why: Skip) -> Found {
     Found::New(Difference::Skipped(why))
 }
 
 fn precision_of(tensor: &Tensor) -> Precision {
-    match &tensor.layout.dtype {
-        probe_core::dtype::Dtype::I8 => Precision::Int8,
+    match values::complex_part(tensor).unwrap_or(&tensor.layout.dtype) {
+        Dtype::I8 => Precision::Int8,
         dtype => Precision::of_float(dtype).unwrap_or_default(),
     }
-}
-
-/// Equal for tensors that are stored as the same bytes and read the same way.
-fn identity(tensor: &Tensor) -> Option<impl std::hash::Hash + Eq + '_> {
-    Some((tensor.content.blob()?, tensor.hash, &tensor.layout.dtype, &tensor.layout.shape))
 }
 
 fn is_arbitrary(slot: &Slot, side: Side) -> bool {
@@ -212,6 +275,11 @@ fn list_calls(steps: &[Step; 2], partners: &[Option<Partner>]) -> Vec<MeasuredCa
             loose,
             has_hidden_input: call.inputs.iter().any(|slot| matches!(slot.value, Value::Opaque(_))),
             raised_alone: [0, 1].map(|run| raised(run) && outcomes[1 - run] == Some(&Outcome::Returned)),
+            raised_in_both: raised(0) && raised(1),
+            is_bare: call.site.kind == CallKind::Module
+                && sides.iter().flatten().any(|call| call.all_slots().next().is_none()),
+            has_hidden_output: call.outputs.iter().any(|slot| matches!(slot.value, Value::Opaque(_)))
+                && call.outputs.iter().all(|slot| slot.value.tensor().is_none()),
         }
     };
     let mut calls = Vec::with_capacity(partners.len());

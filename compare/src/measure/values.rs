@@ -3,6 +3,7 @@
 use probe_core::dtype::Dtype;
 use probe_core::dump::Rank;
 use probe_core::error::Result;
+use probe_core::format::record::CallKind;
 use probe_core::summary::ACTIVATION_GROUPS;
 use probe_core::value::{Content, Layout, Tensor, Value};
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,10 @@ pub enum Skip {
     RawBytes,
     /// Not expected to agree: cache slot numbers, and memory that is yet to be written.
     Arbitrary,
+    /// Sketches of a tensor whose huge fill value drowns the rest.
+    Drowned,
+    /// The user asked for that.
+    Ignored,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,8 +50,8 @@ pub enum Difference {
     },
     Shape,
     Scalar,
-    /// Text is mostly names of things, which may differ at no cost.
-    Text,
+    /// A module's flags and text mostly choose among ways to the same result, so they may differ at no cost.
+    Setting,
     Checksum,
     Skipped(Skip),
 }
@@ -64,19 +69,39 @@ impl Difference {
     }
 }
 
-/// `None` where there is nothing to compare, such as two caches.
-pub fn compare(ranks: [&Rank; 2], values: [&Value; 2], padding: Option<&Padding>) -> Result<Option<Difference>> {
+/// `None` where there is nothing to compare, such as two caches or a weight that an operator reads.
+pub fn compare(
+    ranks: [&Rank; 2],
+    values: [&Value; 2],
+    kind: CallKind,
+    padding: Option<&Padding>,
+) -> Result<Option<Difference>> {
     let verdict = |equal: bool, otherwise: Difference| Some(if equal { Difference::Equal } else { otherwise });
+    // The user saved this very value, so no difference in it is beside the point.
+    let unless_saved = |difference| if kind == CallKind::Saved { Difference::Scalar } else { difference };
     Ok(match values {
+        [Value::Tensor(target), Value::Tensor(golden)] if target.is_layout_only() || golden.is_layout_only() => {
+            (target.layout.elements() != golden.layout.elements()).then_some(Difference::Shape)
+        }
         [Value::Tensor(target), Value::Tensor(golden)] => Some(compare_tensors(ranks, [target, golden], padding)?),
-        [Value::Tensor(_), _] | [_, Value::Tensor(_)] => Some(Difference::Skipped(Skip::OtherKind)),
+        [Value::Tensor(_), _] | [_, Value::Tensor(_)] => Some(unless_saved(Difference::Skipped(Skip::OtherKind))),
         [Value::None | Value::Opaque(_), Value::None | Value::Opaque(_)] => None,
         [Value::Int(target), Value::Int(golden)] => verdict(target == golden, Difference::Scalar),
+        [Value::Bool(target), Value::Bool(golden)] if kind == CallKind::Module => {
+            verdict(target == golden, Difference::Setting)
+        }
         [target, golden] => match (number(target), number(golden)) {
             (Some(target), Some(golden)) => verdict(same_number(target, golden), Difference::Scalar),
-            _ => verdict(target == golden, Difference::Text),
+            _ => verdict(target == golden, unless_saved(Difference::Setting)),
         },
     })
+}
+
+/// A float that a call returned was computed, and so has its rounding.
+pub fn compare_results(values: [f64; 2]) -> Difference {
+    let bytes = values.map(f64::to_le_bytes);
+    let sides = [0, 1].map(|side| Elements { dtype: &Dtype::F64, bytes: &bytes[side] });
+    Difference::Floats(Box::new(elements::measure(sides, 1, None, None)))
 }
 
 fn number(value: &Value) -> Option<f64> {
@@ -88,10 +113,10 @@ fn number(value: &Value) -> Option<f64> {
     }
 }
 
-/// `d ** -0.5` and `1 / sqrt(d)` differ in their last bit, and a mask's fill value follows the run's dtype.
+/// A scale may have been worked out in float32, and a mask's fill value follows the run's dtype.
 fn same_number(a: f64, b: f64) -> bool {
     let is_mask_fill = |x: f64| x <= Dtype::F32.mask_limit() || x == -65504.0;
-    let close = (a - b).abs() <= 4.0 * f64::EPSILON * a.abs().min(b.abs());
+    let close = (a - b).abs() <= f64::from(f32::EPSILON) * a.abs().min(b.abs());
     a == b || (a.is_nan() && b.is_nan()) || close || (is_mask_fill(a) && is_mask_fill(b))
 }
 
@@ -107,6 +132,15 @@ fn is_quantized(tensor: &Tensor) -> bool {
     tensor.layout.dtype == Dtype::I8 && tensor.stats.is_some_and(|stats| stats.min < -16.0 && stats.max > 16.0)
 }
 
+/// The type of a complex tensor's real and imaginary parts.
+pub fn complex_part(tensor: &Tensor) -> Option<&'static Dtype> {
+    match (tensor.layout.dtype.name(), tensor.layout.dtype.size()) {
+        ("complex64", 8) => Some(&Dtype::F32),
+        ("complex128", 16) => Some(&Dtype::F64),
+        _ => None,
+    }
+}
+
 pub fn compare_tensors(ranks: [&Rank; 2], sides: [&Tensor; 2], padding: Option<&Padding>) -> Result<Difference> {
     let [target, golden] = sides;
     let blocked = masks::blocked_counts(sides);
@@ -120,6 +154,10 @@ pub fn compare_tensors(ranks: [&Rank; 2], sides: [&Tensor; 2], padding: Option<&
     });
     let same_dtype = target.layout.dtype == golden.layout.dtype;
     let hashes_agree = target.hash.zip(golden.hash).filter(|_| same_dtype).map(|(t, g)| t == g);
+    if let Some(([t, g], (t_part, g_part))) = both.zip(complex_part(target).zip(complex_part(golden))) {
+        let parts = [Elements { dtype: t_part, ..t }, Elements { dtype: g_part, ..g }];
+        return Ok(Difference::Floats(Box::new(elements::measure(parts, 2 * target.layout.width(), None, None))));
+    }
     if !(target.layout.dtype.is_numeric() && golden.layout.dtype.is_numeric()) {
         return Ok(match hashes_agree {
             Some(true) => Difference::Equal,
@@ -129,10 +167,13 @@ pub fn compare_tensors(ranks: [&Rank; 2], sides: [&Tensor; 2], padding: Option<&
     }
     let mask = padding.and_then(|padding| padding.rows_of(&target.layout));
     if let Some(counts) = blocked {
-        return compare_masks(ranks, sides, both, counts);
+        let disagreements = masks::disagreements(ranks, sides, counts)?;
+        return Ok(if disagreements == 0 { Difference::Equal } else { Difference::Mask { disagreements } });
     }
+    let fills = masks::fill_value(target).zip(masks::fill_value(golden)).map(Into::into);
     let mut metrics = match both {
-        Some(both) => elements::measure(both, target.layout.width(), mask),
+        Some(both) => elements::measure(both, target.layout.width(), mask, fills),
+        None if fills.is_some() && hashes_agree != Some(true) => return Ok(Difference::Skipped(Skip::Drowned)),
         None => match from_sketches(ranks, sides, mask)? {
             Ok(metrics) => metrics,
             Err(skip) => return Ok(Difference::Skipped(skip)),
@@ -170,25 +211,6 @@ fn from_sketches(
         return Ok(Err(Skip::OtherLayout));
     }
     Ok(Ok(sketches::measure([&target, &golden], stats.into(), &sides[0].layout, mask)))
-}
-
-fn compare_masks(
-    ranks: [&Rank; 2],
-    sides: [&Tensor; 2],
-    both: Option<[Elements<'_>; 2]>,
-    blocked: [u64; 2],
-) -> Result<Difference> {
-    let total = sides[0].layout.elements() as u64;
-    let (direct, inverted) = match both.map(masks::disagreements) {
-        Some(count) => (count, total - count),
-        None => (blocked[0].abs_diff(blocked[1]), blocked[0].abs_diff(total.saturating_sub(blocked[1]))),
-    };
-    let mut disagreements = if masks::polarity_is_open(sides) { direct.min(inverted) } else { direct };
-    // Equal counts may still lie in other places, which the sketches show if both use the lowest number.
-    if both.is_none() && disagreements == 0 && sides.iter().all(|side| side.stats.is_some_and(|s| s.masked() > 0)) {
-        disagreements = from_sketches(ranks, sides, None)?.map_or(0, |metrics| (!metrics.is_identical()).into());
-    }
-    Ok(if disagreements == 0 { Difference::Equal } else { Difference::Mask { disagreements } })
 }
 
 /// Counts again in integers, since float64 cannot tell large ones apart, and points at the first that differs.

@@ -9,7 +9,7 @@ use probe_core::value::Name;
 use rustc_hash::FxHashSet;
 use serde::Serialize;
 
-use super::{SIDES, losses, steps};
+use super::{SIDES, StepView, losses, steps};
 use crate::JudgedRank;
 use crate::judge::Status;
 use crate::measure::metrics::Basis;
@@ -80,7 +80,7 @@ impl Coverage {
 
     fn count(&mut self, status: Status) {
         match status {
-            Status::Skipped(Skip::TargetOnly | Skip::OtherCall) => self.target_only += 1,
+            Status::Skipped(Skip::TargetOnly) => self.target_only += 1,
             Status::Skipped(Skip::GoldenOnly) => self.golden_only += 1,
             Status::Skipped(Skip::NotRecorded) => self.not_recorded += 1,
             Status::Skipped(_) => self.not_comparable += 1,
@@ -94,10 +94,12 @@ pub fn survey(dumps: [&Dump; 2], ranks: &[JudgedRank]) -> Survey {
     let mut survey = Survey::default();
     let (mut of_modules, mut step_gaps) = (Coverage::default(), [0u64; 2]);
     for view in steps(ranks) {
+        let is_bare = view.measured.calls.iter().any(|call| call.is_bare);
         for (index, pair) in view.measured.pairs.iter().enumerate().filter(|(_, pair)| pair.is_tensor) {
             let status = view.judged.assessments[index].status;
             survey.coverage.count(status);
-            if view.measured.calls[pair.call as usize].kind == CallKind::Module {
+            let call = &view.measured.calls[pair.call as usize];
+            if call.kind == CallKind::Module && !is_bare {
                 of_modules.count(status);
             }
             let metrics = view.measured.difference(index).metrics();
@@ -114,10 +116,33 @@ pub fn survey(dumps: [&Dump; 2], ranks: &[JudgedRank]) -> Survey {
         survey.add_losses(dumps[side], SIDES[side], step_gaps[side]);
     }
     survey.add_absent_steps_and_ranks(dumps);
+    survey.doubts.extend(steps(ranks).find_map(unchecked_result));
+    let has_modules = of_modules.compared > 0;
     // Two back ends may split the same modules into quite different operators.
-    let basis = if of_modules.compared > 0 { of_modules } else { survey.coverage.clone() };
-    survey.add_unmatched_calls(dumps, ranks, &basis);
+    let basis = if has_modules { of_modules } else { survey.coverage.clone() };
+    survey.add_unmatched_calls(dumps, ranks, &basis, has_modules);
     survey
+}
+
+/// All may agree on the way, and the model still return something else.
+fn unchecked_result(view: StepView<'_>) -> Option<String> {
+    let (step, mut next) = (view.measured, 0);
+    for group in step.pairs.chunk_by(|a, b| (a.call, a.is_output) == (b.call, b.is_output)) {
+        let (call, statuses) =
+            (&step.calls[group[0].call as usize], &view.judged.assessments[next..next + group.len()]);
+        next += group.len();
+        let is_result = group[0].is_output
+            && call.parent.is_none()
+            && call.kind != CallKind::Operator
+            && !call.indexes.contains(&None);
+        let is_unchecked =
+            |status| matches!(status, Status::Skipped(why) if !matches!(why, Skip::Ignored | Skip::NotRecorded));
+        let mut tensors = group.iter().zip(statuses).filter(|(pair, _)| pair.is_tensor).peekable();
+        if is_result && tensors.peek().is_some() && tensors.all(|(_, assessment)| is_unchecked(assessment.status)) {
+            return Some(format!("no tensor that {} gives in step {} could be compared", call.label(), step.step));
+        }
+    }
+    None
 }
 
 impl Survey {
@@ -129,9 +154,7 @@ impl Survey {
         self.doubts.extend(losses::of(dump, subject));
         if in_steps > 0 {
             let count = counted(in_steps, "tensor");
-            self.doubts.push(format!(
-                "{subject} has {count} lost or reduced to a summary, by a full queue or a file cut short"
-            ));
+            self.doubts.push(format!("{subject} has {count} lost or reduced to a summary"));
         }
         self.gaps = self.gaps.saturating_add(in_steps);
         for rank in &dump.ranks {
@@ -152,7 +175,7 @@ impl Survey {
             let unpaired = dumps[has].ranks.iter().filter(|rank| !is_paired(rank)).map(|rank| u64::from(rank.number()));
             let (unexpected, filtered): (Vec<u64>, Vec<u64>) = unpaired.partition(|&rank| selects(filter, rank));
             let known = dumps[lacks].missing_ranks().len() == unexpected.len();
-            self.add_absence(has, "rank", if known { &[] } else { &unexpected }, &filtered, true);
+            self.add_absence(has, "rank", if known { &[] } else { &unexpected }, &filtered);
 
             let (mut unexpected, mut filtered) = (BTreeSet::new(), BTreeSet::new());
             for pair in pairs.iter().filter(|pair| pair[lacks].ending == Ending::Closed) {
@@ -165,23 +188,20 @@ impl Survey {
                         .insert(step);
                 }
             }
-            // A golden run that went on a little longer leaves nothing of the target unchecked.
-            let is_doubt = has == 0 || unexpected.len() > self.coverage.steps;
-            self.add_absence(has, "step", &Vec::from_iter(unexpected), &Vec::from_iter(filtered), is_doubt);
+            self.add_absence(has, "step", &Vec::from_iter(unexpected), &Vec::from_iter(filtered));
         }
     }
 
-    fn add_absence(&mut self, has: usize, noun: &str, unexpected: &[u64], filtered: &[u64], is_doubt: bool) {
+    fn add_absence(&mut self, has: usize, noun: &str, unexpected: &[u64], filtered: &[u64]) {
         if !unexpected.is_empty() {
-            let clause = format!("only {} has {}", SIDES[has], numbered(noun, unexpected));
-            if is_doubt { &mut self.doubts } else { &mut self.remarks }.push(clause);
+            self.doubts.push(format!("only {} has {}", SIDES[has], numbered(noun, unexpected)));
         }
         if !filtered.is_empty() {
             self.remarks.push(format!("{}'s filter left out {}", SIDES[1 - has], numbered(noun, filtered)));
         }
     }
 
-    fn add_unmatched_calls(&mut self, dumps: [&Dump; 2], ranks: &[JudgedRank], basis: &Coverage) {
+    fn add_unmatched_calls(&mut self, dumps: [&Dump; 2], ranks: &[JudgedRank], basis: &Coverage, by_modules: bool) {
         let (mut seen, mut only, mut common) = (FxHashSet::<&Name>::default(), [Vec::new(), Vec::new()], 0);
         for paired in [true, false] {
             let calls = steps(ranks).flat_map(|view| &view.measured.calls);
@@ -203,7 +223,8 @@ impl Survey {
             basis.compared as f64
                 / (basis.compared + basis.not_comparable + if is_filtered_out { 0 } else { alone }).max(1) as f64
         });
-        let least = shares[0].min(shares[1]);
+        // One side may take several operators for the other's one, so the side with fewer is the measure.
+        let least = if by_modules { shares[0].min(shares[1]) } else { shares[0].max(shares[1]) };
         if self.unrelated || (least < ENOUGH && (is_whole || self.doubts.is_empty())) {
             let clause = match self.coverage.steps {
                 0 => "the dumps have no step of the same rank in common".into(),

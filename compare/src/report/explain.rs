@@ -2,6 +2,7 @@
 
 use probe_core::dump::Dump;
 use probe_core::format::record::{CallKind, Outcome};
+use probe_core::suspect;
 use probe_core::value::{Layout, Value};
 
 use super::figures::{Figures, Number};
@@ -13,7 +14,7 @@ use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::{Difference, Skip};
 use crate::measure::weights::WeightPair;
-use crate::words::{counted, grouped, number, share, some_of, special_values};
+use crate::words::{counted, grouped, number, share, some_of, special_values, zoom_settings};
 
 const LINES_BEFORE: usize = 4;
 const LINES_AFTER: usize = 3;
@@ -94,8 +95,8 @@ impl Case<'_> {
             );
         }
         match owner {
-            None if self.view.rank.measured.filtered => {
-                format!("the cause lies before the recorded modules: {slot} of {subject} {how}")
+            None if self.view.rank.measured.filtered || call > 0 => {
+                format!("the cause lies before what was recorded: {slot} of {subject} {how}")
             }
             None => format!("the runs were given different inputs: {slot} of {subject} {how}"),
             Some(_) if self.step.calls[call as usize].kind == CallKind::Saved => format!("{subject} {how}"),
@@ -225,9 +226,45 @@ impl Case<'_> {
             let names = some_of(lone.map(|call| &call.name), 3);
             lines.extend((!names.is_empty()).then(|| ("unmatched", format!("only {subject} calls {names} here"))));
         }
-        let source = self.recorded.call(self.step, self.finding.call, 0).map(|call| &call.site.source);
+        let module = self.finding.owner.and_then(|owner| self.step.module_of(owner));
+        for weight in
+            self.view.rank.measured.weights.iter().filter(|w| module.is_some_and(|module| module.name == w.module))
+        {
+            let only = weight.layouts.iter().position(Option::is_none).map(|lacking| SIDES[1 - lacking]);
+            lines.extend(only.map(|subject| ("unmatched", format!("only {subject} has the weight {}", weight.name))));
+        }
+        lines.extend(self.float_bits(pair).map(|text| ("bits", text)));
+        let source = self.recorded.call(self.step, self.in_the_code(), 0).map(|call| &call.site.source);
         lines.extend(source.filter(|source| !source.is_empty()).map(|source| ("source", source.to_string())));
+        lines.extend(self.zoom().map(|settings| ("to zoom in", settings)));
         lines
+    }
+
+    /// An operator's own line says more than its module's.
+    fn in_the_code(&self) -> u32 {
+        let is_operator = self.step.calls[self.finding.call as usize].kind == CallKind::Operator;
+        self.finding.owner.filter(|_| !is_operator).unwrap_or(self.finding.call)
+    }
+
+    fn float_bits(&self, pair: usize) -> Option<String> {
+        let Difference::Integers(metrics) = self.step.difference(pair) else { return None };
+        let found = metrics.elements?.worst;
+        let (dtype, value) =
+            suspect::as_float(found.target as i128, found.golden.abs() < 1e6).filter(|_| found.target.abs() < 1e15)?;
+        Some(format!(
+            "{0} is the bits of {dtype} {value:?}; `probe trace TARGET {0}` finds what wrote them",
+            found.target
+        ))
+    }
+
+    /// The settings that record the operators of the module at fault, unless these dumps have them.
+    fn zoom(&self) -> Option<String> {
+        let is_module_level = self.step.calls.iter().all(|call| call.kind != CallKind::Operator);
+        let owner = self
+            .finding
+            .owner
+            .filter(|_| is_module_level && matches!(self.finding.kind, Kind::Value | Kind::NonFinite))?;
+        Some(format!("record both runs with {}", zoom_settings(&self.step.module_of(owner)?.name, self.step.step)))
     }
 
     fn context(&self, culprit: usize) -> Vec<Line> {

@@ -22,9 +22,12 @@ pub fn of(dump: &Dump, subject: &str) -> Vec<String> {
                 clauses.push(format!("{subject} breaks off {when}: it was killed, cut short or is still being written"))
             }
         }
+        clauses.extend(
+            rank.source.short_files().iter().map(|file| format!("the file {} is missing or cut short", file.display())),
+        );
         if let Some(first) = rank.gaps.iter().map(|gap| gap.first_step).min() {
             let dropped = counted(rank.dropped_records(), "record");
-            clauses.push(format!("{subject} dropped {dropped} from step {first} on, with its queue full"));
+            clauses.push(format!("{subject} dropped {dropped} from step {first} on, with its queue full (on_full=\"block\" loses nothing)"));
         }
     }
     clauses

@@ -1,13 +1,15 @@
 //! What else the reader should know, beside the verdict.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use probe_core::dump::Dump;
+use probe_core::format::record::CallKind;
 
 use super::{StepView, Verdict, first_finding, steps};
 use crate::JudgedRank;
 use crate::judge::weights::{Standing, standing};
 use crate::judge::{Settings, Status};
+use crate::measure::step::MeasuredCall;
 use crate::measure::values::{Difference, Skip};
 use crate::words::{counted, share, some_of};
 
@@ -26,8 +28,7 @@ pub fn largest_error(ranks: &[JudgedRank]) -> Option<(StepView<'_>, usize, f32)>
 }
 
 pub fn gather(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings, verdict: Verdict) -> Vec<String> {
-    let [target, golden] = dumps.map(|dump| &dump.ranks[0].manifest);
-    let same_run = !target.run.is_empty() && (&target.run, target.rank) == (&golden.run, golden.rank);
+    let same_run = dumps[0].is_same_run(dumps[1]);
     let unused = settings.thresholds.iter().filter(|threshold| {
         !steps(ranks)
             .any(|view| (0..view.measured.calls.len()).any(|call| threshold.covers(view.measured, call as u32)))
@@ -40,24 +41,36 @@ pub fn gather(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings, verd
     notes.extend(weights(ranks, settings));
     match verdict {
         Verdict::Diverged => notes.extend(later_findings(ranks)),
-        _ => notes.extend([spikes(ranks), shared_non_finite(ranks), texts(ranks)].into_iter().flatten()),
+        _ => notes.extend(
+            [spikes, narrowing, shared_non_finite, shared_exception, hidden_result, texts]
+                .iter()
+                .filter_map(|note| note(ranks)),
+        ),
     }
     notes
 }
 
 fn not_comparable(ranks: &[JudgedRank]) -> Option<String> {
-    let mut slots = BTreeMap::<&str, BTreeSet<&str>>::new();
+    let mut slots = BTreeMap::<&str, BTreeMap<&str, &str>>::new();
     for (view, pair) in pairs(ranks) {
         let why = match view.judged.assessments[pair].status {
             Status::Skipped(Skip::OtherKind) => "a tensor on one side only",
             Status::Skipped(Skip::OtherLayout) => "laid out in other shapes",
             Status::Skipped(Skip::RawBytes) => "raw bytes that differ",
             Status::Skipped(Skip::Arbitrary) => "not expected to agree",
+            Status::Skipped(Skip::Drowned) => "a huge fill value drowns its sketch",
+            Status::Skipped(Skip::Ignored) => "ignored on request",
+            Status::Skipped(Skip::OtherCall) => "called another number of times, or with other inputs",
             _ => continue,
         };
-        slots.entry(why).or_default().insert(&view.measured.pairs[pair].slot);
+        slots
+            .entry(why)
+            .or_default()
+            .entry(&view.measured.pairs[pair].slot)
+            .or_insert(view.measured.call_of(pair).label());
     }
-    let groups: Vec<String> = slots.iter().map(|(why, slots)| format!("{} ({why})", some_of(slots, 3))).collect();
+    let examples = |slots: &BTreeMap<&str, &str>| some_of(slots.iter().map(|(slot, op)| format!("{slot} of {op}")), 2);
+    let groups: Vec<String> = slots.iter().map(|(why, slots)| format!("{why}, as in {}", examples(slots))).collect();
     (!groups.is_empty()).then(|| format!("Not comparable: {}.", groups.join("; ")))
 }
 
@@ -116,7 +129,36 @@ fn shared_non_finite(ranks: &[JudgedRank]) -> Option<String> {
 }
 
 fn texts(ranks: &[JudgedRank]) -> Option<String> {
-    let (view, pair) = pairs(ranks).find(|(view, pair)| *view.measured.difference(*pair) == Difference::Text)?;
+    let (view, pair) = pairs(ranks).find(|(view, pair)| *view.measured.difference(*pair) == Difference::Setting)?;
     let (op, slot) = (view.measured.call_of(pair).label(), &view.measured.pairs[pair].slot);
-    Some(format!("Values that are not numbers differ, and were not judged; the first is {slot} of {op}."))
+    Some(format!("Flags or text differ, and were not judged; the first is {slot} of {op}."))
+}
+
+fn calls(ranks: &[JudgedRank]) -> impl Iterator<Item = (u64, &MeasuredCall)> {
+    steps(ranks).flat_map(|view| view.measured.calls.iter().map(move |call| (view.measured.step, call)))
+}
+
+fn shared_exception(ranks: &[JudgedRank]) -> Option<String> {
+    let (step, call) = calls(ranks).find(|(_, call)| call.raised_in_both)?;
+    Some(format!("Both runs raised in {} at step {step}; `probe check` says more.", call.label()))
+}
+
+fn hidden_result(ranks: &[JudgedRank]) -> Option<String> {
+    let (_, call) = calls(ranks)
+        .find(|(_, call)| call.has_hidden_output && call.parent.is_none() && call.kind != CallKind::Operator)?;
+    Some(format!("{} gives an object that could not be looked into, so its last work went unchecked.", call.label()))
+}
+
+/// A cast that only one run makes brings its own rounding with it, and so passes.
+fn narrowing(ranks: &[JudgedRank]) -> Option<String> {
+    let is_float =
+        |(view, pair): &(StepView<'_>, usize)| matches!(view.measured.difference(*pair), Difference::Floats(_));
+    let mut floats = pairs(ranks).filter(is_float);
+    floats.next().filter(|(view, pair)| !view.measured.pairs[*pair].dtypes_differ)?;
+    let (view, pair) = floats.find(|(view, pair)| view.measured.pairs[*pair].dtypes_differ)?;
+    let (op, pair) = (view.measured.call_of(pair).label(), &view.measured.pairs[pair]);
+    Some(format!(
+        "The dtypes agree until {} of {op}, which one run has in {}; if that is not meant, it is the fault.",
+        pair.slot, pair.precision
+    ))
 }

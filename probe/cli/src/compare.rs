@@ -7,7 +7,6 @@ use probe_compare::Options;
 use probe_compare::judge::Threshold;
 use probe_compare::precision::Precision;
 use probe_compare::report::{self, Report, Verdict};
-use probe_compare::words::grouped;
 use probe_core::dump::Dump;
 
 use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE, header};
@@ -87,10 +86,6 @@ pub(crate) fn page(report: &Report) -> Page {
         page.gap();
     }
     page.line(&report.coverage.sentence());
-    if report.gaps > 0 {
-        let advice = "To lose nothing, record with on_full=\"block\" or a larger queue_bytes.";
-        page.line(&format!("Gaps: {}. {advice}", grouped(report.gaps)));
-    }
     report.notes.iter().for_each(|note| page.line(note));
     let shown = |value: &Option<String>| value.clone().unwrap_or_else(|| "unset".into());
     let settings = report

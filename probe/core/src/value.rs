@@ -136,6 +136,13 @@ pub struct Tensor {
     pub gap: bool,
 }
 
+impl Tensor {
+    /// Only its layout was asked for, as of a weight that an operator reads.
+    pub fn is_layout_only(&self) -> bool {
+        self.content == Content::Absent && self.stats.is_none() && self.hash.is_none() && !self.gap
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Content {
     Absent,

@@ -41,8 +41,17 @@ impl<'a> View<'a> {
         self.layout
     }
 
+    pub fn is_contiguous(&self) -> bool {
+        self.contiguous_tail().0 == 0
+    }
+
+    /// It has more elements than memory, by showing some more than once.
+    pub fn is_broadcast(&self) -> bool {
+        self.layout.bytes() > self.memory.len()
+    }
+
     pub fn row_major(&self) -> Cow<'a, [u8]> {
-        if self.contiguous_tail().0 == 0 {
+        if self.is_contiguous() {
             return Cow::Borrowed(self.memory);
         }
         let mut bytes = Vec::with_capacity(self.layout.bytes());

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,9 +35,10 @@ class Session:
         self.config = config
         self.step = 0
         self._steps_by_itself = steps_by_itself
-        self._step_has_begun = False
+        self._outermost: set[int] = set()
+        self._stepping = threading.Lock()
         self._started = False
-        self._ended = False
+        self._ended = self._closed = False
         self._has_model = False
         self._root: Path | None = None
         self._tap: Tap | None = None
@@ -56,6 +58,9 @@ class Session:
             self._has_model = True
         elif needs_model and not self._has_model:
             raise TypeError(f"at level {level}, start() needs the model, as in start(model)")
+        if self._closed:
+            self._closed = False
+            say("start() after close() records nothing; make a new debugger")
         with self._shielded():
             if hooks := self._open():
                 if models and level != "debug":
@@ -88,7 +93,7 @@ class Session:
         self.stop()
         tap, hooks, self._root = self._tap, self._hooks, self.root
         self._forget()
-        self._ended = True
+        self._ended = self._closed = True
         if tap and hooks:
             try:
                 if not tap.close(_PATIENCE_SECONDS):
@@ -128,11 +133,17 @@ class Session:
         _open_sessions.append(self)
         return self._hooks
 
-    def _begin_step(self) -> None:
-        """A step ends only when the next begins, so that `save` after a forward pass belongs to that pass."""
-        self.step += self._step_has_begun
-        self._step_has_begun = True
-        self._update()
+    def _begin_step(self, module: int) -> None:
+        """A step ends when an outermost module is called again.
+
+        So `save` after a forward pass belongs to that pass, and so does an encoder that `generate` calls by itself.
+        """
+        with self._stepping:
+            if module in self._outermost:
+                self._outermost.clear()
+                self.step += 1
+            self._outermost.add(module)
+            self._update()
 
     def _update(self) -> None:
         if not (self._tap and self._hooks):

@@ -53,7 +53,7 @@ impl<'py> ModuleCall<'_, 'py> {
         };
         if is_root {
             if let Some(before_root) = &tap.before_root {
-                tap.shielded(py, Origin::Module, || before_root.call0(py))?;
+                tap.shielded(py, Origin::Module, || before_root.call1(py, (self.module.as_ptr() as usize,)))?;
             }
             tap.with_thread(|thread| thread.in_model = true);
         }

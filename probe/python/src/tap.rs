@@ -82,7 +82,7 @@ pub struct Tap {
     /// Knows the framework's tensors and devices.
     pub adapter: Py<PyAny>,
     pub treatments: Treatments,
-    /// Called before each outermost call of a watched module.
+    /// Called with the module's id before each outermost call of a watched module.
     pub before_root: Option<Py<PyAny>>,
     pub operators: Option<Operators>,
     blocks: bool,
@@ -286,7 +286,7 @@ impl Tap {
     fn save(&self, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = value.py();
         if let Some(outputs) =
-            self.shielded(py, Origin::Module, || Ok(Walker::outputs(self, Origin::Module, value)?.finish()))?
+            self.shielded(py, Origin::Saved, || Ok(Walker::outputs(self, Origin::Saved, value)?.finish()))?
         {
             self.enter(py, &Site::new(CallKind::Saved, name, ""), Vec::new());
             self.exit(py, Outcome::Returned, outputs);

@@ -14,6 +14,8 @@ use crate::dlpack::Exchange;
 use crate::tap::Tap;
 use crate::walk::Origin;
 
+const UNCHECKED_BYTES: u64 = 16 << 10;
+
 /// The Python side's `Description`.
 #[derive(FromPyObject)]
 struct Description<'py> {
@@ -96,6 +98,12 @@ fn plain_host_layout(tensor: &Bound<'_, PyAny>, exchange: Exchange) -> Option<La
     let mut layout = Layout { offset, ..unsafe { exchange.host_layout(tensor) }? };
     // A storage that was freed under its tensor, as offloading does, has address zero.
     layout.storage = layout.storage.checked_sub(first_byte(&layout)).filter(|&storage| storage != 0)?;
+    // A storage can also be shrunk. Asking costs more than copying a small tensor, which stays within the heap.
+    let end = span(&layout)? as u64 + first_byte(&layout);
+    if end > UNCHECKED_BYTES {
+        let storage = tensor.call_method0(intern!(py, "untyped_storage")).ok()?;
+        storage.call_method0(intern!(py, "nbytes")).ok()?.extract().ok().filter(|&bytes: &u64| bytes >= end)?;
+    }
     Some(layout)
 }
 

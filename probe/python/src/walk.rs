@@ -19,7 +19,7 @@ use crate::tensor::{self, Role};
 const MAX_DEPTH: usize = 12;
 const MAX_SLOTS: usize = 4096;
 const MAX_TEXT_CHARS: usize = 1024;
-/// A longer list of numbers is kept as one tensor.
+/// A longer list of numbers is kept as one tensor, and so is any that is saved.
 const MAX_LISTED_NUMBERS: usize = 16;
 const MAX_CLASSES: usize = 4096;
 
@@ -63,6 +63,7 @@ impl Treatments {
 pub enum Origin {
     Module,
     Operator,
+    Saved,
 }
 
 pub struct Walker<'a> {
@@ -70,11 +71,12 @@ pub struct Walker<'a> {
     origin: Origin,
     name: String,
     slots: Slots,
+    visited: usize,
 }
 
 impl<'a> Walker<'a> {
     fn new(tap: &'a Tap, origin: Origin, expected: usize) -> Self {
-        Self { tap, origin, name: String::with_capacity(64), slots: Vec::with_capacity(expected) }
+        Self { tap, origin, name: String::with_capacity(64), slots: Vec::with_capacity(expected), visited: 0 }
     }
 
     pub fn inputs(
@@ -178,7 +180,8 @@ impl<'a> Walker<'a> {
 
     /// False once the call has as many slots as it may.
     fn child(&mut self, key: &str, item: &Bound<'_, PyAny>, depth: usize) -> PyResult<bool> {
-        let (parent, fits) = (self.name.len(), self.slots.len() < MAX_SLOTS);
+        let (parent, fits) = (self.name.len(), self.visited < MAX_SLOTS);
+        self.visited += 1;
         self.name.push('.');
         self.name.push_str(key);
         if fits {
@@ -191,7 +194,7 @@ impl<'a> Walker<'a> {
     }
 
     fn numbers_as_tensor(&self, list: &Bound<'_, PyList>) -> Option<Snapshot> {
-        if list.len() <= MAX_LISTED_NUMBERS {
+        if list.len() <= MAX_LISTED_NUMBERS && self.origin != Origin::Saved {
             return None;
         }
         let integer =

@@ -171,7 +171,7 @@ def test_a_module_filter_does_not_make_gathered_rounding_look_new(tmp_path):
     assert compare(run(model, tmp_path / "target", modules="layers.11"), golden)
     change_output(model.layers[3].down, lambda y: y + 2)
     report = compare(run(model, tmp_path / "target", modules="layers.11"), golden)
-    assert "before the recorded modules" in report.to_dict()["summary"]
+    assert "before what was recorded" in report.to_dict()["summary"]
 
 
 def test_too_little_in_common_is_inconclusive_with_examples(tmp_path, probe):

@@ -1,11 +1,12 @@
 //! Reads one rank's folder in our own format. Sizes are checked here, so that later code can trust them.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use serde::de::DeserializeOwned;
 
@@ -15,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::format::frame::{HEADER_BYTES, Header};
 use crate::format::manifest::Manifest;
 use crate::format::record::{RunRecord, StepRecord};
-use crate::format::{BREADCRUMB, INDEX, breadcrumb};
+use crate::format::{BREADCRUMB, INDEX, breadcrumb, segment_name};
 use crate::summary::Sketch;
 use crate::value::{Blob, Content, Tensor, Value};
 
@@ -32,6 +33,7 @@ struct Log {
     index: PathBuf,
     steps: BTreeMap<u64, Vec<Frame>>,
     segments: Segments,
+    short_segments: Mutex<BTreeSet<u32>>,
 }
 
 pub fn open(folder: &Path) -> Result<Rank> {
@@ -55,7 +57,8 @@ pub fn open(folder: &Path) -> Result<Rank> {
             }
         }
     }
-    let log = Log { folder: folder.to_owned(), index, steps, segments: Segments::open(folder, ending.is_some())? };
+    let segments = Segments::open(folder, ending.is_some())?;
+    let log = Log { folder: folder.to_owned(), index, steps, segments, short_segments: Mutex::default() };
     for weight in &mut weights {
         log.check(&mut weight.tensor)?;
     }
@@ -129,7 +132,8 @@ impl Log {
         if !sound || layout.dtype.size() == 0 || layout.bytes() > isize::MAX as usize {
             return Err(Error::damaged(&self.index, format!("a tensor's size does not fit its shape, {layout}")));
         }
-        if tensor.content.blob().is_some_and(|blob| !self.segments.holds(blob)) {
+        if let Some(blob) = tensor.content.blob().filter(|blob| !self.segments.holds(blob)) {
+            self.short_segments.lock().unwrap_or_else(PoisonError::into_inner).insert(blob.segment);
             (tensor.content, tensor.gap) = (Content::Absent, true);
         }
         Ok(())
@@ -150,6 +154,11 @@ impl Source for Log {
             }
         }
         Ok(step)
+    }
+
+    fn short_files(&self) -> Vec<PathBuf> {
+        let segments = self.short_segments.lock().unwrap_or_else(PoisonError::into_inner);
+        segments.iter().map(|&segment| self.folder.join(segment_name(segment))).collect()
     }
 
     fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>> {

@@ -23,6 +23,8 @@ pub trait Source: Send + Sync {
     fn step(&self, number: u64) -> Result<Step>;
     /// Bytes that have passed their checksum.
     fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>>;
+    /// Files that have turned out, in the steps read so far, to be missing or cut short.
+    fn short_files(&self) -> Vec<PathBuf>;
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -129,6 +131,11 @@ impl Dump {
 
     pub fn rank(&self, number: u32) -> Option<&Rank> {
         self.ranks.iter().find(|rank| rank.number() == number)
+    }
+
+    pub fn is_same_run(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.ranks[0].manifest, &other.ranks[0].manifest);
+        !ours.run.is_empty() && (&ours.run, ours.rank) == (&theirs.run, theirs.rank)
     }
 
     /// Ranks that were asked to record and are not here.

@@ -71,12 +71,14 @@ fn digest_bytes(layout: &Layout, keep: Keep) -> usize {
 impl Snapshot {
     pub(super) fn take(view: View<'_>, keep: Keep, budget: &Arc<Budget>) -> Self {
         let len = view.layout().bytes();
-        if let Some(mut buffer) = budget.buffer(len) {
+        // A broadcast view can stand for more bytes than the machine has.
+        let is_safe = budget.could_ever_hold(len) || !view.is_broadcast();
+        if let Some(mut buffer) = is_safe.then(|| budget.buffer(len)).flatten() {
             view.append_to(&mut buffer);
             return Self { layout: view.into_layout(), keep, held: Held::Bytes(buffer) };
         }
         // No writer, however quick, would ever make room for a tensor that is larger than the queue.
-        let worth_it = len <= ON_THE_SPOT_BYTES || !budget.could_ever_hold(len);
+        let worth_it = len <= ON_THE_SPOT_BYTES || (view.is_contiguous() && !budget.could_ever_hold(len));
         match worth_it.then(|| budget.lease(digest_bytes(view.layout(), keep))).flatten() {
             Some(room) => Self::digest(view, keep, room),
             None => Self::lost(view.into_layout()),
@@ -84,6 +86,9 @@ impl Snapshot {
     }
 
     pub(super) fn of_weight(view: View<'_>, budget: &Arc<Budget>) -> Self {
+        if view.is_broadcast() && !budget.could_ever_hold(view.layout().bytes()) {
+            return Self::layout_only(view.into_layout());
+        }
         let room = budget.overdraw(digest_bytes(view.layout(), Keep::WEIGHT));
         Self::digest(view, Keep::WEIGHT, room)
     }

@@ -23,7 +23,7 @@ class Wiring(NamedTuple):
     blocks: bool
     synchronous: bool
     adapter: Adapter
-    before_root: Callable[[], None] | None
+    before_root: Callable[[int], None] | None
     operator_mode: OperatorMode | None
 
 
@@ -38,7 +38,7 @@ class Watching(NamedTuple):
 
 
 class Hooks:
-    def __init__(self, config: Config, manifest: str, peers: str, before_root: Callable[[], None] | None) -> None:
+    def __init__(self, config: Config, manifest: str, peers: str, before_root: Callable[[int], None] | None) -> None:
         blocks = config.on_full == "block"
         self._adapter = Adapter(config.queue_bytes, blocks)
         self._mode = OperatorMode() if config.level in ("L1", "mix") else None
@@ -68,6 +68,8 @@ class Hooks:
         if not self._selected:
             examples = [path for path, _ in tree.named_modules(models) if path][:4]
             say(f"no module matches {list(self._patterns)}, so none is recorded; paths look like {examples}")
+        if any(tree.is_compiled(module) for _, module in tree.named_modules(models)):
+            say("modules inside torch.compile are not recorded; run the model in eager mode to see them")
         devices = {parameter.device for model in models for parameter in model.parameters()}
         self._device_types |= {device.type for device in devices}
         self._note(settings.of_model(models[0], devices))

@@ -63,3 +63,7 @@ def weight_storages(models: Sequence[nn.Module]) -> Iterator[tuple[int, Tensor]]
                 storage = weight.untyped_storage()
                 if storage.data_ptr() and (isinstance(weight, nn.Parameter) or storage.nbytes() > _LARGEST_STATE_BYTES):
                     yield storage.data_ptr(), weight
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule" or vars(module).get("_compiled_call_impl") is not None

@@ -1,0 +1,42 @@
+//! What is known about operators by their names.
+
+use probe_core::dump::Call;
+use probe_core::format::record::CallKind;
+use probe_core::value::{Slot, Tensor, Value};
+
+/// `add_` of `Tensor.add_`; empty for what is no operator.
+pub fn short_name(call: &Call) -> &str {
+    if call.site.kind == CallKind::Operator { call.site.name.rsplit('.').next().unwrap_or_default() } else { "" }
+}
+
+/// Its result is whatever the memory held, or a NaN that marks places as unwritten.
+pub fn is_uninitialised(call: &Call) -> bool {
+    let name = short_name(call);
+    let fills_with_nan = matches!(name, "full" | "full_like" | "new_full")
+        && call.inputs.iter().any(|slot| matches!(slot.value, Value::Float(fill) if fill.is_nan()));
+    name.starts_with("empty") || name.starts_with("new_empty") || fills_with_nan
+}
+
+/// It writes every element of its destination, whatever was there.
+pub fn overwrites(call: &Call) -> bool {
+    let is_custom =
+        call.outputs.iter().any(|slot| slot.name.starts_with("written")) && short_name(call) != "__setitem__";
+    matches!(short_name(call), "copy_" | "fill_" | "zero_" | "normal_" | "uniform_" | "exponential_" | "random_")
+        || call.inputs.iter().any(|slot| slot.name.starts_with("kwargs.out") && slot.value.tensor().is_some())
+        || is_custom
+}
+
+/// Whether the op looks at this input's elements, as against viewing it, writing to it or asking for its shape.
+pub fn reads(call: &Call, input: &Tensor) -> bool {
+    let name = short_name(call);
+    let is_alias =
+        |slot: &Slot| slot.value.tensor().is_some_and(|output| output.layout.storage == input.layout.storage);
+    !(name.ends_with("_like")
+        || name.starts_with("new_")
+        || (input.layout.storage != 0 && call.outputs.iter().any(is_alias)))
+}
+
+/// Its sum may cancel, which leaves the inputs' error on a smaller result.
+pub fn may_cancel(name: &str) -> bool {
+    matches!(name.rsplit('.').next().unwrap_or_default().trim_matches('_'), "add" | "sub" | "rsub" | "sum" | "mean")
+}
