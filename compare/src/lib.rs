@@ -3,14 +3,18 @@
 //! These modules serve the other crates of this workspace and are not a stable interface.
 
 pub mod align;
+pub mod check;
 pub mod export;
 pub mod judge;
 pub mod measure;
 mod operators;
 pub mod pattern;
+pub mod place;
 pub mod precision;
+pub mod preflight;
 pub mod report;
 pub mod select;
+pub mod trace;
 pub mod words;
 
 use std::path::PathBuf;

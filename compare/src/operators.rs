@@ -40,3 +40,61 @@ pub fn reads(call: &Call, input: &Tensor) -> bool {
 pub fn may_cancel(name: &str) -> bool {
     matches!(name.rsplit('.').next().unwrap_or_default().trim_matches('_'), "add" | "sub" | "rsub" | "sum" | "mean")
 }
+
+pub fn writes_in_place(call: &Call) -> bool {
+    let name = short_name(call);
+    (name.ends_with('_') && !name.ends_with("__"))
+        || call.outputs.iter().any(|slot| slot.name.starts_with("written"))
+        || overwrites(call)
+}
+
+pub fn casts(call: &Call) -> bool {
+    const CASTS: [&str; 12] = [
+        "to",
+        "_to_copy",
+        "type",
+        "type_as",
+        "copy_",
+        "__setitem__",
+        "float",
+        "half",
+        "bfloat16",
+        "double",
+        "int",
+        "long",
+    ];
+    CASTS.contains(&short_name(call))
+}
+
+pub fn works_on_bits(call: &Call) -> bool {
+    let name = short_name(call).trim_matches('_');
+    name.starts_with("bitwise")
+        || name.ends_with("shift")
+        || matches!(name.trim_start_matches(['i', 'r']), "and" | "or" | "xor")
+}
+
+/// Whether elements of this input may turn up in the result as they are. Ops that are not known to compute are
+/// taken to, since a custom op may be a copy.
+pub fn moves(call: &Call, input: &Slot) -> bool {
+    const COMPUTES: [&str; 16] = [
+        "linear",
+        "matmul",
+        "mm",
+        "bmm",
+        "addmm",
+        "argmax",
+        "argmin",
+        "argsort",
+        "multinomial",
+        "softmax",
+        "cos",
+        "sin",
+        "tanh",
+        "sign",
+        "nonzero",
+        "scaled_dot_product_attention",
+    ];
+    let name = short_name(call);
+    let is_index = matches!(name, "__getitem__" | "__setitem__") && input.name.starts_with("input.1");
+    !(COMPUTES.contains(&name) || is_index || name.ends_with("_like") || name.starts_with("new_"))
+}

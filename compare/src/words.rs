@@ -88,3 +88,8 @@ pub fn zoom_settings(module: &str, step: u64) -> String {
     let modules = if module.is_empty() { String::new() } else { format!("modules=[{module:?}], ") };
     format!("task=\"tensor\", level=\"mix\", {modules}step=[{step}]")
 }
+
+/// With its point, and in the fewest digits that give it back: -1.0, 0.7.
+pub fn float(value: f64) -> String {
+    if f64::from(value as f32) == value { format!("{:?}", value as f32) } else { format!("{value:?}") }
+}

@@ -252,8 +252,9 @@ impl Case<'_> {
         let (dtype, value) =
             suspect::as_float(found.target as i128, found.golden.abs() < 1e6).filter(|_| found.target.abs() < 1e15)?;
         Some(format!(
-            "{0} is the bits of {dtype} {value:?}; `probe trace TARGET {0}` finds what wrote them",
-            found.target
+            "{0} is the bits of {dtype} {1}; `probe trace TARGET {0}` finds what wrote them",
+            found.target,
+            crate::words::float(value)
         ))
     }
 

@@ -19,6 +19,7 @@ use figures::{Figures, Number};
 
 use crate::judge::{Finding, JudgedStep, Kind, Settings};
 use crate::measure::step::MeasuredStep;
+use crate::place::Place;
 use crate::words::{counted, sentence, share};
 use crate::{JudgedRank, Result};
 
@@ -30,17 +31,6 @@ pub enum Verdict {
     Match,
     Diverged,
     Inconclusive,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Place {
-    pub step: u64,
-    pub rank: u32,
-    /// The module whose code is meant; the root's path is empty.
-    pub module: Option<Name>,
-    /// The call that holds the slot.
-    pub op: Name,
-    pub slot: Option<Name>,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -1,12 +1,15 @@
 //! The `probe` command: arguments in, terminal output and an exit status out.
 
+mod check;
 mod compare;
 mod demo;
 mod export;
 mod files;
+mod preflight;
 mod selection;
 mod show;
 mod terminal;
+mod trace;
 
 use std::ffi::OsString;
 
@@ -36,15 +39,22 @@ struct Cli {
 enum Command {
     Demo(demo::Arguments),
     Compare(compare::Arguments),
+    Check(check::Arguments),
+    Trace(trace::Arguments),
     Show(show::Arguments),
     Export(export::Arguments),
+    Preflight(preflight::Arguments),
 }
 
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
-pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+/// `python` is the interpreter that the command is installed in, if any.
+pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<OsString>) -> u8 {
     let result = match Cli::try_parse_from(arguments).map(|cli| cli.command) {
         Ok(Command::Demo(arguments)) => demo::run(arguments),
         Ok(Command::Compare(arguments)) => compare::run(arguments),
+        Ok(Command::Check(arguments)) => check::run(arguments),
+        Ok(Command::Trace(arguments)) => trace::run(arguments),
+        Ok(Command::Preflight(arguments)) => preflight::run(arguments, python),
         Ok(Command::Show(arguments)) => show::run(arguments),
         Ok(Command::Export(arguments)) => export::run(arguments),
         Err(usage) => {

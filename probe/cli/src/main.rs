@@ -1,5 +1,5 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    ExitCode::from(probe_cli::run(std::env::args_os()))
+    ExitCode::from(probe_cli::run(std::env::args_os(), None))
 }

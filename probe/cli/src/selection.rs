@@ -11,6 +11,18 @@ pub struct Picking {
     pub dump: PathBuf,
     /// A module path or op name, or its end; * and ? are wildcards
     op: Option<String>,
+    #[command(flatten)]
+    scope: Scope,
+}
+
+impl Picking {
+    pub fn selection(&self) -> Selection {
+        self.scope.selection(self.op.as_deref())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Scope {
     /// Only these steps, as in 0,4-6
     #[arg(long, value_delimiter = ',', value_parser = range)]
     step: Vec<(u64, u64)>,
@@ -19,9 +31,9 @@ pub struct Picking {
     rank: Vec<(u64, u64)>,
 }
 
-impl Picking {
-    pub fn selection(&self) -> Selection {
-        Selection { op: self.op.as_deref().map(Pattern::new), steps: self.step.clone(), ranks: self.rank.clone() }
+impl Scope {
+    pub fn selection(&self, op: Option<&str>) -> Selection {
+        Selection { op: op.map(Pattern::new), steps: self.step.clone(), ranks: self.rank.clone() }
     }
 }
 

@@ -72,7 +72,7 @@ impl Page {
 
     pub fn print(&self) -> anyhow::Result<()> {
         let mut out = anstream::stdout();
-        match out.write_all(self.0.as_bytes()).and_then(|()| out.flush()) {
+        match writeln!(out, "{}", self.0.trim_end()).and_then(|()| out.flush()) {
             Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(()),
             result => result.context("standard output"),
         }

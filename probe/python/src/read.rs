@@ -26,7 +26,8 @@ fn raise(error: impl Into<Error>) -> PyErr {
 /// Runs the command. Its threads are its own, since a shared pool would hang in a process forked later.
 #[pyfunction]
 pub fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
-    on_own_threads(py, || probe_cli::run(arguments))
+    let python = py.import("sys")?.getattr("executable")?.extract()?;
+    on_own_threads(py, || probe_cli::run(arguments, python))
 }
 
 fn on_own_threads<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {

@@ -34,13 +34,19 @@ class Event:
 
 
 class Backend:
-    """Takes the place of `torch.npu`. It has no `synchronize` to call."""
+    """Takes the place of `torch.npu`. Its `synchronize` is an error unless a test allows it."""
 
     Event = Event
 
     def __init__(self):
         self.stream = Stream()
         self.capturing = False
+        self.may_synchronize = False
+
+    def synchronize(self):
+        assert self.may_synchronize
+        self.stream.run()
+        self.stream.paused = True
 
     def current_stream(self, device):
         return self.stream

@@ -94,6 +94,19 @@ def test_a_faulted_device_does_not_hang_close(tmp_path, npu, monkeypatch, capfd)
     assert "did not arrive" in capfd.readouterr().err
 
 
+def test_synchronous_mode_pins_a_late_device_error_on_its_op(tmp_path, npu, probe):
+    def fault():
+        raise RuntimeError("error code:507018")
+
+    npu.may_synchronize = True
+    model = nn.Sequential(nn.Identity(), Function(lambda x: npu.stream.submit(fault) or x), nn.Identity())
+    with record(model, tmp_path / "dump", synchronous=True), pytest.raises(RuntimeError, match="507018"):
+        model(on_device(torch.ones(4)))
+    (finding,) = probe("check", "dump").json["findings"]
+    assert (finding["kind"], finding["module"]) == ("raised", "1")
+    assert open_dump(tmp_path / "dump").tensor("1", "input.0").numpy().tolist() == [1] * 4
+
+
 def test_nothing_is_queued_during_a_graph_capture(tmp_path, npu):
     npu.capturing = True
     assert open_dump(saved(tmp_path, {"captured": on_device(torch.ones(2))})).gaps == 1

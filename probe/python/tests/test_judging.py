@@ -238,3 +238,64 @@ def test_names_stay_text(tmp_path, probe):
         assert "\x1b" not in text and "\\n中文" in text
     with open(tmp_path / "rows.csv") as file:
         assert next(csv.DictReader(file))["op"].startswith("'=")
+
+
+def test_a_target_that_ends_early_is_no_match(tmp_path):
+    assert compare(run(Stack(), tmp_path / "short", IDS), run(Stack(), tmp_path / "golden")).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("target", "golden"),
+    [([1, 2, 3], [1, 2, 3, 4]), ((1, 2), (1, 2, 3)), ("Paris", "!!!"), (None, IDS), (0.5, 0.25), (5j * IDS, 1j * IDS)],
+)
+def test_saved_values_that_differ_in_any_way_diverge(tmp_path, target, golden):
+    assert compare(saved(tmp_path / "t", {"x": target}), saved(tmp_path / "g", {"x": golden})).verdict == "diverged"
+
+
+def test_a_result_that_cannot_be_compared_is_no_match(against_golden):
+    model = Stack()
+    change_output(model, lambda y: None)
+    assert "no tensor that Stack gives" in against_golden(model).to_dict()["summary"]
+
+
+@pytest.mark.parametrize(("task", "verdict"), [("tensor", "diverged"), ("statistics", "inconclusive")])
+def test_a_large_fill_value_does_not_hide_the_rest(tmp_path, task, verdict):
+    y = torch.randn(8, 100)
+    target, golden = ({"x": values.masked_fill(y > 1, -1e9)} for values in (-3 * y, y))
+    assert (
+        compare(saved(tmp_path / "t", target, task=task), saved(tmp_path / "g", golden, task=task)).verdict == verdict
+    )
+
+
+def test_summaries_of_masks_compare_by_place_too(tmp_path):
+    allowed = torch.ones(9, 9, dtype=torch.bool).tril()
+    golden = saved(tmp_path / "golden", {"mask": ~allowed * -1e4}, task="statistics")
+    for mask, verdict in [(allowed, "match"), (~allowed * -1e9, "match"), (~allowed.T * -1e4, "diverged")]:
+        assert compare(saved(tmp_path / "target", {"mask": mask}, task="statistics"), golden).verdict == verdict
+
+
+def test_an_encoders_padding_does_not_hide_the_decoders_rows(tmp_path):
+    mask = torch.ones_like(IDS)
+    mask[0, 7:] = 0
+    for name, keep in [("golden", 1), ("target", mask[..., None])]:
+        model = Function(lambda decoder_input_ids, keep=keep, **_: torch.ones(*decoder_input_ids.shape, 64) * keep)
+        with record(model, tmp_path / name):
+            model(input_ids=IDS, attention_mask=mask, decoder_input_ids=IDS)
+    assert compare(tmp_path / "target", tmp_path / "golden").verdict == "diverged"
+
+
+def test_harmless_flags_and_a_mask_passed_by_position_raise_no_alarm(tmp_path):
+    mask = torch.ones_like(IDS)
+    mask[0, :5] = 0
+    for attention in ("eager", "sdpa"):
+        model = tiny_llama(attention=attention)
+        with record(model, tmp_path / attention):
+            model(IDS, mask, use_cache=attention == "sdpa")
+    report = compare(tmp_path / "sdpa", tmp_path / "eager")
+    assert report and "Flags or text differ" in str(report), report
+
+
+def test_a_cast_on_one_side_is_pointed_out(against_golden):
+    model = Stack()
+    change_output(model.layers[1].down, torch.Tensor.bfloat16)
+    assert "dtypes agree until output.0 of layers.1.down" in str(against_golden(model))

@@ -248,3 +248,18 @@ def test_dumps_are_private_and_hold_no_secret(tmp_path, monkeypatch, probe):
     assert all(path.stat().st_mode & 0o077 == 0 for path in [dump, *dump.rglob("*")])
     assert not any(b"hunter2" in file.read_bytes() for file in dump.rglob("*.*"))
     assert "serve.py --dtype bf16 --api-key=<hidden>" in probe("show", dump).out
+
+
+def test_a_huge_broadcast_view_and_a_shrunk_storage_do_no_harm(tmp_path):
+    shrunk = torch.ones(1 << 22)
+    shrunk.untyped_storage().resize_(16)
+    dump = open_dump(saved(tmp_path, {"broadcast": torch.zeros(1).expand(1 << 18, 1 << 18), "shrunk": shrunk}))
+    assert (dump.gaps, dump.entries("shrunk")[0].value) == (1, "<tensor without storage>")
+
+
+def test_calling_forward_directly_is_still_one_step_a_pass(tmp_path):
+    model = Stack()
+    with record(model, tmp_path):
+        model.forward(IDS)
+        model.forward(IDS)
+    assert open_dump(tmp_path).steps == [0, 1]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
 
+_START_FOLDER = os.path.join(os.environ.get("PWD", ""), "")
 _LARGEST_STATE_BYTES = 1 << 20
 """A buffer up to this size may be running state, and operators' reads of it are recorded in full."""
 
@@ -37,7 +39,8 @@ def is_selected(path: str, patterns: Sequence[str]) -> bool:
 
 
 def source_line(file: str, line: int | None) -> str:
-    return f"{file.rpartition('-packages/')[2]}:{line}".encode(errors="replace").decode()
+    """Relative to its package, or to where the program started."""
+    return f"{file.rpartition('-packages/')[2].removeprefix(_START_FOLDER)}:{line}".encode(errors="replace").decode()
 
 
 def source_of(kind: type[nn.Module]) -> str:

@@ -1,0 +1,64 @@
+//! Where in a dump something is. Every report names places this way.
+
+use std::fmt;
+
+use probe_core::dump::{Rank, Step};
+use probe_core::format::record::CallKind;
+use probe_core::value::Name;
+use serde::Serialize;
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Place {
+    pub step: u64,
+    pub rank: u32,
+    /// The module whose code is meant; the root's path is empty.
+    pub module: Option<Name>,
+    /// The call that holds the slot.
+    pub op: Name,
+    pub slot: Option<Name>,
+}
+
+/// A place, with what a sentence needs to say about it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Spot {
+    #[serde(flatten)]
+    pub place: Place,
+    #[serde(skip)]
+    pub kind: CallKind,
+    /// The user's file and line; empty if unknown.
+    pub source: Name,
+}
+
+impl Spot {
+    pub fn new(rank: &Rank, step: &Step, call: usize, slot: Option<&Name>) -> Self {
+        let site = &step.calls[call].site;
+        let (module, op, slot) = (step.module_of(call).cloned(), site.label().clone(), slot.cloned());
+        let place = Place { step: step.number, rank: rank.number(), module, op, slot };
+        Self { place, kind: site.kind, source: site.source.clone() }
+    }
+
+    /// Blames the code around the call, which made what the call was handed.
+    pub fn around(mut self, step: &Step, call: usize) -> Self {
+        if let Some(module) = step.calls[call].parent.and_then(|parent| step.module_of(parent)) {
+            self.place.module = Some(module.clone());
+        }
+        self
+    }
+
+    /// "step 3", or "step 3, rank 1" where there are several ranks.
+    pub fn when(&self, has_ranks: bool) -> String {
+        let Place { step, rank, .. } = self.place;
+        if has_ranks { format!("step {step}, rank {rank}") } else { format!("step {step}") }
+    }
+}
+
+impl fmt::Display for Spot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Place { module, op, .. } = &self.place;
+        match (self.kind, module.as_ref().filter(|module| !module.is_empty() && *module != op)) {
+            (CallKind::Saved, _) => write!(f, "the saved value {op}"),
+            (CallKind::Operator, Some(module)) => write!(f, "{op} in {module}"),
+            _ => f.write_str(op),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! `probe trace`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use probe_compare::trace::{Hop, Trace, trace};
+use probe_core::dump::Dump;
+use probe_core::format::record::CallKind;
+
+use crate::selection::Scope;
+use crate::terminal::{GOOD, PLAIN, Page, UNSURE, header};
+use crate::{Exit, files};
+
+/// A longer path loses its middle.
+const MOST_HOPS: usize = 16;
+
+/// Say where a value came from
+#[derive(clap::Args)]
+#[command(
+    after_help = "It exits 0 if the value is in the dump, and 1 if not.\n\nExamples:\n  probe trace npu -1082130432\n  probe trace npu nan"
+)]
+pub struct Arguments {
+    /// The dump's folder
+    dump: PathBuf,
+    /// An integer, a float, bits in hex, nan or inf
+    #[arg(allow_hyphen_values = true)]
+    value: String,
+    #[command(flatten)]
+    scope: Scope,
+    /// Write the result as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> Result<Exit> {
+    let needle = arguments.value.parse().map_err(|why| anyhow!("{:?}: {why}", arguments.value))?;
+    files::check(&[&arguments.json])?;
+    let found = trace(&Dump::open(&arguments.dump)?, arguments.value.trim(), needle, &arguments.scope.selection(None))?;
+    page(&found).print()?;
+    files::write_json(arguments.json.as_ref(), &found)?;
+    Ok(if found.path.is_empty() { Exit::Finding } else { Exit::Fine })
+}
+
+fn page(trace: &Trace) -> Page {
+    let mut page = Page::default();
+    page.styled(if trace.origin.is_some() { GOOD } else { UNSURE }, &trace.summary);
+    page.gap();
+    let row = |hop: &Hop| {
+        let link = hop.evidence.map_or("", |evidence| evidence.words());
+        let link = if hop.reinterpreted { format!("{link}, reinterpreted") } else { link.into() };
+        (
+            PLAIN,
+            vec![
+                hop.spot.when(trace.has_ranks),
+                hop.spot.to_string(),
+                hop.value.clone(),
+                link,
+                if hop.spot.kind == CallKind::Operator { hop.spot.source.to_string() } else { String::new() },
+            ],
+        )
+    };
+    if !trace.path.is_empty() {
+        let mut rows: Vec<_> = trace.path.iter().map(row).collect();
+        if rows.len() > MOST_HOPS {
+            let skipped = (PLAIN, vec!["...".into(), format!("{} more; --json lists them", rows.len() - MOST_HOPS)]);
+            rows.splice(MOST_HOPS / 2..rows.len() - MOST_HOPS / 2, [skipped]);
+        }
+        page.table([header(&["when", "where", "value", "link", "source"])].into_iter().chain(rows));
+        page.gap();
+    }
+    if !trace.candidates.is_empty() {
+        page.line("Others in that step give the same bits, with nothing to tie them to this chain:");
+        page.table(trace.candidates.iter().map(row));
+        page.gap();
+    }
+    let readings: Vec<String> =
+        trace.readings.iter().map(|reading| format!("{} {}", reading.dtype, reading.value)).collect();
+    if !trace.is_special {
+        page.line(&format!("{} reads as {}.", trace.hex, readings.join(", ")));
+    }
+    trace.notes.iter().for_each(|note| page.line(note));
+    page
+}
