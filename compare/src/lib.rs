@@ -13,6 +13,7 @@ pub mod place;
 pub mod precision;
 pub mod preflight;
 pub mod report;
+mod saturation;
 pub mod select;
 pub mod trace;
 pub mod words;

@@ -41,6 +41,13 @@ pub fn may_cancel(name: &str) -> bool {
     matches!(name.rsplit('.').next().unwrap_or_default().trim_matches('_'), "add" | "sub" | "rsub" | "sum" | "mean")
 }
 
+/// It gives for infinity what it gives for any large number. A quotient does not count: a norm whose squares
+/// overflow gives zeros, and is wrong.
+pub fn saturates(call: &Call) -> bool {
+    let name = short_name(call).trim_end_matches('_');
+    name.starts_with("clamp") || matches!(name, "tanh" | "sigmoid" | "erf" | "clip" | "hardtanh" | "relu6")
+}
+
 pub fn writes_in_place(call: &Call) -> bool {
     let name = short_name(call);
     (name.ends_with('_') && !name.ends_with("__"))

@@ -9,6 +9,7 @@ use super::{Finding, Kind, Observations};
 use crate::align::scratch::Scratch;
 use crate::operators;
 use crate::place::Spot;
+use crate::saturation::Saturation;
 use crate::words::{number, special_values, zoom_settings};
 
 /// A value above this share of the largest that its dtype holds is close to overflowing.
@@ -136,7 +137,14 @@ fn inputs_clause(call: &Call) -> String {
 }
 
 pub(super) fn examine(rank: &Rank, step: &Step, seen: &mut Observations) {
-    let found = sightings(step, Special::Either);
+    let saturation = Saturation::of(step);
+    let (absorbed, found): (Vec<_>, Vec<_>) =
+        sightings(step, Special::Either).into_iter().partition(|sighting| saturation.absorbs(sighting.slot));
+    if let Some(first) = absorbed.first() {
+        seen.note("An overflow that tanh, a clamp or the like absorbs", || {
+            (first.spot(rank, step), first.birth(rank, step))
+        });
+    }
     if let Some(first) = found.first() {
         let spot = first.spot(rank, step);
         let is_module_level = step.calls.iter().all(|call| call.site.kind != CallKind::Operator);

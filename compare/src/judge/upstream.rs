@@ -130,6 +130,11 @@ impl<'a> Upstream<'a> {
         }
     }
 
+    /// Takes in an input whose error could not be measured, and may be anything up to the level of noise.
+    pub fn add_unmeasured(&mut self, call: u32) {
+        self.scopes[call as usize].signals = self.scopes[call as usize].signals.max(self.ambient());
+    }
+
     fn scope(&self, owner: Option<u32>) -> &Scope {
         owner.map_or(&self.outside, |owner| &self.scopes[owner as usize])
     }

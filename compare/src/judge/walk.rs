@@ -148,6 +148,9 @@ impl<'a> Walk<'a> {
                     self.precision = self.precision.max(step.pairs[pair].precision);
                 }
             }
+            if assessment.status == Status::Skipped(Skip::Saturated) {
+                state.upstream.add_unmeasured(first.call);
+            }
             self.all_identical &= matches!(assessment.status, Status::Identical | Status::Skipped(_));
             state.judged.assessments.push(assessment);
         }

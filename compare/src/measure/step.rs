@@ -15,6 +15,7 @@ use crate::align::padding::Padding;
 use crate::align::scratch::Scratch;
 use crate::align::slots;
 use crate::precision::Precision;
+use crate::saturation::Saturation;
 
 /// What engines call the places of tokens in their caches. These depend on the allocator, not on the model.
 const CACHE_ADDRESSES: [&str; 6] =
@@ -131,6 +132,7 @@ struct Listing<'a> {
     steps: &'a [Step; 2],
     paddings: Vec<Option<usize>>,
     scratch: Scratch,
+    saturations: [Saturation; 2],
     seen: FxHashMap<Identity<'a>, usize>,
     pairs: Vec<Pair>,
     jobs: Vec<Job<'a>>,
@@ -142,7 +144,9 @@ pub fn measure(ranks: [&Rank; 2], number: u64) -> Result<MeasuredStep> {
     let calls = list_calls(&steps, &calls::pair(target, golden));
     let (paddings, chosen) = Padding::of_calls(ranks[0], target)?;
     let (scratch, seen) = Default::default();
-    let mut listing = Listing { ranks, steps: &steps, paddings: chosen, scratch, seen, pairs: vec![], jobs: vec![] };
+    let saturations = steps.each_ref().map(Saturation::of);
+    let mut listing =
+        Listing { ranks, steps: &steps, paddings: chosen, scratch, saturations, seen, pairs: vec![], jobs: vec![] };
     for &(call, side) in &target.timeline {
         listing.scratch.advance(target, call, side);
         listing.add(call, &calls[call], side)?;
@@ -175,6 +179,7 @@ impl<'a> Listing<'a> {
                 [Some(_), Some(_)] if is_tensor && (is_scratch || is_arbitrary(slot, side)) => {
                     Some(skipped(Skip::Arbitrary))
                 }
+                [Some(t), Some(g)] if self.overflows_harmlessly([t, g]) => Some(skipped(Skip::Saturated)),
                 [Some(t), Some(g)] => self.find([&t.value, &g.value], call.kind, side, self.paddings[index])?,
                 _ => match absence(self.ranks, self.steps[0].number, sides, side, usize::from(slots[0].is_some())) {
                     Skip::TargetOnly | Skip::GoldenOnly if call.kind == CallKind::Saved && !sides.contains(&None) => {
@@ -197,6 +202,11 @@ impl<'a> Listing<'a> {
             });
         }
         Ok(())
+    }
+
+    fn overflows_harmlessly(&self, slots: [&Slot; 2]) -> bool {
+        let counts = slots.map(|slot| slot.value.tensor().and_then(|t| t.stats).map_or(0, |stats| stats.non_finite()));
+        counts[0] != counts[1] && (0..2).all(|run| counts[run] == 0 || self.saturations[run].absorbs(slots[run]))
     }
 
     /// What the next pair holds, or `None` if it is no pair worth listing.

@@ -33,6 +33,8 @@ pub enum Skip {
     Arbitrary,
     /// Sketches of a tensor whose huge fill value drowns the rest.
     Drowned,
+    /// It overflows on one side, on its way into a function that absorbs that.
+    Saturated,
     /// The user asked for that.
     Ignored,
 }

@@ -59,6 +59,7 @@ fn not_comparable(ranks: &[JudgedRank]) -> Option<String> {
             Status::Skipped(Skip::RawBytes) => "raw bytes that differ",
             Status::Skipped(Skip::Arbitrary) => "not expected to agree",
             Status::Skipped(Skip::Drowned) => "a huge fill value drowns its sketch",
+            Status::Skipped(Skip::Saturated) => "an overflow that tanh, a clamp or the like absorbs",
             Status::Skipped(Skip::Ignored) => "ignored on request",
             Status::Skipped(Skip::OtherCall) => "called another number of times, or with other inputs",
             _ => continue,

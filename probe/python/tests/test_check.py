@@ -33,6 +33,17 @@ def test_an_overflow_is_a_finding_and_coming_close_is_a_note(tmp_path, probe, si
     assert ran.status == 0 and "Close to overflowing" in ran.out
 
 
+@pytest.mark.parametrize("task", ["tensor", "statistics"])
+def test_an_overflow_is_harmless_in_tanh_and_a_fault_in_a_norm(tmp_path, probe, task):
+    x = torch.linspace(-300, 300, 512).reshape(8, 64)
+    for name, function in {"tanh": lambda x: (x**3 / 2).tanh(), "norm": lambda x: x * (x**2).mean().rsqrt()}.items():
+        target, golden = (
+            run(Function(function), tmp_path / f"{name}{index}", each, level="mix", task=task)
+            for index, each in enumerate([x.half(), x])
+        )
+        assert probe("check", target).status == probe("compare", target, golden).status == (name == "norm")
+
+
 def test_masks_scratch_memory_and_handled_errors_are_no_findings(tmp_path, probe):
     def healthy(x):
         scratch = torch.full((2, 8), torch.nan)
