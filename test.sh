@@ -1,8 +1,15 @@
 #!/usr/bin/env bash
-# Runs every linter and test. It needs Rust and Python 3.11 or later, and installs the rest into .venv.
+# Runs every linter and test. It needs Rust, Python 3.11 or later and Chromium, and installs the rest into .venv.
 set -euo pipefail
 cd "$(dirname "$0")"
 
+if ! command -v chromium >/dev/null && ! command -v chromium-browser >/dev/null; then
+    if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+        apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq chromium >/dev/null
+    else
+        echo "Chromium is not on the PATH, so the browser tests will fail. On Debian: sudo apt-get install chromium" >&2
+    fi
+fi
 [ -x .venv/bin/python ] || python3 -m venv .venv
 source .venv/bin/activate
 [ -x .venv/bin/uv ] || pip install --quiet uv

@@ -5,6 +5,7 @@
 pub mod align;
 pub mod check;
 pub mod export;
+pub mod inspect;
 pub mod judge;
 pub mod measure;
 mod operators;
@@ -44,6 +45,8 @@ pub struct Options {
     pub thresholds: Vec<Threshold>,
     /// A second healthy run.
     pub noise: Option<PathBuf>,
+    /// Leaves tensor values, prompts and token ids out of the report.
+    pub redact: bool,
 }
 
 /// A report, and every measurement and assessment behind it.
@@ -77,5 +80,5 @@ pub fn compare(target: &Dump, golden: &Dump, options: &Options, progress: Progre
     }
     let judge_rank = |measured| JudgedRank { judged: judge::judge(&measured, &settings), measured };
     let ranks: Vec<_> = measure::measure(target, golden, progress)?.into_iter().map(judge_rank).collect();
-    Ok(Comparison { report: report::build([target, golden], &ranks, &settings)?, ranks })
+    Ok(Comparison { report: report::build([target, golden], &ranks, &settings, options.redact)?, ranks })
 }

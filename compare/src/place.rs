@@ -25,6 +25,9 @@ pub struct Spot {
     pub place: Place,
     #[serde(skip)]
     pub kind: CallKind,
+    /// Its index in the step, unless the dump lacks the call.
+    #[serde(skip)]
+    pub call: Option<usize>,
     /// The user's file and line; empty if unknown.
     pub source: Name,
 }
@@ -34,7 +37,7 @@ impl Spot {
         let site = &step.calls[call].site;
         let (module, op, slot) = (step.module_of(call).cloned(), site.label().clone(), slot.cloned());
         let place = Place { step: step.number, rank: rank.number(), module, op, slot };
-        Self { place, kind: site.kind, source: site.source.clone() }
+        Self { place, kind: site.kind, call: Some(call), source: site.source.clone() }
     }
 
     /// Blames the code around the call, which made what the call was handed.

@@ -1,6 +1,6 @@
 //! Numbers and lists as they read in a sentence.
 
-use probe_core::value::Stats;
+use probe_core::value::{Stats, Value};
 
 /// A relative error: a percentage where that is easy to read.
 pub fn share(value: impl Into<f64>) -> String {
@@ -92,4 +92,18 @@ pub fn zoom_settings(module: &str, step: u64) -> String {
 /// With its point, and in the fewest digits that give it back: -1.0, 0.7.
 pub fn float(value: f64) -> String {
     if f64::from(value as f32) == value { format!("{:?}", value as f32) } else { format!("{value:?}") }
+}
+
+/// A number may be a token id, and text a prompt.
+pub fn redacted_value(value: &Value) -> String {
+    match value {
+        Value::Int(_) | Value::Float(_) => "a number".into(),
+        Value::Text(_) => "text".into(),
+        _ => value.to_string(),
+    }
+}
+
+/// An exception's type, without its message.
+pub fn redacted_error(error: &str) -> &str {
+    error.split(':').next().unwrap_or_default()
 }

@@ -13,10 +13,11 @@ use crate::Result;
 use crate::measure::Progress;
 use crate::place::Spot;
 use crate::report::losses;
-use crate::words::{counted, numbered, sentence};
+use crate::words::{counted, grouped, numbered, sentence};
 
 const MOST_CONSEQUENCES: usize = 20;
 const MOST_FINDINGS: usize = 100;
+const CONSEQUENCES_IN_EVIDENCE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -62,6 +63,35 @@ impl Finding {
     pub fn sentence(&self, has_ranks: bool) -> String {
         let request = self.request.as_ref().map(|request| format!(" (request {request})")).unwrap_or_default();
         format!("At {}{request}, {}.", self.spot.when(has_ranks), self.message.trim_end_matches('.'))
+    }
+
+    /// Labelled lines. `dump` is the path that advice should name.
+    pub fn evidence(&self, has_ranks: bool, dump: &str) -> Vec<(&'static str, String)> {
+        let mut lines =
+            Vec::from_iter((!self.spot.source.is_empty()).then(|| ("source", self.spot.source.to_string())));
+        let shown = self.consequences.iter().take(CONSEQUENCES_IN_EVIDENCE);
+        lines.extend(shown.map(|consequence| ("then", consequence.sentence(has_ranks))));
+        if let more @ 1.. = self.consequence_count.saturating_sub(CONSEQUENCES_IN_EVIDENCE) {
+            lines.push(("then", format!("and {} more", grouped(more as u64))));
+        }
+        lines.extend(self.advice.as_ref().map(|advice| ("next", advice.replace("DUMP", dump))));
+        lines
+    }
+
+    /// Says only what kind of thing happened where.
+    fn redact(&mut self) {
+        let what = match self.kind {
+            Kind::ReinterpretedBits => "has an integer that is the bits of a float",
+            Kind::IndexOutOfRange => "has an index outside its table",
+            Kind::NonFinite => "is the first to hold NaN or infinity",
+            Kind::Raised => "raised an error",
+            Kind::ChangedBuffer | Kind::NeverReturned => "",
+        };
+        if !what.is_empty() {
+            self.message = format!("{} {what}", self.spot);
+        }
+        self.request = None;
+        self.advice.take_if(|_| self.kind == Kind::ReinterpretedBits);
     }
 }
 
@@ -118,7 +148,8 @@ fn examine(rank: &Rank, step: &Step) -> Result<Observations> {
     Ok(seen)
 }
 
-pub fn check(dump: &Dump, progress: Progress<'_>) -> Result<Checkup> {
+/// `redact` leaves tensor values, prompts and token ids out of the result.
+pub fn check(dump: &Dump, redact: bool, progress: Progress<'_>) -> Result<Checkup> {
     let jobs: Vec<_> = dump.ranks.iter().flat_map(|rank| rank.steps.iter().map(move |&step| (rank, step))).collect();
     let done = std::sync::atomic::AtomicUsize::new(0);
     let examine_step = |&(rank, number): &(&Rank, u64)| {
@@ -132,6 +163,10 @@ pub fn check(dump: &Dump, progress: Progress<'_>) -> Result<Checkup> {
         all.notes.extend(seen.notes);
     }
     all.findings.extend(failures::never_returned(dump));
+    if redact {
+        all.findings.iter_mut().for_each(Finding::redact);
+        all.notes.iter_mut().for_each(|note| note.detail = format!("in {}", note.spot));
+    }
 
     let has_ranks = dump.ranks.len() > 1 || dump.ranks[0].number() > 0;
     let mut doubts = losses::of(dump, "the dump");

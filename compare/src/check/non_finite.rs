@@ -98,7 +98,7 @@ impl Sighting<'_> {
     }
 
     /// A clause on how the first sighting of a step came about.
-    pub fn birth(&self, rank: &Rank, step: &Step) -> String {
+    pub fn birth(&self, rank: &Rank, step: &Step, redact: bool) -> String {
         let (call, spot, contents) = (&step.calls[self.call], self.spot(rank, step), self.contents());
         let slot = &self.slot.name;
         if self.side == Side::Inputs {
@@ -119,6 +119,7 @@ impl Sighting<'_> {
         let weight = rank.weights.iter().find(|w| Some(&w.module) == module && w.tensor.stats.is_some_and(is_bad));
         match weight {
             Some(weight) => format!("{spot} gives {contents}, because its {} is not finite", weight.name),
+            None if redact => format!("{spot} makes {contents} in its {slot}"),
             None => format!("{spot} makes {contents} in its {slot}{}", inputs_clause(call)),
         }
     }
@@ -142,7 +143,7 @@ pub(super) fn examine(rank: &Rank, step: &Step, seen: &mut Observations) {
         sightings(step, Special::Either).into_iter().partition(|sighting| saturation.absorbs(sighting.slot));
     if let Some(first) = absorbed.first() {
         seen.note("An overflow that tanh, a clamp or the like absorbs", || {
-            (first.spot(rank, step), first.birth(rank, step))
+            (first.spot(rank, step), first.birth(rank, step, false))
         });
     }
     if let Some(first) = found.first() {
@@ -153,7 +154,7 @@ pub(super) fn examine(rank: &Rank, step: &Step, seen: &mut Observations) {
         seen.findings.push(Finding {
             is_received: first.is_received(step),
             advice: zoom.map(|settings| format!("To see the operator, record with {settings}.")),
-            ..Finding::new(spot, Kind::NonFinite, first.position, first.birth(rank, step))
+            ..Finding::new(spot, Kind::NonFinite, first.position, first.birth(rank, step, false))
         });
     }
     let mut scratch = Scratch::default();

@@ -62,8 +62,8 @@ impl Status {
             Self::Spike => "spike",
             Self::Inherited => "inherited",
             Self::Made(_) => "made",
-            Self::Skipped(Skip::TargetOnly | Skip::GoldenOnly | Skip::OtherCall) => "unmatched",
-            Self::Skipped(Skip::NotRecorded) => "not recorded",
+            Self::Skipped(why) if why.is_unmatched() => "unmatched",
+            Self::Skipped(why) if why.is_lost() => "not recorded",
             Self::Skipped(_) => "not compared",
         }
     }

@@ -39,6 +39,32 @@ pub enum Skip {
     Ignored,
 }
 
+impl Skip {
+    pub fn is_unmatched(self) -> bool {
+        matches!(self, Self::TargetOnly | Self::GoldenOnly | Self::OtherCall)
+    }
+
+    pub fn is_lost(self) -> bool {
+        self == Self::NotRecorded
+    }
+
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::TargetOnly => "only in the target",
+            Self::GoldenOnly => "only in the golden run",
+            Self::NotRecorded => "not recorded: it fell in a gap",
+            Self::OtherKind => "a tensor on one side only",
+            Self::OtherLayout => "laid out in other shapes",
+            Self::OtherCall => "called another number of times, or with other inputs",
+            Self::RawBytes => "raw bytes that differ",
+            Self::Arbitrary => "not expected to agree",
+            Self::Drowned => "a huge fill value drowns its sketch",
+            Self::Saturated => "an overflow that tanh, a clamp or the like absorbs",
+            Self::Ignored => "ignored on request",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Difference {
     /// Scalars, masks or raw bytes that agree.

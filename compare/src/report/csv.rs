@@ -3,12 +3,13 @@
 use std::io::{self, Write};
 
 use probe_core::dump::Dump;
-use probe_core::value::{Layout, Value};
+use probe_core::value::Value;
 
 use super::figures::{Figures, Number};
 use super::recorded::Recorded;
 use super::steps;
 use crate::judge::Status;
+use crate::words::redacted_value;
 use crate::{Comparison, Result};
 
 const HEADER: [&str; 23] = [
@@ -74,15 +75,13 @@ fn figure_cells(figures: Figures) -> [String; 13] {
 /// The outer result is for the dumps, which are read again for shapes and scalars; the inner is for `out`.
 pub fn write(dumps: [&Dump; 2], comparison: &Comparison, out: impl Write) -> Result<io::Result<()>> {
     let mut writer = csv::Writer::from_writer(out);
-    let mut written = writer.write_record(HEADER);
+    let (mut written, redact) = (writer.write_record(HEADER), comparison.report.is_redacted);
     for view in steps(&comparison.ranks) {
         let (step, recorded) = (view.measured, Recorded::load(dumps, view.measured)?);
         for (index, (pair, assessment)) in step.pairs.iter().zip(&view.judged.assessments).enumerate() {
-            let [target, golden] =
-                recorded.values(step, index).map(|value| value.map(Value::to_string).unwrap_or_default());
-            let layout: Option<&Layout> = recorded.layout(step, index);
-            let figures =
-                step.difference(index).metrics().zip(layout).map(|(metrics, layout)| Figures::new(metrics, layout));
+            let describe = if redact { redacted_value } else { Value::to_string };
+            let [target, golden] = recorded.values(step, index).map(|value| value.map(describe).unwrap_or_default());
+            let figures = Figures::of(step.difference(index), recorded.layout(step, index), redact);
             let place = [
                 word(step.step),
                 word(step.rank),

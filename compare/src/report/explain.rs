@@ -14,7 +14,9 @@ use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::{Difference, Skip};
 use crate::measure::weights::WeightPair;
-use crate::words::{counted, grouped, number, share, some_of, special_values, zoom_settings};
+use crate::words::{
+    counted, grouped, number, redacted_error, redacted_value, share, some_of, special_values, zoom_settings,
+};
 
 const LINES_BEFORE: usize = 4;
 const LINES_AFTER: usize = 3;
@@ -25,12 +27,13 @@ struct Case<'a> {
     step: &'a MeasuredStep,
     finding: &'a Finding,
     recorded: Recorded,
+    redact: bool,
 }
 
 /// The sentence has no full stop, and does not say the step.
-pub fn explain(dumps: [&Dump; 2], view: StepView<'_>, finding: &Finding) -> Result<(String, Divergence)> {
+pub fn explain(dumps: [&Dump; 2], view: StepView<'_>, finding: &Finding, redact: bool) -> Result<(String, Divergence)> {
     let step = view.measured;
-    let case = Case { view, step, finding, recorded: Recorded::load(dumps, step)? };
+    let case = Case { view, step, finding, recorded: Recorded::load(dumps, step)?, redact };
     let place = Place {
         step: step.step,
         rank: step.rank,
@@ -38,7 +41,7 @@ pub fn explain(dumps: [&Dump; 2], view: StepView<'_>, finding: &Finding) -> Resu
         op: step.calls[finding.call as usize].label().clone(),
         slot: finding.pair.map(|pair| step.pairs[pair].slot.clone()),
     };
-    let figures = |pair| Some(Figures::new(step.difference(pair).metrics()?, case.recorded.layout(step, pair)?));
+    let figures = |pair| Figures::of(step.difference(pair), case.recorded.layout(step, pair), redact);
     let divergence = Divergence {
         place,
         kind: finding.kind,
@@ -83,6 +86,7 @@ impl Case<'_> {
             let side = usize::from(!self.step.calls[call as usize].raised_alone[0]);
             let outcome = self.recorded.call(self.step, call, side).and_then(|call| call.outcome.as_ref());
             let message = if let Some(Outcome::Raised(message)) = outcome { message } else { "an error" };
+            let message = if self.redact { redacted_error(message) } else { message };
             return format!("{subject} raised in {} only: {}", SIDES[side], message.trim_end_matches('.'));
         };
         let (slot, how) = (&self.step.pairs[pair].slot, self.how_it_differs(pair));
@@ -139,7 +143,8 @@ impl Case<'_> {
     /// A predicate, with no word on what was to be expected.
     fn briefly(&self, pair: usize) -> String {
         let values = self.recorded.values(self.step, pair);
-        let [target, golden] = values.map(|value| value.map_or("absent".into(), Value::to_string));
+        let describe = if self.redact { redacted_value } else { Value::to_string };
+        let [target, golden] = values.map(|value| value.map_or("absent".into(), describe));
         let layout = self.recorded.layout(self.step, pair);
         match self.step.difference(pair) {
             difference if difference.is_identical() => "is identical".into(),
@@ -151,7 +156,7 @@ impl Case<'_> {
                 format!("holds {target}, where the golden run has {golden}{elsewhere}")
             }
             Difference::Floats(metrics) => format!("is off by {}", share(metrics.signals.error)),
-            Difference::Integers(metrics) => match metrics.elements.zip(layout) {
+            Difference::Integers(metrics) => match metrics.elements.zip(layout).filter(|_| !self.redact) {
                 Some((elements, layout)) => format!(
                     "differs in {} of {}, first at {:?}: {} against {}",
                     grouped(elements.differing),
@@ -166,6 +171,7 @@ impl Case<'_> {
             Difference::Checksum => "has another checksum, in runs that were bit-identical until then".into(),
             Difference::Skipped(Skip::NotRecorded) => "was not recorded".into(),
             Difference::Skipped(Skip::Arbitrary | Skip::RawBytes) => "was not compared".into(),
+            _ if self.redact && target == golden => "has another value".into(),
             _ => format!("is {target}, where the golden run has {golden}"),
         }
     }
@@ -216,7 +222,7 @@ impl Case<'_> {
                     format!("{precision} and the error so far would explain up to {explained} overall"),
                 ));
             }
-            lines.extend(metric_lines(metrics, layout).into_iter().filter(|_| !metrics.is_identical()));
+            lines.extend(metric_lines(metrics, layout, self.redact).into_iter().filter(|_| !metrics.is_identical()));
         }
         let is_lone_child = |call: &&crate::measure::step::MeasuredCall| {
             call.indexes.contains(&None) && call.parent.is_some() && call.parent == self.finding.owner
@@ -233,7 +239,7 @@ impl Case<'_> {
             let only = weight.layouts.iter().position(Option::is_none).map(|lacking| SIDES[1 - lacking]);
             lines.extend(only.map(|subject| ("unmatched", format!("only {subject} has the weight {}", weight.name))));
         }
-        lines.extend(self.float_bits(pair).map(|text| ("bits", text)));
+        lines.extend(self.float_bits(pair).filter(|_| !self.redact).map(|text| ("bits", text)));
         let source = self.recorded.call(self.step, self.in_the_code(), 0).map(|call| &call.site.source);
         lines.extend(source.filter(|source| !source.is_empty()).map(|source| ("source", source.to_string())));
         lines.extend(self.zoom().map(|settings| ("to zoom in", settings)));
@@ -325,7 +331,7 @@ fn worst_row(metrics: &Metrics, layout: &Layout) -> String {
     format!("row {coordinates:?}")
 }
 
-fn metric_lines(metrics: &Metrics, layout: &Layout) -> Vec<(&'static str, String)> {
+fn metric_lines(metrics: &Metrics, layout: &Layout, redact: bool) -> Vec<(&'static str, String)> {
     let mut overall = format!("relative L2 {}, cosine {}", share(metrics.relative_l2), number(metrics.cosine));
     let mut worst = Vec::new();
     match metrics.elements {
@@ -333,7 +339,8 @@ fn metric_lines(metrics: &Metrics, layout: &Layout) -> Vec<(&'static str, String
             let [tight, loose] = [elements.within_1_permille, elements.within_5_permille].map(|part| part * 100.0);
             overall += &format!(", {tight:.1}% of elements within 0.1%, {loose:.1}% within 0.5%");
             let (index, found) = (layout.coordinates(elements.worst.position as usize), elements.worst);
-            worst.push(format!("element {index:?} is {} and should be {}", number(found.target), number(found.golden)));
+            let values = format!("is {} and should be {}", number(found.target), number(found.golden));
+            worst.push(format!("element {index:?} {}", if redact { "is furthest off" } else { &values }));
         }
         None => overall += ", estimated from sketches",
     }

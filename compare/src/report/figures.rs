@@ -4,6 +4,7 @@ use probe_core::value::Layout;
 use serde::{Serialize, Serializer};
 
 use crate::measure::metrics::{Basis, Metrics};
+use crate::measure::values::Difference;
 
 /// JSON has no NaN or infinity, so those are written as the strings "nan", "inf" and "-inf".
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,7 +43,17 @@ pub struct Figures {
 }
 
 impl Figures {
-    pub fn new(metrics: &Metrics, layout: &Layout) -> Self {
+    /// Redacted figures have no element, and none for integers, whose distance could give an id away.
+    pub fn of(difference: &Difference, layout: Option<&Layout>, redact: bool) -> Option<Self> {
+        let figures = Self::new(difference.metrics()?, layout?);
+        match difference {
+            _ if !redact => Some(figures),
+            Difference::Floats(_) => Some(Self { worst_element: None, ..figures }),
+            _ => None,
+        }
+    }
+
+    fn new(metrics: &Metrics, layout: &Layout) -> Self {
         let elements = metrics.elements;
         Self {
             basis: metrics.basis,

@@ -76,6 +76,8 @@ pub struct Report {
     pub coverage: Coverage,
     pub notes: Vec<String>,
     pub differing_settings: Vec<SettingDifference>,
+    #[serde(skip)]
+    pub is_redacted: bool,
 }
 
 /// One step of one rank, with all that was found out about it.
@@ -101,9 +103,10 @@ pub fn first_finding(ranks: &[JudgedRank]) -> Option<(StepView<'_>, &Finding)> {
     })
 }
 
-pub fn build(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings) -> Result<Report> {
+pub fn build(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings, redact: bool) -> Result<Report> {
     let survey = coverage::survey(dumps, ranks);
-    let explained = first_finding(ranks).map(|(view, finding)| explain::explain(dumps, view, finding)).transpose()?;
+    let explained =
+        first_finding(ranks).map(|(view, finding)| explain::explain(dumps, view, finding, redact)).transpose()?;
     let (mut doubts, mut notes) = (survey.doubts, Vec::new());
     let (verdict, summary, first_divergence) = match explained {
         Some((sentence, divergence)) if !survey.unrelated => {
@@ -134,6 +137,7 @@ pub fn build(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings) -> Re
         coverage,
         notes,
         differing_settings: differing_settings(dumps),
+        is_redacted: redact,
     })
 }
 

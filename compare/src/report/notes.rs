@@ -54,14 +54,8 @@ fn not_comparable(ranks: &[JudgedRank]) -> Option<String> {
     let mut slots = BTreeMap::<&str, BTreeMap<&str, &str>>::new();
     for (view, pair) in pairs(ranks) {
         let why = match view.judged.assessments[pair].status {
-            Status::Skipped(Skip::OtherKind) => "a tensor on one side only",
-            Status::Skipped(Skip::OtherLayout) => "laid out in other shapes",
-            Status::Skipped(Skip::RawBytes) => "raw bytes that differ",
-            Status::Skipped(Skip::Arbitrary) => "not expected to agree",
-            Status::Skipped(Skip::Drowned) => "a huge fill value drowns its sketch",
-            Status::Skipped(Skip::Saturated) => "an overflow that tanh, a clamp or the like absorbs",
-            Status::Skipped(Skip::Ignored) => "ignored on request",
-            Status::Skipped(Skip::OtherCall) => "called another number of times, or with other inputs",
+            Status::Skipped(Skip::TargetOnly | Skip::GoldenOnly | Skip::NotRecorded) => continue,
+            Status::Skipped(why) => why.reason(),
             _ => continue,
         };
         slots

@@ -72,23 +72,24 @@ pub struct Trace {
     pub candidates: Vec<Hop>,
     pub notes: Vec<String>,
     #[serde(skip)]
-    pub hex: String,
+    hex: String,
     /// NaN or infinity, whose bits are of no interest.
     #[serde(skip)]
-    pub is_special: bool,
+    is_special: bool,
     #[serde(skip)]
     pub has_ranks: bool,
 }
 
 /// `text` is the value as the user wrote it. The selection narrows where it is looked for, not the way back.
-pub fn trace(dump: &Dump, text: &str, needle: Needle, selection: &Selection) -> Result<Trace> {
+/// `redact` leaves out other values than this one.
+pub fn trace(dump: &Dump, text: &str, needle: Needle, selection: &Selection, redact: bool) -> Result<Trace> {
     let has_ranks = dump.ranks.len() > 1 || dump.ranks[0].number() > 0;
     let is_special = matches!(needle, Needle::Special(_));
     let mut trace = Trace { readings: needle.readings(), hex: needle.hex(), is_special, has_ranks, ..Trace::default() };
     let steps =
         if dump.ranks.iter().all(|rank| rank.steps.is_empty()) { Vec::new() } else { selection.steps_of(dump)? };
     match needle {
-        Needle::Special(wanted) => trace.follow_special(&steps, wanted)?,
+        Needle::Special(wanted) => trace.follow_special(&steps, wanted, redact)?,
         _ => trace.follow_bits(&steps, text, needle)?,
     }
     let manifest = &dump.ranks[0].manifest;
@@ -121,11 +122,17 @@ pub fn trace(dump: &Dump, text: &str, needle: Needle, selection: &Selection) -> 
 }
 
 impl Trace {
-    fn follow_special(&mut self, steps: &[(&Rank, u64)], wanted: Special) -> Result<()> {
+    pub fn readings_sentence(&self) -> Option<String> {
+        let readings: Vec<_> =
+            self.readings.iter().map(|reading| format!("{} {}", reading.dtype, reading.value)).collect();
+        (!self.is_special).then(|| format!("{} reads as {}.", self.hex, readings.join(", ")))
+    }
+
+    fn follow_special(&mut self, steps: &[(&Rank, u64)], wanted: Special, redact: bool) -> Result<()> {
         for number in steps.iter().map(|&(_, number)| number).collect::<BTreeSet<_>>() {
             let ranks = steps.iter().filter(|&&(_, step)| step == number);
             let loaded = ranks.map(|&(rank, _)| Ok((rank, rank.step(number)?))).collect::<Result<Vec<_>>>()?;
-            if let Some((birth, path)) = spread::follow(&loaded, wanted) {
+            if let Some((birth, path)) = spread::follow(&loaded, wanted, redact) {
                 self.summary = format!("At {}, {birth}.", path[0].spot.when(self.has_ranks));
                 (self.origin, self.path) = (Some(path[0].spot.clone()), path);
                 break;

@@ -6,7 +6,7 @@ use super::{Evidence, Hop};
 use crate::check::non_finite::{Sighting, Special, sightings};
 
 /// A clause on the birth, and the hops from it on. `steps` are one step of each rank.
-pub fn follow(steps: &[(&Rank, Step)], wanted: Special) -> Option<(String, Vec<Hop>)> {
+pub fn follow(steps: &[(&Rank, Step)], wanted: Special, redact: bool) -> Option<(String, Vec<Hop>)> {
     let mut carriers: Vec<_> = steps.iter().map(|(rank, step)| (*rank, step, sightings(step, wanted))).collect();
     carriers.retain(|(.., found)| !found.is_empty());
     carriers.sort_by_key(|(_, step, found)| (found[0].is_received(step), found[0].position));
@@ -34,5 +34,5 @@ pub fn follow(steps: &[(&Rank, Step)], wanted: Special) -> Option<(String, Vec<H
             }
         }
     }
-    Some((found[0].birth(rank, step), path))
+    Some((found[0].birth(rank, step, redact), path))
 }

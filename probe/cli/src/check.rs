@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use probe_compare::check::{Checkup, check};
-use probe_compare::words::grouped;
 use probe_core::dump::Dump;
+use probe_viewer::Study;
 
 use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE};
 use crate::{Exit, files};
@@ -18,22 +18,22 @@ const MOST_SHOWN: usize = 4;
 pub struct Arguments {
     /// The dump's folder
     dump: PathBuf,
-    /// Write the result as JSON
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
+    #[command(flatten)]
+    reports: files::Reports,
 }
 
-pub fn run(arguments: Arguments) -> Result<Exit> {
-    files::check(&[&arguments.json])?;
-    let dump = Dump::open(&arguments.dump)?;
-    let checkup = terminal::with_progress("checking", |progress| check(&dump, progress))?;
-    page(&checkup, &arguments.dump.display().to_string()).print()?;
-    files::write_json(arguments.json.as_ref(), &checkup)?;
-    Ok(match (checkup.findings.is_empty(), checkup.complete) {
+pub fn run(Arguments { dump, reports }: Arguments) -> Result<Exit> {
+    files::check(&[&reports.json, &reports.html])?;
+    let dump = Dump::open(&dump)?;
+    let checkup = terminal::with_progress("checking", |progress| check(&dump, reports.redact, progress))?;
+    page(&checkup, &dump.path.display().to_string()).print()?;
+    files::write_json(reports.json.as_ref(), &checkup)?;
+    let exit = match (checkup.findings.is_empty(), checkup.complete) {
         (false, _) => Exit::Finding,
         (true, true) => Exit::Fine,
         (true, false) => Exit::Inconclusive,
-    })
+    };
+    reports.write_html(vec![dump], Study::Check(checkup)).map(|()| exit)
 }
 
 fn page(checkup: &Checkup, dump: &str) -> Page {
@@ -45,15 +45,7 @@ fn page(checkup: &Checkup, dump: &str) -> Page {
         page.gap();
         page.styled(if index == 0 { BAD } else { PLAIN }, &finding.sentence(checkup.has_ranks));
         page.gap();
-        let mut lines: Vec<_> =
-            [("source", finding.spot.source.to_string())].into_iter().filter(|(_, line)| !line.is_empty()).collect();
-        let shown = finding.consequences.iter().take(MOST_SHOWN);
-        lines.extend(shown.map(|consequence| ("then", consequence.sentence(checkup.has_ranks))));
-        if finding.consequence_count > MOST_SHOWN {
-            lines.push(("then", format!("and {} more", grouped((finding.consequence_count - MOST_SHOWN) as u64))));
-        }
-        lines.extend(finding.advice.as_ref().map(|advice| ("next", advice.replace("DUMP", dump))));
-        page.labelled(&lines);
+        page.labelled(&finding.evidence(checkup.has_ranks, dump));
     }
     page.gap();
     if checkup.findings.len() > MOST_SHOWN {

@@ -3,23 +3,36 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use probe_compare::Options;
 use probe_compare::judge::Threshold;
 use probe_compare::precision::Precision;
 use probe_compare::report::{self, Report, Verdict};
+use probe_compare::{Comparison, Options};
 use probe_core::dump::Dump;
+use probe_viewer::Study;
 
 use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE, header};
 use crate::{Exit, files};
 
 /// Name the first op where the target run diverges from the golden run
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  probe compare npu gpu --json report.json")]
+#[command(after_help = "Example:\n  probe compare npu gpu --html report.html")]
 pub struct Arguments {
     /// The dump under suspicion, such as the NPU's
     target: PathBuf,
     /// The dump that is trusted, such as the GPU's
     golden: PathBuf,
+    #[command(flatten)]
+    judging: Judging,
+    #[command(flatten)]
+    reports: files::Reports,
+    /// Write every pair of values, with its metrics, as CSV
+    #[arg(long, value_name = "FILE")]
+    csv: Option<PathBuf>,
+}
+
+/// The flags that `compare` and `view` share.
+#[derive(clap::Args)]
+pub(crate) struct Judging {
     /// The coarsest precision that either run computes in, where the dumps cannot tell:
     /// fp64, fp32, tf32, hf32, fp16, bf16, int8, fp8 or int4
     #[arg(long)]
@@ -30,28 +43,30 @@ pub struct Arguments {
     /// Judge these ops by a fixed relative L2 error instead, as in '*.mlp=2%'; 'inf' ignores them. May be repeated
     #[arg(long, value_name = "[PATTERN=]LIMIT")]
     threshold: Vec<Threshold>,
-    /// Write the result as JSON
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
-    /// Write every pair of values, with its metrics, as CSV
-    #[arg(long, value_name = "FILE")]
-    csv: Option<PathBuf>,
 }
 
-pub fn run(arguments: Arguments) -> Result<Exit> {
-    files::check(&[&arguments.json, &arguments.csv])?;
-    let (target, golden) = (Dump::open(&arguments.target)?, Dump::open(&arguments.golden)?);
-    let options = Options { precision: arguments.precision, thresholds: arguments.threshold, noise: arguments.noise };
-    let comparison =
-        terminal::with_progress("comparing", |progress| probe_compare::compare(&target, &golden, &options, progress))?;
+impl Judging {
+    pub fn compare(self, dumps: &[Dump; 2], redact: bool) -> Result<Comparison> {
+        let options = Options { precision: self.precision, thresholds: self.threshold, noise: self.noise, redact };
+        Ok(terminal::with_progress("comparing", |progress| {
+            probe_compare::compare(&dumps[0], &dumps[1], &options, progress)
+        })?)
+    }
+}
+
+pub fn run(Arguments { target, golden, judging, reports, csv }: Arguments) -> Result<Exit> {
+    files::check(&[&reports.json, &reports.html, &csv])?;
+    let dumps = [Dump::open(&target)?, Dump::open(&golden)?];
+    let comparison = judging.compare(&dumps, reports.redact)?;
     page(&comparison.report).print()?;
-    files::write_json(arguments.json.as_ref(), &comparison.report)?;
-    files::write(arguments.csv.as_ref(), |out| Ok(report::csv::write([&target, &golden], &comparison, out)??))?;
-    Ok(match comparison.report.verdict {
+    files::write_json(reports.json.as_ref(), &comparison.report)?;
+    files::write(csv.as_ref(), |out| Ok(report::csv::write(dumps.each_ref(), &comparison, out)??))?;
+    let exit = match comparison.report.verdict {
         Verdict::Match => Exit::Fine,
         Verdict::Diverged => Exit::Finding,
         Verdict::Inconclusive => Exit::Inconclusive,
-    })
+    };
+    reports.write_html(dumps.into(), Study::Comparison(comparison)).map(|()| exit)
 }
 
 /// What the command prints, without colour.

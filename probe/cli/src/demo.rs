@@ -7,15 +7,16 @@ use probe_compare::Options;
 use probe_core::dump::Dump;
 use probe_core::format::manifest::Task;
 use probe_demo::{FAULT, FAULTY_MODULE, FAULTY_STEP, Run};
+use probe_viewer::{Site, Study};
 
 use crate::terminal::QUIET;
-use crate::{Exit, compare};
+use crate::{Exit, compare, files};
 
 /// Record a small decoder twice, once with a planted fault, and compare the runs
 #[derive(clap::Args)]
 #[command(after_help = "It exits 0 if the planted fault is found.\n\nExample:\n  probe demo --dump-path demo")]
 pub struct Arguments {
-    /// Where to leave the two dumps [default: a new temporary folder]
+    /// Where to leave the two dumps and the HTML report [default: a new temporary folder]
     #[arg(long, value_name = "DIR")]
     dump_path: Option<PathBuf>,
 }
@@ -29,14 +30,19 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         let run = Run { bf16: is_target, faulty: is_target, task: Task::Tensor };
         anyhow::Ok(Dump::open(&probe_demo::record(&folder.join(name), run).map_err(|reason| anyhow!(reason))?)?)
     };
-    let (target, golden) = (record("target", true)?, record("golden", false)?);
-    let report = probe_compare::compare(&target, &golden, &Options::default(), &|_, _| ())?.report;
+    let dumps = [record("target", true)?, record("golden", false)?];
+    let comparison = probe_compare::compare(&dumps[0], &dumps[1], &Options::default(), &|_, _| ())?;
+    let (report, [target, golden]) = (comparison.report.clone(), dumps.each_ref().map(|dump| dump.path.clone()));
+    // Named after the dump, whose name is always a new one.
+    let html = target.with_extension("html");
+    files::write_html(Some(&html), &Site::new(dumps.into(), Study::Comparison(comparison), false))?;
 
     let mut page = compare::page(&report);
-    let (target, golden) = (target.path.display(), golden.path.display());
+    let (target, golden) = (target.display(), golden.display());
     page.gap();
     page.styled(QUIET, "A small decoder just ran twice on this CPU: in float32, and in bfloat16 with a planted fault,");
-    page.styled(QUIET, &format!("where {FAULTY_MODULE} {FAULT}. Try:"));
+    page.styled(QUIET, &format!("where {FAULTY_MODULE} {FAULT}."));
+    page.line(&format!("Open {} in a browser, or try:", html.display()));
     page.line(&format!("  probe compare {target} {golden}"));
     page.line(&format!("  probe show {target} {FAULTY_MODULE}"));
     page.print()?;

@@ -5,7 +5,28 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use probe_core::dump::Dump;
 use probe_core::format::{INDEX, MANIFEST};
+use probe_viewer::{Site, Study};
+
+#[derive(clap::Args)]
+pub struct Reports {
+    /// Write the result as JSON
+    #[arg(long, value_name = "FILE")]
+    pub json: Option<PathBuf>,
+    /// Write a report that opens in a browser, offline
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Leave out tensor values, prompts and token ids, so that the result can be shared
+    #[arg(long)]
+    pub redact: bool,
+}
+
+impl Reports {
+    pub fn write_html(&self, dumps: Vec<Dump>, study: Study) -> Result<()> {
+        write_html(self.html.as_ref(), &Site::new(dumps, study, self.redact))
+    }
+}
 
 /// Run before the work, so that a long comparison does not end on a mistyped path.
 pub fn check(paths: &[&Option<PathBuf>]) -> Result<()> {
@@ -41,4 +62,10 @@ pub fn write_json(path: Option<&PathBuf>, report: &impl serde::Serialize) -> Res
         serde_json::to_writer_pretty(&mut *out, report)?;
         Ok(writeln!(out)?)
     })
+}
+
+pub fn write_html(path: Option<&PathBuf>, site: &Site) -> Result<()> {
+    // Made first, so that a damaged dump does not cost the user an earlier report.
+    let page = path.map(|_| probe_viewer::html(site)).transpose()?.unwrap_or_default();
+    write(path, |out| Ok(out.write_all(page.as_bytes())?))
 }

@@ -10,6 +10,7 @@ mod selection;
 mod show;
 mod terminal;
 mod trace;
+mod view;
 
 use std::ffi::OsString;
 
@@ -42,6 +43,7 @@ enum Command {
     Check(check::Arguments),
     Trace(trace::Arguments),
     Show(show::Arguments),
+    View(view::Arguments),
     Export(export::Arguments),
     Preflight(preflight::Arguments),
 }
@@ -56,6 +58,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<OsStrin
         Ok(Command::Trace(arguments)) => trace::run(arguments),
         Ok(Command::Preflight(arguments)) => preflight::run(arguments, python),
         Ok(Command::Show(arguments)) => show::run(arguments),
+        Ok(Command::View(arguments)) => view::run(arguments),
         Ok(Command::Export(arguments)) => export::run(arguments),
         Err(usage) => {
             // A closed pipe is no error.

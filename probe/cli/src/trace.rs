@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow};
 use probe_compare::trace::{Hop, Trace, trace};
 use probe_core::dump::Dump;
 use probe_core::format::record::CallKind;
+use probe_viewer::Study;
 
 use crate::selection::Scope;
 use crate::terminal::{GOOD, PLAIN, Page, UNSURE, header};
@@ -27,18 +28,19 @@ pub struct Arguments {
     value: String,
     #[command(flatten)]
     scope: Scope,
-    /// Write the result as JSON
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
+    #[command(flatten)]
+    reports: files::Reports,
 }
 
-pub fn run(arguments: Arguments) -> Result<Exit> {
-    let needle = arguments.value.parse().map_err(|why| anyhow!("{:?}: {why}", arguments.value))?;
-    files::check(&[&arguments.json])?;
-    let found = trace(&Dump::open(&arguments.dump)?, arguments.value.trim(), needle, &arguments.scope.selection(None))?;
+pub fn run(Arguments { dump, value, scope, reports }: Arguments) -> Result<Exit> {
+    let needle = value.parse().map_err(|why| anyhow!("{value:?}: {why}"))?;
+    files::check(&[&reports.json, &reports.html])?;
+    let dump = Dump::open(&dump)?;
+    let found = trace(&dump, value.trim(), needle, &scope.selection(None), reports.redact)?;
     page(&found).print()?;
-    files::write_json(arguments.json.as_ref(), &found)?;
-    Ok(if found.path.is_empty() { Exit::Finding } else { Exit::Fine })
+    files::write_json(reports.json.as_ref(), &found)?;
+    let exit = if found.path.is_empty() { Exit::Finding } else { Exit::Fine };
+    reports.write_html(vec![dump], Study::Trace(found)).map(|()| exit)
 }
 
 fn page(trace: &Trace) -> Page {
@@ -73,11 +75,6 @@ fn page(trace: &Trace) -> Page {
         page.table(trace.candidates.iter().map(row));
         page.gap();
     }
-    let readings: Vec<String> =
-        trace.readings.iter().map(|reading| format!("{} {}", reading.dtype, reading.value)).collect();
-    if !trace.is_special {
-        page.line(&format!("{} reads as {}.", trace.hex, readings.join(", ")));
-    }
-    trace.notes.iter().for_each(|note| page.line(note));
+    trace.readings_sentence().iter().chain(&trace.notes).for_each(|note| page.line(note));
     page
 }

@@ -55,6 +55,7 @@ pub fn compare(
             .collect::<Result<_, String>>()
             .map_err(PyValueError::new_err)?,
         noise,
+        ..Options::default()
     };
     let work = || probe_compare::compare(&Dump::open(&dumps[0])?, &Dump::open(&dumps[1])?, &options, &|_, _| ());
     let report = on_own_threads(py, work)?.map_err(raise)?.report;

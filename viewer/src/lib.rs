@@ -1,0 +1,17 @@
+//! A report as a web page. The page asks for parts by name; a file embeds those that fit, and a server makes any.
+//!
+//! These modules serve the other crates of this workspace and are not a stable interface.
+
+mod file;
+mod heat;
+mod outline;
+mod overview;
+mod page;
+mod panel;
+mod server;
+mod site;
+mod table;
+
+pub use file::html;
+pub use server::Server;
+pub use site::{Site, Study};

@@ -1,0 +1,200 @@
+//! What an op's panel says of its inputs, weights and outputs.
+
+use probe_compare::Result;
+use probe_compare::judge::weights::{Standing, standing};
+use probe_compare::judge::{Settings, Signal, Status};
+use probe_compare::measure::metrics::{Basis, Metrics};
+use probe_compare::measure::values::Difference;
+use probe_compare::report::StepView;
+use probe_compare::words::{counted, grouped, number, redacted_error, redacted_value, share, special_values};
+use probe_core::dump::{Rank, Side};
+use probe_core::format::record::{CallKind, Outcome};
+use probe_core::value::{Name, Tensor, Value};
+use serde::Serialize;
+
+use crate::outline::Mark;
+use crate::site::{Opened, Site};
+use crate::table::short_level;
+
+/// How many calls' panels are made and sent together. The page knows this number too.
+pub const CALLS_IN_A_RUN: usize = 64;
+
+#[derive(Default, Serialize)]
+pub struct Panel {
+    source: Name,
+    /// How the call ended in each dump, if it did not return.
+    endings: Vec<Option<String>>,
+    inputs: Vec<Card>,
+    weights: Vec<Card>,
+    outputs: Vec<Card>,
+}
+
+#[derive(Serialize)]
+struct Card {
+    label: String,
+    /// The value in the step's table, and the first with the same bytes, whose picture it shares.
+    value: Option<usize>,
+    picture: Option<u32>,
+    mark: u8,
+    level: f32,
+    /// One for each dump.
+    sides: Vec<Option<Described>>,
+    facts: Vec<(&'static str, String)>,
+}
+
+#[derive(Serialize)]
+struct Described {
+    text: String,
+    /// Minimum, maximum, mean, norm and special values.
+    stats: Option<[String; 5]>,
+}
+
+pub fn panels(site: &Site, opened: &Opened, run: usize) -> Result<Vec<Panel>> {
+    let (outline, ranks) = (&opened.outline, site.ranks(opened.rank)?);
+    let writer =
+        Writer { opened, view: site.view(opened.rank, opened.steps[0].number), ranks, is_redacted: site.is_redacted };
+    let first = run.saturating_mul(CALLS_IN_A_RUN).min(outline.calls.len());
+    let calls = first..(first + CALLS_IN_A_RUN).min(outline.calls.len());
+    let mut panels: Vec<Panel> = calls.clone().map(|call| writer.panel(call as u32)).collect();
+    for (index, value) in outline.values.iter().enumerate().filter(|(_, value)| calls.contains(&(value.call as usize)))
+    {
+        let panel = &mut panels[value.call as usize - first];
+        let cards = if value.side == Side::Inputs { &mut panel.inputs } else { &mut panel.outputs };
+        cards.push(writer.card(index, value.slot.to_string()));
+    }
+    // What a module's own code gets wrong shows in what it hands to a child.
+    for finding in writer.view.iter().flat_map(|view| &view.judged.findings) {
+        let owner = finding.owner.filter(|&owner| owner != finding.call && calls.contains(&(owner as usize)));
+        let Some((owner, pair)) = owner.zip(finding.pair) else { continue };
+        let (parent, child) = (&outline.calls[owner as usize].name, outline.calls[finding.call as usize].label());
+        let child = child.strip_prefix(&format!("{parent}.")).unwrap_or(child);
+        let card = writer.card(pair, format!("to {child} as {}", outline.values[pair].slot));
+        panels[owner as usize - first].outputs.insert(0, card);
+    }
+    Ok(panels)
+}
+
+struct Writer<'a> {
+    opened: &'a Opened,
+    view: Option<StepView<'a>>,
+    ranks: Vec<&'a Rank>,
+    is_redacted: bool,
+}
+
+impl Writer<'_> {
+    fn panel(&self, call: u32) -> Panel {
+        let sides: Vec<_> = (0..self.ranks.len()).map(|side| self.opened.call(call, side)).collect();
+        let endings = sides.iter().map(|call| match &(*call)?.outcome {
+            Some(Outcome::Returned) => None,
+            Some(Outcome::Raised(error)) if self.is_redacted => Some(format!("raised {}", redacted_error(error))),
+            Some(Outcome::Raised(error)) => Some(format!("raised {error}")),
+            None => Some("its end is not in the dump".into()),
+        });
+        let source = sides.iter().flatten().map(|call| &call.site.source).find(|source| !source.is_empty());
+        let call = &self.opened.outline.calls[call as usize];
+        let weights = if call.kind == CallKind::Module { self.weights(&call.name) } else { Vec::new() };
+        Panel { source: source.cloned().unwrap_or_default(), endings: endings.collect(), weights, ..Panel::default() }
+    }
+
+    fn weights(&self, module: &Name) -> Vec<Card> {
+        let card = |name: &Name, mark: Mark, difference: Option<&Difference>| {
+            let of_rank = |rank: &&Rank| {
+                let weight = rank.weights.iter().find(|weight| (&weight.module, &weight.name) == (module, name))?;
+                Some(self.described_tensor(&weight.tensor))
+            };
+            let level = short_level(difference.and_then(Difference::metrics).map(|metrics| metrics.relative_l2 as f32));
+            let (sides, facts) = (self.ranks.iter().map(of_rank).collect(), self.facts(difference));
+            Card { label: name.to_string(), value: None, picture: None, mark: mark as u8, level, sides, facts }
+        };
+        let Some(view) = self.view else {
+            let own = self.ranks[0].weights.iter().filter(|weight| weight.module == *module);
+            return own.map(|weight| card(&weight.name, Mark::Plain, None)).collect();
+        };
+        let own = view.rank.measured.weights.iter().filter(|weight| weight.module == *module);
+        own.map(|weight| {
+            let mark = match standing(weight, &Settings::default()) {
+                Standing::Same if weight.difference.is_identical() => Mark::Identical,
+                Standing::Same => Mark::Rounding,
+                Standing::Unknown => Mark::NotCompared,
+                Standing::Suspect | Standing::Different => Mark::Finding,
+            };
+            card(&weight.name, mark, Some(&weight.difference))
+        })
+        .collect()
+    }
+
+    fn card(&self, index: usize, label: String) -> Card {
+        let value = &self.opened.outline.values[index];
+        let mut facts = Vec::new();
+        if let Some(view) = self.view {
+            let assessment = &view.judged.assessments[index];
+            let signal = match assessment.signal {
+                Signal::Error => "error",
+                Signal::WorstRow => "worst row",
+                Signal::WorstChannel => "worst channel",
+                Signal::Gain => "gain",
+                Signal::Threshold => "relative L2",
+            };
+            let (observed, limit) = (share(assessment.observed), share(assessment.limit));
+            match assessment.status {
+                Status::Skipped(why) => facts.push(("not compared", why.reason().into())),
+                Status::Inherited => {}
+                _ if assessment.limit > 0.0 && value.level.is_some_and(f32::is_finite) => {
+                    facts.push(("judged by", format!("{signal} {observed}, against a limit of {limit}")));
+                }
+                _ => {}
+            }
+            facts.extend(self.facts(Some(view.measured.difference(index))));
+        }
+        let sides = (0..self.ranks.len()).map(|side| self.opened.value(index, side).map(|value| self.described(value)));
+        let (picture, level) = (value.is_tensor.then_some(value.original), short_level(value.level));
+        Card { label, value: Some(index), picture, mark: value.mark as u8, level, sides: sides.collect(), facts }
+    }
+
+    fn facts(&self, difference: Option<&Difference>) -> Vec<(&'static str, String)> {
+        match difference.filter(|difference| !difference.is_identical()) {
+            Some(Difference::Floats(metrics)) => float_facts(metrics),
+            Some(Difference::Integers(metrics)) => {
+                metrics.elements.iter().map(|elements| ("differing", counted(elements.differing, "element"))).collect()
+            }
+            Some(Difference::Mask { disagreements }) => vec![("masks differ in", counted(*disagreements, "place"))],
+            _ => Vec::new(),
+        }
+    }
+
+    fn described(&self, value: &Value) -> Described {
+        match value {
+            Value::Tensor(tensor) => self.described_tensor(tensor),
+            _ if self.is_redacted => Described { text: redacted_value(value), stats: None },
+            _ => Described { text: value.to_string(), stats: None },
+        }
+    }
+
+    fn described_tensor(&self, tensor: &Tensor) -> Described {
+        let stats = tensor.stats.filter(|_| !self.is_redacted).map(|stats| {
+            let [min, max, mean, norm] = [stats.min, stats.max, stats.mean, stats.norm].map(number);
+            let special =
+                if stats.non_finite() > 0 || stats.lowest > 0 { special_values(stats) } else { "none".into() };
+            [min, max, mean, norm, special]
+        });
+        Described { text: tensor.layout.to_string(), stats }
+    }
+}
+
+fn float_facts(metrics: &Metrics) -> Vec<(&'static str, String)> {
+    let mut facts = vec![("relative L2", share(metrics.relative_l2)), ("cosine", number(metrics.cosine))];
+    facts.extend((metrics.rows > 1).then(|| ("worst row", share(metrics.signals.worst_row))));
+    if let Some(elements) = metrics.elements {
+        let [tight, loose] = [elements.within_1_permille, elements.within_5_permille].map(|part| part * 100.0);
+        facts.extend([
+            ("max absolute error", number(elements.max_absolute)),
+            ("max relative error", share(elements.max_relative)),
+            ("within 0.1%, 0.5%", format!("{tight:.1}%, {loose:.1}% of elements")),
+        ]);
+    }
+    if metrics.special_mismatches > 0 {
+        facts.insert(0, ("non-finite on one side", grouped(metrics.special_mismatches)));
+    }
+    facts.extend((metrics.basis == Basis::Sketch).then(|| ("basis", "estimated from sketches".into())));
+    facts
+}
