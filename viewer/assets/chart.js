@@ -19,6 +19,8 @@ function chartRange(values) {
     }
   }
   if (low > high) [low, high] = [-3, -1];
+  // One denormal would squeeze all else into the top of the chart.
+  low = Math.max(low, high - 12);
   const [hasZero, hasInfinite] = [0, Infinity].map((level) => values.some((value) => value.level === level));
   return { floor: Math.floor(low) - Number(hasZero), ceiling: Math.ceil(high + 0.05) + Number(hasInfinite), hasZero, hasInfinite };
 }
@@ -111,7 +113,7 @@ function layerName(step, call) {
   const isInModule = (/** @type {Call} */ { class: kind, parent }) => !kind && parent >= 0;
   while (isInModule(step.calls[call])) call = step.calls[call].parent;
   const { name } = step.calls[call];
-  return (name.match(/(?:[^.]+\.)?\b\d+(?=\.|$)/)?.[0] ?? name.split(".").pop()).slice(0, 18);
+  return (name.match(/(?:[^.]+\.(?=\d))?[^.]*\d(?=\.|$)/)?.[0] ?? name.split(".").pop()).slice(0, 18);
 }
 
 /** @type {(step: Step, value: Value) => string} */

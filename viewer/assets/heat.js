@@ -9,7 +9,9 @@ function showHeat() {
   const cells = ranks.flatMap((heat) => heat.cells).filter(Boolean);
   if (cells.length === 0) return fill(byId("heat"), notice("No step has a measured tensor."));
   const levels = cells.map((cell) => cell.level).filter((level) => level > 0).sort((a, b) => a - b);
-  const scale = new Scale(levels[0], levels.at(-1) ?? 0);
+  // With no finding, even the largest error should look mild.
+  const headroom = cells.some((cell) => cell.is_finding) ? 1 : 10;
+  const scale = new Scale(levels[0], headroom * (levels.at(-1) ?? 0));
   const rowHeight = Math.min(Math.max(HEAT_HEIGHT / ranks.reduce((sum, heat) => sum + heat.rows.length + 0.5, 0), 4), 44);
   fill(byId("heat"), ranks.map((heat, at) => rankHeat(heat, scale, rowHeight, String(heat.columns) !== String(ranks[at + 1]?.columns))));
   const beyond = cells.some((cell) => readLevel(cell.level) === Infinity) && (isPair() ? "non-finite, or differs outright" : "NaN or inf");

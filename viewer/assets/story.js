@@ -45,7 +45,7 @@ function showChain() {
     return element("li", {}, arrow, linkTo(hop.at, { class: `station ${role ? "key" : ""}` }, lines, file));
   };
   byId("chain").hidden = chain.length === 0;
-  fill(byId("chain"), element("h2", {}, "The way of the value"), element("ol", {}, chain.map(station)));
+  fill(byId("chain"), element("h2", {}, "Where the value came from"), element("ol", {}, chain.map(station)));
 }
 
 /** @type {(id: string, title: string, ...children: Child[]) => HTMLElement} */

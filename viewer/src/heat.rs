@@ -49,7 +49,7 @@ fn layer_of(path: &str) -> &str {
     let mut end = 0;
     for part in path.split('.') {
         end += part.len() + 1;
-        if !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit()) {
+        if part.ends_with(|last: char| last.is_ascii_digit()) {
             break;
         }
     }

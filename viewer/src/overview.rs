@@ -152,6 +152,8 @@ impl Overview {
             }
         }
         self.omissions = omissions.into_values().collect();
+// The table of omissions says the same, with links.
+self.notes.retain(|note| !note.starts_with("Not comparable:"));
     }
 
     fn add_checkup(&mut self, site: &Site, checkup: &Checkup) {
@@ -178,7 +180,7 @@ impl Overview {
         };
         self.evidence.extend(trace.readings_sentence().map(|text| ("bits", text)));
         let elsewhere = |hop: &Hop| {
-            ("same bits", format!("{} gives {}, with nothing to tie it to this chain", hop.spot, hop.value))
+            ("unrelated", format!("{} also gives {}", hop.spot, hop.value))
         };
         self.evidence.extend(trace.candidates.iter().map(elsewhere));
         for hop in trace.path.iter().take(MOST_FINDINGS) {
