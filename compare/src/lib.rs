@@ -5,6 +5,7 @@
 pub mod align;
 pub mod check;
 pub mod export;
+pub mod import;
 pub mod inspect;
 pub mod judge;
 pub mod measure;
@@ -16,6 +17,7 @@ pub mod preflight;
 pub mod report;
 mod saturation;
 pub mod select;
+pub mod text_file;
 pub mod trace;
 pub mod words;
 
@@ -47,10 +49,13 @@ pub struct Options {
     pub noise: Option<PathBuf>,
     /// Leaves tensor values, prompts and token ids out of the report.
     pub redact: bool,
+    pub renames: align::renames::Renames,
 }
 
 /// A report, and every measurement and assessment behind it.
 pub struct Comparison {
+    /// The target, and the golden run as it was arranged to line up with it.
+    pub dumps: [Dump; 2],
     pub report: Report,
     pub ranks: Vec<JudgedRank>,
 }
@@ -61,10 +66,13 @@ pub struct JudgedRank {
     pub judged: Vec<JudgedStep>,
 }
 
-pub fn compare(target: &Dump, golden: &Dump, options: &Options, progress: Progress<'_>) -> Result<Comparison> {
+pub fn compare([target, golden]: [Dump; 2], options: &Options, progress: Progress<'_>) -> Result<Comparison> {
+    let golden = align::rename(&target, golden, &options.renames)?;
+    let dumps = [target, golden];
+    let [target, golden] = &dumps;
     let mut settings = Settings { precision: options.precision, thresholds: options.thresholds.clone(), noise: None };
     if let Some(path) = &options.noise {
-        let second = Dump::open(path)?;
+        let second = import::open(path)?;
         if second.is_same_run(target) {
             return Err(Error::Request(format!(
                 "{}: it is the target's own run, and would excuse anything",
@@ -80,5 +88,5 @@ pub fn compare(target: &Dump, golden: &Dump, options: &Options, progress: Progre
     }
     let judge_rank = |measured| JudgedRank { judged: judge::judge(&measured, &settings), measured };
     let ranks: Vec<_> = measure::measure(target, golden, progress)?.into_iter().map(judge_rank).collect();
-    Ok(Comparison { report: report::build([target, golden], &ranks, &settings, options.redact)?, ranks })
+    Ok(Comparison { report: report::build([target, golden], &ranks, &settings, options.redact)?, ranks, dumps })
 }

@@ -105,3 +105,17 @@ pub fn moves(call: &Call, input: &Slot) -> bool {
     let is_index = matches!(name, "__getitem__" | "__setitem__") && input.name.starts_with("input.1");
     !(COMPUTES.contains(&name) || is_index || name.ends_with("_like") || name.starts_with("new_"))
 }
+
+/// The slot that a checkpoint's tensors are listed under.
+pub const CHECKPOINT_SLOT: &str = "weight";
+
+/// Other tools list weights among the inputs.
+pub fn is_weight(call: &Call, slot: &Slot) -> bool {
+    let name = short_name(call);
+    let takes_weights = name.starts_with("conv") || name.ends_with("_norm") || matches!(name, "linear" | "embedding");
+    let is_parameter = || slot.value.tensor().and_then(|tensor| tensor.reported.as_ref()?.requires_grad) == Some(true);
+    let is_later_input = (slot.name.starts_with("input.") && slot.name != "input.0") || slot.name == "kwargs.weight";
+    slot.name == CHECKPOINT_SLOT
+        || slot.name.starts_with("parameters.")
+        || (takes_weights && is_later_input && is_parameter())
+}

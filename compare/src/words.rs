@@ -28,6 +28,14 @@ pub fn number(value: f64) -> String {
     }
 }
 
+/// Minimum, maximum, mean and norm, with a dash for what is not known.
+pub fn statistics(stats: Stats, elements: usize) -> [String; 4] {
+    let specials = stats.non_finite().saturating_add(stats.lowest);
+    let has_ordinary = specials < elements as u64 || specials == Stats::UNCOUNTED;
+    let figure = |value: f64| if has_ordinary && !value.is_nan() { number(value) } else { "-".into() };
+    [stats.min, stats.max, stats.mean, stats.norm].map(figure)
+}
+
 pub fn grouped(count: u64) -> String {
     let digits = count.to_string();
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
@@ -78,8 +86,11 @@ pub fn sentence(clause: &str) -> String {
 pub fn special_values(stats: Stats) -> String {
     let Stats { nan, pos_inf, neg_inf, lowest, .. } = stats;
     let counts = [(nan, "NaN"), (pos_inf, "inf"), (neg_inf, "-inf"), (lowest, "at the type's lowest value")];
-    let parts: Vec<_> =
-        counts.iter().filter(|(count, _)| *count > 0).map(|(n, what)| format!("{} {what}", grouped(*n))).collect();
+    let parts: Vec<_> = counts
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|&(n, what)| if n == Stats::UNCOUNTED { what.into() } else { format!("{} {what}", grouped(n)) })
+        .collect();
     if parts.is_empty() { "ordinary numbers only".into() } else { parts.join(" and ") }
 }
 

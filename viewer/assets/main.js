@@ -10,9 +10,13 @@ const isSameStep = (a, b) => a.rank === b.rank && a.step === b.step;
 
 /** Shows an address and puts it in the URL. @type {(at: Address, reveal: boolean) => Promise<void>} */
 async function go(at, reveal) {
-  const step = await show(at);
-  const fragment = fragmentOf(current, step);
-  if (fragment !== location.hash) history.pushState(null, "", fragment);
+  // Entered at once, so that a quick second move cannot lose it; the op's name is known only later.
+  history.pushState(null, "", fragmentOf(at));
+  const showing = show(at);
+  const shown = current;
+  const step = await showing;
+  if (shown !== current) return;
+  history.replaceState(null, "", fragmentOf(current, step));
   if (reveal) byId("explorer").scrollIntoView();
   tip();
 }

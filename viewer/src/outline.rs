@@ -44,6 +44,7 @@ pub struct Call {
     pub kind: CallKind,
     pub name: Name,
     pub class: Name,
+    pub alias: Name,
     pub parent: Option<u32>,
     /// In each dump's step.
     pub indexes: [Option<u32>; 2],
@@ -73,7 +74,7 @@ pub struct Outline {
 
 impl Call {
     pub fn label(&self) -> &Name {
-        label(&self.name, &self.class)
+        label(&self.alias, &self.name, &self.class)
     }
 }
 
@@ -83,6 +84,7 @@ impl Outline {
             kind: call.kind,
             name: call.name.clone(),
             class: call.class.clone(),
+            alias: call.alias.clone(),
             parent: call.parent,
             indexes: call.indexes,
             mark: Mark::Plain,
@@ -118,6 +120,7 @@ impl Outline {
             kind: call.site.kind,
             name: call.site.name.clone(),
             class: call.site.class.clone(),
+            alias: call.site.alias.clone(),
             parent: call.parent.map(|parent| parent as u32),
             indexes: [Some(index as u32), None],
             mark: Mark::Plain,

@@ -110,7 +110,7 @@ impl Overview {
         Ok(overview)
     }
 
-    fn add_comparison(&mut self, Comparison { report, ranks }: &Comparison) {
+    fn add_comparison(&mut self, Comparison { report, ranks, .. }: &Comparison) {
         (self.command, self.summary, self.notes) = ("compare", report.summary.clone(), report.notes.clone());
         (self.tone, self.word) = match report.verdict {
             Verdict::Match => (Tone::Good, "match"),
@@ -152,8 +152,8 @@ impl Overview {
             }
         }
         self.omissions = omissions.into_values().collect();
-// The table of omissions says the same, with links.
-self.notes.retain(|note| !note.starts_with("Not comparable:"));
+        // The table of omissions says the same, with links.
+        self.notes.retain(|note| !note.starts_with("Not comparable:"));
     }
 
     fn add_checkup(&mut self, site: &Site, checkup: &Checkup) {
@@ -179,9 +179,7 @@ self.notes.retain(|note| !note.starts_with("Not comparable:"));
             (None, true) => (Tone::Unsure, "not found"),
         };
         self.evidence.extend(trace.readings_sentence().map(|text| ("bits", text)));
-        let elsewhere = |hop: &Hop| {
-            ("unrelated", format!("{} also gives {}", hop.spot, hop.value))
-        };
+        let elsewhere = |hop: &Hop| ("unrelated", format!("{} also gives {}", hop.spot, hop.value));
         self.evidence.extend(trace.candidates.iter().map(elsewhere));
         for hop in trace.path.iter().take(MOST_FINDINGS) {
             let at = address(site, &hop.spot);

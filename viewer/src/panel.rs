@@ -172,8 +172,7 @@ impl Writer<'_> {
 
     fn described_tensor(&self, tensor: &Tensor) -> Described {
         let stats = tensor.stats.filter(|_| !self.is_redacted).map(|stats| {
-            let has_ordinary = stats.non_finite().saturating_add(stats.lowest) < tensor.layout.elements() as u64;
-let [min, max, mean, norm] = [stats.min, stats.max, stats.mean, stats.norm].map(|value| if has_ordinary { number(value) } else { "–".into() });
+            let [min, max, mean, norm] = probe_compare::words::statistics(stats, tensor.layout.elements());
             let special =
                 if stats.non_finite() > 0 || stats.lowest > 0 { special_values(stats) } else { "none".into() };
             [min, max, mean, norm, special]

@@ -23,7 +23,11 @@ pub fn pair(target: &Step, golden: &Step) -> Vec<Option<Partner>> {
         trees: [Tree::new(target), Tree::new(golden)],
         partners: vec![None; target.calls.len()],
         taken: vec![false; golden.calls.len()],
+        told: golden.calls.iter().map(|call| call.stands_for.is_some()).collect(),
     };
+    for (call, target) in golden.calls.iter().enumerate().filter_map(|(index, call)| Some((index, call.stands_for?))) {
+        (pairing.partners[target], pairing.taken[call]) = (Some(Partner { call, loose: false }), true);
+    }
     let roots = [0, 1].map(|side| pairing.trees[side].children[0].clone());
     pairing.descend(roots);
     // A wrapper that only one side has moves its children to another parent; module paths still find them.
@@ -75,6 +79,8 @@ struct Pairing {
     trees: [Tree; 2],
     partners: Vec<Option<Partner>>,
     taken: Vec<bool>,
+    /// Golden calls whose partner was given, and whose children are yet to be paired.
+    told: Vec<bool>,
 }
 
 impl Pairing {
@@ -82,7 +88,12 @@ impl Pairing {
         let mut pending = vec![(lists, false)];
         while let Some((lists, inside_a_guess)) = pending.pop() {
             for (target, mut partner) in self.pair_siblings(&lists) {
-                if self.partners[target].is_some() || self.taken[partner.call] {
+                let was_told =
+                    self.partners[target].is_some_and(|told| told.call == partner.call) && self.told[partner.call];
+                self.told[partner.call] &= !was_told;
+                if was_told {
+                    partner.loose = false;
+                } else if self.partners[target].is_some() || self.taken[partner.call] {
                     continue;
                 }
                 partner.loose |= inside_a_guess;

@@ -48,9 +48,11 @@ impl Padding {
         }
         // Where the mask went in by position, the code around the call that names it works on the same rows.
         let is_plain = paddings.len() == 1 && !step.calls.iter().any(has_two_sequences);
-        if is_plain
-            && step.calls.iter().filter(|call| call.parent.is_none() && call.site.kind == CallKind::Module).count() == 1
-        {
+        // msprobe leaves out the root, whose children then stand side by side.
+        let outermost: Vec<_> =
+            step.calls.iter().filter(|call| call.parent.is_none() && call.site.kind == CallKind::Module).collect();
+        let is_one_pass = outermost.len() == 1 || outermost.iter().all(|call| call.site.alias.ends_with(".forward.0"));
+        if is_plain && is_one_pass {
             chosen.fill(Some(0));
         }
         Ok((paddings, chosen))

@@ -98,6 +98,10 @@ impl<'a> Examiner<'a> {
         if !is_candidate || operators::works_on_bits(call) {
             return Ok(None);
         }
+        if let Some(stats) = tensor.stats.filter(|_| tensor.is_reported_only()) {
+            let mut extremes = [stats.min, stats.max].into_iter().map(|value| value as i128);
+            return Ok(extremes.find(|&value| suspect::as_float(value, false).is_some()).map(|value| (None, value)));
+        }
         let bytes = self.rank.elements(tensor)?;
         Ok(bytes.and_then(|bytes| {
             suspect::find_float_bits(layout, &bytes).map(|at| (Some(at), layout.dtype.integer_at(&bytes, at)))
@@ -111,7 +115,9 @@ impl<'a> Examiner<'a> {
 
     /// The tensor has an element for each token row, or for each request.
     fn request_of(&self, slot: &Slot, position: usize) -> Option<String> {
-        let (layout, runs) = (&slot.value.tensor()?.layout, &self.step.rows);
+        let (layout, all) = (&slot.value.tensor()?.layout, &self.step.rows);
+        let is_padded = all.iter().fold(0u64, |sum, run| sum.saturating_add(run.rows)) == layout.elements() as u64;
+        let runs: Vec<_> = all.iter().filter(|run| is_padded || run.request.is_some()).collect();
         let mut ends = runs.iter().scan(0u64, |end, run| {
             *end = end.saturating_add(run.rows);
             Some(*end)

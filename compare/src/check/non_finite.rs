@@ -128,6 +128,7 @@ impl Sighting<'_> {
 fn inputs_clause(call: &Call) -> String {
     let describe = |slot: &Slot| match (&slot.value, slot.value.tensor().and_then(|tensor| tensor.stats)) {
         (_, Some(stats)) if stats.non_finite() > 0 => Some(format!("{} with {}", slot.name, special_values(stats))),
+        (_, Some(stats)) if stats.min.is_nan() => None,
         (_, Some(stats)) if stats.min == stats.max => Some(format!("{} all {}", slot.name, number(stats.min))),
         (_, Some(stats)) => Some(format!("{} between {} and {}", slot.name, number(stats.min), number(stats.max))),
         (Value::Float(_) | Value::Int(_), _) => Some(format!("{} = {}", slot.name, slot.value)),

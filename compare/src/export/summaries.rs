@@ -7,7 +7,8 @@ use probe_core::format::manifest::{Manifest, Task, selects};
 use probe_core::format::record::{RunRecord, StepRecord, Weight};
 use probe_core::format::writer::Writer;
 use probe_core::recorder::Keep;
-use probe_core::value::{Content, Slot, Tensor};
+use probe_core::summary;
+use probe_core::value::{Content, Slot, Tensor, content_hash};
 
 use super::{Exported, in_new_folder};
 use crate::select::Selection;
@@ -77,10 +78,22 @@ impl Copy<'_> {
 
     fn tensor(&mut self, mut tensor: Tensor) -> Result<Tensor> {
         self.tensors += 1;
+        if tensor.is_reported_only() {
+            let folder = self.rank.folder.display();
+            return Err(Error::Request(format!(
+                "{folder}: it holds statistics, from which no sketch can be made; carry it as it is"
+            )));
+        }
+        // Another tool's statistics are rounded.
+        if let Some(bytes) = self.rank.elements(&tensor)?.filter(|_| tensor.hash.is_none()) {
+            tensor.hash = Some(content_hash(&bytes));
+            tensor.stats = tensor.layout.dtype.is_numeric().then(|| summary::stats(&tensor.layout, &bytes));
+        }
         let keep = Keep::for_task(Task::Statistics, &tensor.layout);
         tensor.content = match (tensor.content, keep) {
             (Content::Elements(blob), Keep::Elements) => {
-                Content::Elements(self.writer.store(&self.rank.source.bytes(&blob)?, blob.hash)?)
+                let bytes = self.rank.source.bytes(&blob)?;
+                Content::Elements(self.writer.store(&bytes, content_hash(&bytes))?)
             }
             _ => match self.rank.sketch(&tensor, keep.max_groups())? {
                 Some(sketch) => self.writer.store_sketch(&sketch)?,

@@ -47,6 +47,10 @@ pub fn is_attention(call: &MeasuredCall) -> bool {
     is_named(call, &["attention", "attn"])
 }
 
+pub fn is_product(call: &MeasuredCall) -> bool {
+    is_named(call, &["linear", "matmul", "conv"])
+}
+
 pub fn is_convolution(call: &MeasuredCall) -> bool {
     is_named(call, &["conv1d", "conv2d", "conv3d", "convtranspose", "conv_transpose"]) && call.class != "Conv1D"
 }

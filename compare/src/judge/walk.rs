@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::history::{History, place_key};
 use super::rule::{Context, Peers, Signal};
-use super::upstream::{Upstream, is_attention, is_convolution};
+use super::upstream::{Upstream, is_attention, is_convolution, is_product};
 use super::weights::{self, Owned, Standing};
 use super::{Assessment, Finding, JudgedStep, Kind, Settings, Status};
 use crate::measure::MeasuredRank;
@@ -19,6 +19,7 @@ use crate::precision::Precision;
 /// this much error: small float32 errors grow more than in proportion.
 const UNRECORDED_ROUNDINGS: f32 = 10.0;
 const UNRECORDED_ERROR: f32 = 2.5e-4;
+const STATISTICS_ROUNDINGS: f32 = 4.0;
 
 pub struct Walk<'a> {
     rank: &'a MeasuredRank,
@@ -36,6 +37,8 @@ pub struct Walk<'a> {
     healthy_error: f32,
     diverged: bool,
     all_identical: bool,
+    /// A matrix product has given the same bits, which two kinds of hardware would not.
+    products_identical: bool,
 }
 
 struct StepState<'a> {
@@ -76,6 +79,7 @@ impl<'a> Walk<'a> {
             healthy_error: 0.0,
             diverged: false,
             all_identical: true,
+            products_identical: false,
         }
     }
 
@@ -134,7 +138,9 @@ impl<'a> Walk<'a> {
         for (pair, (assessment, peers)) in pairs.zip(rulings) {
             let is_new = matches!(step.pairs[pair].found, Found::New(_));
             if let Status::Made(kind) = assessment.status {
-                let weight = self.weights_of(step, owner).differing.filter(|_| kind == Kind::Weight).map(|(_, at)| at);
+                let is_own = kind == Kind::Weight && !step.pairs[pair].is_weight;
+                let weight = self.weights_of(step, owner).differing.filter(|_| is_own).map(|(_, at)| at);
+                let owner = if step.pairs[pair].is_weight { Some(first.call) } else { owner };
                 state.judged.findings.push(Finding { kind, call: first.call, owner, pair: Some(pair), weight });
                 self.diverged = true;
             }
@@ -152,6 +158,7 @@ impl<'a> Walk<'a> {
                 state.upstream.add_unmeasured(first.call);
             }
             self.all_identical &= matches!(assessment.status, Status::Identical | Status::Skipped(_));
+            self.products_identical |= assessment.status == Status::Identical && first.is_output && is_product(call);
             state.judged.assessments.push(assessment);
         }
     }
@@ -210,7 +217,13 @@ impl<'a> Walk<'a> {
             Difference::Skipped(why) => return (Assessment::plain(Status::Skipped(*why)), None),
             _ if difference.is_identical() => return (Assessment::plain(Status::Identical), None),
             _ if limit == Some(f64::INFINITY) => return (Assessment::plain(Status::Skipped(Skip::Ignored)), None),
+            _ if step.pairs[pair].is_weight && limit.is_none() => {
+                let differs = weights::listed_weight_differs(&step.pairs[pair], difference, self.settings);
+                return (Assessment::plain(if differs { Status::Made(Kind::Weight) } else { Status::Rounding }), None);
+            }
             Difference::Floats(metrics) => return self.assess_floats(state, pair, metrics, limit, own_kind),
+            Difference::Unmeasured if self.needs_same_bits(step, pair) => Kind::Checksum,
+            Difference::Unmeasured => return (Assessment::plain(Status::Skipped(Skip::RawBytes)), None),
             Difference::Checksum if !self.all_identical && owner.is_some() => {
                 return (Assessment::plain(Status::Skipped(Skip::RawBytes)), None);
             }
@@ -226,6 +239,12 @@ impl<'a> Walk<'a> {
             _ => Status::Made(kind),
         };
         (Assessment::plain(status), None)
+    }
+
+    /// The model's own input does, and so does all in runs that have shown themselves to be bit-identical.
+    fn needs_same_bits(&self, step: &MeasuredStep, pair: usize) -> bool {
+        let is_model_input = step.pairs[pair].call == 0 && !step.pairs[pair].is_output && !self.rank.filtered;
+        self.all_identical && (self.products_identical || is_model_input)
     }
 
     fn is_stricter(&self, earlier: Option<&Assessment>, limit: Option<f64>) -> bool {
@@ -259,6 +278,7 @@ impl<'a> Walk<'a> {
             0 if is_over && self.history.is_passing_spike(state.step, pair, metrics, &ruling) => Status::Spike,
             0 if is_over && !(self.diverged && threshold.is_some()) => Status::Made(own_kind),
             0 if is_over || (self.diverged && is_beyond_noise) => Status::Inherited,
+            0 if metrics.bits_differ && self.needs_same_bits(state.step, pair) => Status::Made(Kind::Checksum),
             0 => Status::Rounding,
         };
         let super::rule::Ruling { signal, observed, limit, explained } = ruling;
@@ -283,8 +303,9 @@ impl<'a> Walk<'a> {
         let is_saved = owner_call.is_some_and(|call| call.kind == CallKind::Saved);
         let scope = if is_saved { step.call_of(pair).parent } else { owner };
         // A saved value may be anything that the program has seen, and bare modules do not say what they hand on.
-        let is_untraced =
-            is_saved || (state.has_bare_modules && owner_call.is_none_or(|call| call.kind == CallKind::Module));
+        let is_untraced = is_saved
+            || step.call_of(pair).is_one_sided
+            || (state.has_bare_modules && owner_call.is_none_or(|call| call.kind == CallKind::Module));
         let is_unrecorded = scope.is_none() && (self.rank.filtered || !state.has_modules);
         let allowances = [
             upstream.through_softmax(owner, rounding),
@@ -293,6 +314,12 @@ impl<'a> Walk<'a> {
             rounding * (upstream.unseen_calls(scope) as f32).sqrt() / 2.0,
             owner_call.and_then(|call| self.cached.get(&call.name)).copied().unwrap_or(0.0),
             if scope.is_none() { self.fed_back } else { 0.0 },
+            // Statistics show only a chance part of the error upstream.
+            if metrics.basis == Basis::Statistics {
+                upstream.ambient().error.max(STATISTICS_ROUNDINGS * rounding)
+            } else {
+                0.0
+            },
             if is_unrecorded { (UNRECORDED_ROUNDINGS * rounding).max(UNRECORDED_ERROR) } else { 0.0 },
         ];
         let allowance = Signals::uniform(allowances.into_iter().fold(0.0, f32::max));

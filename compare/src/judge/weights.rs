@@ -6,6 +6,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Settings;
 use crate::measure::MeasuredRank;
+use crate::measure::metrics::Metrics;
+use crate::measure::step::Pair;
 use crate::measure::values::Difference;
 use crate::measure::weights::WeightPair;
 use crate::precision::Precision;
@@ -29,6 +31,20 @@ fn precisions(weight: &WeightPair) -> [Option<Precision>; 2] {
     weight.layouts.each_ref().map(|layout| layout.as_ref().and_then(Precision::of_weight))
 }
 
+fn is_beyond_a_cast(metrics: &Metrics, stored: Precision, stated: Option<Precision>) -> bool {
+    let underflow = stored == Precision::Fp16 && metrics.relative_l2 * f64::from(metrics.scale) < SMALLEST_FP16_STEP;
+    metrics.relative_l2 > 2.0 * stated.unwrap_or(stored).rounding() && !underflow
+}
+
+/// For a weight that is listed among a call's values.
+pub fn listed_weight_differs(pair: &Pair, difference: &Difference, settings: &Settings) -> bool {
+    let Difference::Floats(metrics) = difference else { return true };
+    let stored = pair.precision.max(Precision::Fp32);
+    let stated = settings.precision.filter(|&stated| stated > stored);
+    let bits_differ = metrics.shows_other_bits() && !pair.dtypes_differ && stated.is_none();
+    metrics.special_mismatches > 0 || is_beyond_a_cast(metrics, stored, stated) || bits_differ
+}
+
 pub fn standing(weight: &WeightPair, settings: &Settings) -> Standing {
     let [target, golden] = precisions(weight);
     if target != golden && target.max(golden).is_some_and(Precision::is_quantized) {
@@ -43,11 +59,8 @@ pub fn standing(weight: &WeightPair, settings: &Settings) -> Standing {
         (Difference::Floats(metrics), _) if metrics.special_mismatches > 0 => true,
         (Difference::Floats(metrics), Some(threshold)) => metrics.relative_l2 > threshold.limit,
         (Difference::Floats(metrics), None) => {
-            let underflow =
-                stored == Precision::Fp16 && metrics.relative_l2 * f64::from(metrics.scale) < SMALLEST_FP16_STEP;
-            let beyond_a_cast = metrics.relative_l2 > 2.0 * stated.unwrap_or(stored).rounding() && !underflow;
             // Each device computes its own buffers, but parameters of one dtype come from one file.
-            beyond_a_cast || (weight.bits_differ && !weight.buffer && stated.is_none())
+            is_beyond_a_cast(metrics, stored, stated) || (weight.bits_differ && !weight.buffer && stated.is_none())
         }
         (difference, _) => !difference.is_identical(),
     };

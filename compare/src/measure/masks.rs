@@ -7,7 +7,7 @@ use probe_core::summary::{self, Sketch};
 use probe_core::value::{Content, Layout, Tensor};
 
 /// The highest number that is used for "never attend".
-const HIGHEST_MASK: f64 = -9_900.0;
+pub const HIGHEST_MASK: f64 = -9_900.0;
 
 /// The power of ten, such as -1e9, that several places of a float tensor are filled with to mask them.
 pub fn fill_value(tensor: &Tensor) -> Option<f64> {

@@ -9,6 +9,8 @@ pub enum Basis {
     #[default]
     Elements,
     Sketch,
+    /// Minimum, maximum, mean and norm, which show only a part of the error.
+    Statistics,
 }
 
 /// The figures that the judge compares with those upstream. Each is relative, so 0.01 is one percent.
@@ -60,6 +62,8 @@ pub struct Metrics {
     pub special_mismatches: u64,
     /// Both sides hold NaN or plus infinity.
     pub shares_nan_or_inf: bool,
+    /// Another tool's checksums say so.
+    pub bits_differ: bool,
     pub elements: Option<ElementMetrics>,
 }
 
@@ -162,7 +166,14 @@ impl Metrics {
         }
     }
 
+    pub fn shows_other_bits(&self) -> bool {
+        self.bits_differ || self.elements.is_some_and(|elements| elements.differing > 0)
+    }
+
     pub fn is_identical(&self) -> bool {
-        self.relative_l2 == 0.0 && self.special_mismatches == 0 && self.elements.is_none_or(|e| e.differing == 0)
+        self.basis != Basis::Statistics
+            && self.relative_l2 == 0.0
+            && self.special_mismatches == 0
+            && self.elements.is_none_or(|e| e.differing == 0)
     }
 }

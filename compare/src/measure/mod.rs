@@ -4,6 +4,7 @@ pub mod elements;
 mod masks;
 pub mod metrics;
 mod sketches;
+mod statistics;
 pub mod step;
 pub mod values;
 pub mod weights;
@@ -14,6 +15,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::precision::Precision;
+pub use masks::HIGHEST_MASK;
 use step::MeasuredStep;
 use weights::WeightPair;
 

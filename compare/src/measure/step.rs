@@ -14,24 +14,35 @@ use crate::align::calls::{self, Partner};
 use crate::align::padding::Padding;
 use crate::align::scratch::Scratch;
 use crate::align::slots;
+use crate::operators;
 use crate::precision::Precision;
 use crate::saturation::Saturation;
 
 /// What engines call the places of tokens in their caches. These depend on the allocator, not on the model.
-const CACHE_ADDRESSES: [&str; 6] =
-    ["slot_mapping", "block_table", "block_tables", "block_table_tensor", "out_cache_loc", "req_pool_indices"];
+const CACHE_ADDRESSES: [&str; 7] = [
+    "slot_mapping",
+    "block_table",
+    "block_tables",
+    "block_table_tensor",
+    "out_cache_loc",
+    "req_pool_indices",
+    "kv_cache_blocks",
+];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MeasuredCall {
     pub kind: CallKind,
     pub name: Name,
     pub class: Name,
+    pub alias: Name,
     pub parent: Option<u32>,
     /// The call's index in the target's step and in the golden one.
     pub indexes: [Option<u32>; 2],
     pub loose: bool,
     /// It was handed something that could not be looked into, such as a cache.
     pub has_hidden_input: bool,
+    /// Its inputs were not recorded, or its outputs were not.
+    pub is_one_sided: bool,
     /// It raised on this side, and not on the other.
     pub raised_alone: [bool; 2],
     pub raised_in_both: bool,
@@ -42,8 +53,13 @@ pub struct MeasuredCall {
 }
 
 impl MeasuredCall {
+    /// Our name for it, whatever another tool calls it.
+    pub fn path(&self) -> &Name {
+        if self.name.is_empty() { &self.class } else { &self.name }
+    }
+
     pub fn label(&self) -> &Name {
-        probe_core::format::record::label(&self.name, &self.class)
+        probe_core::format::record::label(&self.alias, &self.name, &self.class)
     }
 }
 
@@ -52,6 +68,8 @@ pub struct Pair {
     pub call: u32,
     pub is_output: bool,
     pub is_tensor: bool,
+    /// It comes from a checkpoint, so no more than a cast may set the sides apart.
+    pub is_weight: bool,
     /// The target's name for it, if the target has it.
     pub slot: Name,
     /// The slot's index in the target's call and in the golden one.
@@ -194,6 +212,7 @@ impl<'a> Listing<'a> {
                 call: index as u32,
                 is_output: side == Side::Outputs,
                 is_tensor,
+                is_weight: sides[0].zip(slots[0]).is_some_and(|(call, slot)| operators::is_weight(call, slot)),
                 slot: slot.name.clone(),
                 indexes: [t, g].map(|index| index.and_then(|index| u16::try_from(index).ok())),
                 precision: precisions[0].max(precisions[1]).unwrap_or(Precision::Fp32),
@@ -280,11 +299,14 @@ fn list_calls(steps: &[Step; 2], partners: &[Option<Partner>]) -> Vec<MeasuredCa
             kind: call.site.kind,
             name: call.site.name.clone(),
             class: call.site.class.clone(),
+            alias: call.site.alias.clone(),
             parent: parent.map(|parent| parent as u32),
             indexes: indexes.map(|index| index.map(|index| index as u32)),
             loose,
             has_hidden_input: call.inputs.iter().any(|slot| matches!(slot.value, Value::Opaque(_))),
             raised_alone: [0, 1].map(|run| raised(run) && outcomes[1 - run] == Some(&Outcome::Returned)),
+            is_one_sided: call.site.kind != CallKind::Saved
+                && sides.iter().flatten().any(|call| call.inputs.is_empty() != call.outputs.is_empty()),
             raised_in_both: raised(0) && raised(1),
             is_bare: call.site.kind == CallKind::Module
                 && sides.iter().flatten().any(|call| call.all_slots().next().is_none()),

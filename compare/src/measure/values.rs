@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::elements::{self, Elements};
 use super::metrics::{Element, Metrics};
-use super::{masks, sketches};
+use super::{masks, sketches, statistics};
 use crate::align::padding::{Padding, RowMask};
 
 /// Why two values could not be compared.
@@ -29,6 +29,8 @@ pub enum Skip {
     OtherCall,
     /// Raw bytes that differ, which cannot be measured.
     RawBytes,
+    /// Another tool listed it with neither statistics nor a checksum.
+    NoFigures,
     /// Not expected to agree: cache slot numbers, and memory that is yet to be written.
     Arbitrary,
     /// Sketches of a tensor whose huge fill value drowns the rest.
@@ -56,7 +58,8 @@ impl Skip {
             Self::OtherKind => "a tensor on one side only",
             Self::OtherLayout => "laid out in other shapes",
             Self::OtherCall => "called another number of times, or with other inputs",
-            Self::RawBytes => "raw bytes that differ",
+            Self::RawBytes => "checksums that differ, with no way to tell by how much",
+            Self::NoFigures => "listed without elements, statistics or a checksum",
             Self::Arbitrary => "not expected to agree",
             Self::Drowned => "a huge fill value drowns its sketch",
             Self::Saturated => "an overflow that tanh, a clamp or the like absorbs",
@@ -81,6 +84,8 @@ pub enum Difference {
     /// A module's flags and text mostly choose among ways to the same result, so they may differ at no cost.
     Setting,
     Checksum,
+    /// Floats of which nothing is known but that their checksums differ, as any rounding makes them.
+    Unmeasured,
     Skipped(Skip),
 }
 
@@ -171,6 +176,14 @@ pub fn complex_part(tensor: &Tensor) -> Option<&'static Dtype> {
 
 pub fn compare_tensors(ranks: [&Rank; 2], sides: [&Tensor; 2], padding: Option<&Padding>) -> Result<Difference> {
     let [target, golden] = sides;
+    if sides.iter().any(|side| side.is_reported_only()) {
+        let is_mask = |side: &&Tensor| statistics::is_masked(side) || side.layout.dtype == Dtype::Bool;
+        return match same_shape(&target.layout, &golden.layout) {
+            true => statistics::compare(ranks, sides),
+            false if sides.iter().all(is_mask) => Ok(Difference::Skipped(Skip::OtherLayout)),
+            false => Ok(Difference::Shape),
+        };
+    }
     let blocked = masks::blocked_counts(sides);
     if !same_shape(&target.layout, &golden.layout) {
         return Ok(if blocked.is_some() { Difference::Skipped(Skip::OtherLayout) } else { Difference::Shape });
@@ -181,7 +194,12 @@ pub fn compare_tensors(ranks: [&Rank; 2], sides: [&Tensor; 2], padding: Option<&
         [Elements { dtype: &target.layout.dtype, bytes: t }, Elements { dtype: &golden.layout.dtype, bytes: g }]
     });
     let same_dtype = target.layout.dtype == golden.layout.dtype;
-    let hashes_agree = target.hash.zip(golden.hash).filter(|_| same_dtype).map(|(t, g)| t == g);
+    let hashes_agree = target
+        .hash
+        .zip(golden.hash)
+        .map(|(t, g)| t == g)
+        .or_else(|| both.map(|[t, g]| t.bytes == g.bytes))
+        .filter(|_| same_dtype);
     if let Some(([t, g], (t_part, g_part))) = both.zip(complex_part(target).zip(complex_part(golden))) {
         let parts = [Elements { dtype: t_part, ..t }, Elements { dtype: g_part, ..g }];
         return Ok(Difference::Floats(Box::new(elements::measure(parts, 2 * target.layout.width(), None, None))));

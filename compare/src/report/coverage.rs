@@ -10,12 +10,12 @@ use rustc_hash::FxHashSet;
 use serde::Serialize;
 
 use super::{SIDES, StepView, losses, steps};
-use crate::JudgedRank;
 use crate::judge::Status;
 use crate::measure::metrics::Basis;
 use crate::measure::rank_pairs;
 use crate::measure::values::Skip;
 use crate::words::{counted, grouped, numbered, share, some_of};
+use crate::{JudgedRank, import};
 
 /// A match needs this share of each side's tensors to have been compared.
 const ENOUGH: f64 = 0.5;
@@ -31,6 +31,8 @@ pub struct Coverage {
     pub identical: u64,
     /// Compared by their sketches.
     pub from_summaries: u64,
+    /// Compared by another tool's minimum, maximum, mean and norm.
+    pub from_statistics: u64,
     pub target_only: u64,
     pub golden_only: u64,
     pub not_recorded: u64,
@@ -56,12 +58,13 @@ impl Coverage {
         let counts = [
             (self.identical, "identical"),
             (self.from_summaries, "by their sketches"),
+            (self.from_statistics, "by their statistics"),
             (self.target_only, "only in the target"),
             (self.golden_only, "only in the golden run"),
             (self.not_recorded, "not recorded"),
             (self.not_comparable, "not comparable"),
         ];
-        let [within, beside] = [&counts[..2], &counts[2..]].map(|counts| {
+        let [within, beside] = [&counts[..3], &counts[3..]].map(|counts| {
             let parts = counts
                 .iter()
                 .filter(|(count, _)| *count > 0)
@@ -103,7 +106,8 @@ pub fn survey(dumps: [&Dump; 2], ranks: &[JudgedRank]) -> Survey {
                 of_modules.count(status);
             }
             let metrics = view.measured.difference(index).metrics();
-            survey.coverage.from_summaries += u64::from(metrics.is_some_and(|m| m.basis != Basis::Elements));
+            survey.coverage.from_summaries += u64::from(metrics.is_some_and(|m| m.basis == Basis::Sketch));
+            survey.coverage.from_statistics += u64::from(metrics.is_some_and(|m| m.basis == Basis::Statistics));
         }
         step_gaps = [0, 1].map(|side| step_gaps[side].saturating_add(view.measured.gaps[side]));
         if view.measured.gaps != [0, 0] {
@@ -117,6 +121,13 @@ pub fn survey(dumps: [&Dump; 2], ranks: &[JudgedRank]) -> Survey {
     }
     survey.add_absent_steps_and_ranks(dumps);
     survey.doubts.extend(steps(ranks).find_map(unchecked_result));
+    let unpaired = survey.coverage.target_only + survey.coverage.golden_only;
+    if unpaired > 0 && dumps.iter().all(|dump| import::origin(dump) == Some(import::CHECKPOINT)) {
+        survey.doubts.push(format!(
+            "{} in one checkpoint only",
+            counted(unpaired, "tensor") + if unpaired == 1 { " is" } else { " are" }
+        ));
+    }
     let has_modules = of_modules.compared > 0;
     // Two back ends may split the same modules into quite different operators.
     let basis = if has_modules { of_modules } else { survey.coverage.clone() };

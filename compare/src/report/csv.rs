@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 
-use probe_core::dump::Dump;
 use probe_core::value::Value;
 
 use super::figures::{Figures, Number};
@@ -73,11 +72,11 @@ fn figure_cells(figures: Figures) -> [String; 13] {
 }
 
 /// The outer result is for the dumps, which are read again for shapes and scalars; the inner is for `out`.
-pub fn write(dumps: [&Dump; 2], comparison: &Comparison, out: impl Write) -> Result<io::Result<()>> {
+pub fn write(comparison: &Comparison, out: impl Write) -> Result<io::Result<()>> {
     let mut writer = csv::Writer::from_writer(out);
     let (mut written, redact) = (writer.write_record(HEADER), comparison.report.is_redacted);
     for view in steps(&comparison.ranks) {
-        let (step, recorded) = (view.measured, Recorded::load(dumps, view.measured)?);
+        let (step, recorded) = (view.measured, Recorded::load(comparison.dumps.each_ref(), view.measured)?);
         for (index, (pair, assessment)) in step.pairs.iter().zip(&view.judged.assessments).enumerate() {
             let describe = if redact { redacted_value } else { Value::to_string };
             let [target, golden] = recorded.values(step, index).map(|value| value.map(describe).unwrap_or_default());

@@ -14,6 +14,7 @@ use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::{Difference, Skip};
 use crate::measure::weights::WeightPair;
+use crate::operators::CHECKPOINT_SLOT;
 use crate::words::{
     counted, grouped, number, redacted_error, redacted_value, share, some_of, special_values, zoom_settings,
 };
@@ -66,15 +67,17 @@ impl Case<'_> {
         let call = &self.step.calls[call as usize];
         match (call.kind, call.parent.and_then(|parent| self.step.module_of(parent))) {
             (CallKind::Saved, _) => format!("the saved value {}", call.name),
-            (CallKind::Operator, Some(module)) => format!("{} in {}", call.name, module.label()),
-            _ if call.name.is_empty() || call.class.is_empty() => call.label().to_string(),
+            (CallKind::Operator, Some(module)) => format!("{} in {}", call.label(), module.path()),
+            (CallKind::Operator, None) => call.label().to_string(),
+            _ if call.name.is_empty() || call.class.is_empty() => call.path().to_string(),
             _ => format!("{} ({})", call.name, call.class),
         }
     }
 
     /// A call's name, without the part that it shares with the owner's.
     fn child(&self, call: u32) -> &str {
-        let name = self.step.calls[call as usize].label();
+        let call = &self.step.calls[call as usize];
+        let name = if call.kind == CallKind::Module { call.path() } else { call.label() };
         let owner = self.finding.owner.map_or("", |owner| &self.step.calls[owner as usize].name);
         name.strip_prefix(owner).and_then(|rest| rest.strip_prefix('.')).unwrap_or(name)
     }
@@ -99,6 +102,11 @@ impl Case<'_> {
             );
         }
         match owner {
+            _ if kind == Kind::Weight && slot == CHECKPOINT_SLOT => {
+                format!("the weights are not the same: {} {how}", self.step.calls[call as usize].name)
+            }
+            _ if kind == Kind::Weight => format!("{subject} has other weights: its {slot} {how}"),
+            None if kind == Kind::Scalar => format!("{subject} is given another scalar: its {slot} {how}"),
             None if self.view.rank.measured.filtered || call > 0 => {
                 format!("the cause lies before what was recorded: {slot} of {subject} {how}")
             }
@@ -120,12 +128,16 @@ impl Case<'_> {
         let (Difference::Floats(metrics), Some(layout)) = (self.step.difference(pair), layout) else {
             return self.briefly(pair);
         };
-        if metrics.special_mismatches > 0 || assessment.limit == 0.0 {
+        if metrics.special_mismatches > 0
+            || assessment.limit == 0.0
+            || assessment.status == Status::Made(Kind::Checksum)
+        {
             return self.briefly(pair);
         }
         let (observed, limit) = (share(assessment.observed), share(assessment.limit));
         let what = match assessment.signal {
             Signal::Threshold => return format!("is off by {observed}, over the threshold of {limit}"),
+            Signal::Error if metrics.basis == Basis::Statistics => format!("is off by {observed} in its statistics"),
             Signal::Error => format!("is off by {observed}"),
             Signal::WorstRow => format!("is off by {observed} in {}", worst_row(metrics, layout)),
             Signal::WorstChannel if metrics.basis == Basis::Elements => {
@@ -155,7 +167,13 @@ impl Case<'_> {
                 let elsewhere = if target == golden { " elsewhere" } else { "" };
                 format!("holds {target}, where the golden run has {golden}{elsewhere}")
             }
+            Difference::Floats(metrics) if metrics.basis == Basis::Statistics => match metrics.signals.error {
+                0.0 if metrics.bits_differ => "has another checksum, and the same statistics".into(),
+                0.0 => "has the same statistics".into(),
+                error => format!("is off by {} in its statistics", share(error)),
+            },
             Difference::Floats(metrics) => format!("is off by {}", share(metrics.signals.error)),
+            Difference::Unmeasured => "has another checksum".into(),
             Difference::Integers(metrics) => match metrics.elements.zip(layout).filter(|_| !self.redact) {
                 Some((elements, layout)) => format!(
                     "differs in {} of {}, first at {:?}: {} against {}",
@@ -222,7 +240,11 @@ impl Case<'_> {
                     format!("{precision} and the error so far would explain up to {explained} overall"),
                 ));
             }
-            lines.extend(metric_lines(metrics, layout, self.redact).into_iter().filter(|_| !metrics.is_identical()));
+            lines.extend(
+                metric_lines(metrics, layout, self.redact)
+                    .into_iter()
+                    .filter(|_| !metrics.is_identical() && metrics.basis != Basis::Statistics),
+            );
         }
         let is_lone_child = |call: &&crate::measure::step::MeasuredCall| {
             call.indexes.contains(&None) && call.parent.is_some() && call.parent == self.finding.owner
@@ -318,6 +340,7 @@ pub fn error_cell(difference: &Difference) -> String {
     match difference {
         _ if difference.is_identical() => "0".into(),
         Difference::Floats(metrics) if metrics.special_mismatches > 0 => "non-finite".into(),
+        Difference::Floats(metrics) if metrics.bits_differ && metrics.signals.error == 0.0 => "checksum".into(),
         Difference::Floats(metrics) => share(metrics.signals.error),
         Difference::Skipped(_) => String::new(),
         Difference::Shape => "shape".into(),

@@ -1,6 +1,7 @@
 //! What a dump lacks of what was asked for, in words. Every command that reads a dump says these.
 
 use probe_core::dump::{Dump, Ending};
+use probe_core::format::manifest::BYPASSED;
 
 use crate::words::{counted, numbered};
 
@@ -27,7 +28,10 @@ pub fn of(dump: &Dump, subject: &str) -> Vec<String> {
         );
         if let Some(first) = rank.gaps.iter().map(|gap| gap.first_step).min() {
             let dropped = counted(rank.dropped_records(), "record");
-            clauses.push(format!("{subject} dropped {dropped} from step {first} on, with its queue full (on_full=\"block\" loses nothing)"));
+            clauses.push(match rank.manifest.settings.get(BYPASSED) {
+                Some(by) => format!("{subject} did not record all of step {first} and perhaps later ones, which ran in {by}"),
+                None => format!("{subject} dropped {dropped} from step {first} on, with its queue full (on_full=\"block\" loses nothing)"),
+            });
         }
     }
     clauses

@@ -5,6 +5,7 @@ pub mod csv;
 mod explain;
 pub mod figures;
 pub mod losses;
+pub mod msprobe_csv;
 mod notes;
 pub mod recorded;
 
@@ -143,6 +144,11 @@ pub fn build(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings, redac
 
 fn match_sentence(ranks: &[JudgedRank], coverage: &Coverage) -> String {
     let scope = format!("{} in {}", counted(coverage.compared, "tensor"), counted(coverage.steps, "step"));
+    if 2 * coverage.from_statistics > coverage.compared - coverage.identical {
+        return format!(
+            "match as far as statistics show, over {scope}: they miss moved values and faults in a few elements."
+        );
+    }
     let Some((view, pair, error)) = notes::largest_error(ranks) else {
         let how = if coverage.identical == coverage.compared { "exactly" } else { "where it counts" };
         return format!("match {how}: no difference in {scope}.");

@@ -5,13 +5,16 @@ use std::collections::BTreeMap;
 use probe_core::dump::Dump;
 use probe_core::format::record::CallKind;
 
+use rustc_hash::FxHashSet;
+
 use super::{StepView, Verdict, first_finding, steps};
-use crate::JudgedRank;
 use crate::judge::weights::{Standing, standing};
 use crate::judge::{Settings, Status};
+use crate::measure::metrics::Basis;
 use crate::measure::step::MeasuredCall;
 use crate::measure::values::{Difference, Skip};
 use crate::words::{counted, share, some_of};
+use crate::{JudgedRank, import};
 
 /// With this much error from rounding alone, a jump to several times as much is no longer possible.
 pub const LOUD_NOISE: f32 = 0.35;
@@ -37,6 +40,7 @@ pub fn gather(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings, verd
     let mut notes: Vec<String> = unused.map(|t| format!("The threshold for {:?} covers no op.", t.pattern())).collect();
     notes.extend(same_run.then(|| "Both dumps are of the very same run.".into()));
     notes.extend(padded.then(|| "Rows that the attention mask marks as padding were left out.".into()));
+    notes.extend(trust(dumps, ranks));
     notes.extend(not_comparable(ranks));
     notes.extend(weights(ranks, settings));
     match verdict {
@@ -48,6 +52,24 @@ pub fn gather(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings, verd
         ),
     }
     notes
+}
+
+/// How far a verdict on another tool's dump can be trusted.
+fn trust(dumps: [&Dump; 2], ranks: &[JudgedRank]) -> Vec<String> {
+    let by_statistics = |(view, pair): (StepView<'_>, usize)| {
+        view.measured.difference(pair).metrics().is_some_and(|metrics| metrics.basis == Basis::Statistics)
+    };
+    let notes = [
+        (
+            pairs(ranks).any(by_statistics),
+            "Minimum, maximum, mean and norm show only gross faults, and may show one late. Tensors show more, and so do probe's own summaries.",
+        ),
+        (
+            import::origin(dumps[0]) == Some(import::LOOSE_FILES),
+            "Loose files do not say what ran first, so they were taken in the order of their names.",
+        ),
+    ];
+    notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()).collect()
 }
 
 fn not_comparable(ranks: &[JudgedRank]) -> Option<String> {
@@ -91,14 +113,18 @@ fn later_findings(ranks: &[JudgedRank]) -> Option<String> {
     let (first_view, first) = first_finding(ranks)?;
     let name = |view: StepView<'_>, call: u32| view.measured.calls[call as usize].label().clone();
     let mut names = vec![name(first_view, first.owner.unwrap_or(first.call))];
+    let mut seen = FxHashSet::from_iter(names.clone());
     for view in steps(ranks).filter(|view| view.measured.step == first_view.measured.step) {
         for name in view.judged.findings.iter().map(|finding| name(view, finding.owner.unwrap_or(finding.call))) {
-            if !names.contains(&name) {
+            if seen.insert(name.clone()) {
                 names.push(name);
             }
         }
     }
     let later = names.get(1..).filter(|later| !later.is_empty())?;
+    if first.pair.is_some_and(|pair| first_view.measured.pairs[pair].slot == crate::operators::CHECKPOINT_SLOT) {
+        return Some(format!("These differ too: {}.", some_of(later, 5)));
+    }
     Some(format!("The error jumps again in that step, which may follow from the first: {}.", some_of(later, 3)))
 }
 

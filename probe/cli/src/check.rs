@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use probe_compare::check::{Checkup, check};
-use probe_core::dump::Dump;
+use probe_compare::import;
 use probe_viewer::Study;
 
 use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE};
@@ -24,7 +24,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { dump, reports }: Arguments) -> Result<Exit> {
     files::check(&[&reports.json, &reports.html])?;
-    let dump = Dump::open(&dump)?;
+    let dump = import::open(&dump)?;
     let checkup = terminal::with_progress("checking", |progress| check(&dump, reports.redact, progress))?;
     page(&checkup, &dump.path.display().to_string()).print()?;
     files::write_json(reports.json.as_ref(), &checkup)?;

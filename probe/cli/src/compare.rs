@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use probe_compare::import;
 use probe_compare::judge::Threshold;
 use probe_compare::precision::Precision;
 use probe_compare::report::{self, Report, Verdict};
@@ -11,16 +12,16 @@ use probe_core::dump::Dump;
 use probe_viewer::Study;
 
 use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE, header};
-use crate::{Exit, files};
+use crate::{Exit, files, msprobe};
 
 /// Name the first op where the target run diverges from the golden run
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  probe compare npu gpu --html report.html")]
 pub struct Arguments {
     /// The dump under suspicion, such as the NPU's
-    target: PathBuf,
+    target: Option<PathBuf>,
     /// The dump that is trusted, such as the GPU's
-    golden: PathBuf,
+    golden: Option<PathBuf>,
     #[command(flatten)]
     judging: Judging,
     #[command(flatten)]
@@ -28,6 +29,8 @@ pub struct Arguments {
     /// Write every pair of values, with its metrics, as CSV
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
+    #[command(flatten)]
+    msprobe: msprobe::Flags,
 }
 
 /// The flags that `compare` and `view` share.
@@ -46,27 +49,27 @@ pub(crate) struct Judging {
 }
 
 impl Judging {
-    pub fn compare(self, dumps: &[Dump; 2], redact: bool) -> Result<Comparison> {
-        let options = Options { precision: self.precision, thresholds: self.threshold, noise: self.noise, redact };
-        Ok(terminal::with_progress("comparing", |progress| {
-            probe_compare::compare(&dumps[0], &dumps[1], &options, progress)
-        })?)
+    pub fn compare(self, dumps: [Dump; 2], options: Options) -> Result<Comparison> {
+        let options = Options { precision: self.precision, thresholds: self.threshold, noise: self.noise, ..options };
+        Ok(terminal::with_progress("comparing", |progress| probe_compare::compare(dumps, &options, progress))?)
     }
 }
 
-pub fn run(Arguments { target, golden, judging, reports, csv }: Arguments) -> Result<Exit> {
+pub fn run(Arguments { target, golden, judging, reports, csv, msprobe }: Arguments) -> Result<Exit> {
     files::check(&[&reports.json, &reports.html, &csv])?;
-    let dumps = [Dump::open(&target)?, Dump::open(&golden)?];
-    let comparison = judging.compare(&dumps, reports.redact)?;
+    let [target, golden] = msprobe.paths(target, golden)?;
+    let options = Options { redact: reports.redact, renames: msprobe.renames()?, ..Options::default() };
+    let comparison = judging.compare([import::open(&target)?, import::open(&golden)?], options)?;
     page(&comparison.report).print()?;
     files::write_json(reports.json.as_ref(), &comparison.report)?;
-    files::write(csv.as_ref(), |out| Ok(report::csv::write(dumps.each_ref(), &comparison, out)??))?;
+    files::write(csv.as_ref(), |out| Ok(report::csv::write(&comparison, out)??))?;
+    msprobe.write_results(&comparison)?;
     let exit = match comparison.report.verdict {
         Verdict::Match => Exit::Fine,
         Verdict::Diverged => Exit::Finding,
         Verdict::Inconclusive => Exit::Inconclusive,
     };
-    reports.write_html(dumps.into(), Study::Comparison(comparison)).map(|()| exit)
+    reports.write_html(comparison.dumps.to_vec(), Study::Comparison(comparison)).map(|()| exit)
 }
 
 /// What the command prints, without colour.

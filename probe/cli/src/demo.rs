@@ -31,7 +31,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         anyhow::Ok(Dump::open(&probe_demo::record(&folder.join(name), run).map_err(|reason| anyhow!(reason))?)?)
     };
     let dumps = [record("target", true)?, record("golden", false)?];
-    let comparison = probe_compare::compare(&dumps[0], &dumps[1], &Options::default(), &|_, _| ())?;
+    let comparison = probe_compare::compare(dumps.clone(), &Options::default(), &|_, _| ())?;
     let (report, [target, golden]) = (comparison.report.clone(), dumps.each_ref().map(|dump| dump.path.clone()));
     // Named after the dump, whose name is always a new one.
     let html = target.with_extension("html");

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use probe_compare::export;
+use probe_compare::import;
 use probe_compare::report::losses;
 use probe_compare::words::{counted, sentence};
-use probe_core::dump::Dump;
 
 use crate::Exit;
 use crate::selection::Picking;
@@ -41,7 +41,7 @@ pub struct Arguments {
 pub fn run(Arguments { picking, output, format }: Arguments) -> Result<Exit> {
     let is_bundle = output.extension().is_some_and(|extension| extension == "safetensors");
     let format = format.unwrap_or(if is_bundle { Format::Safetensors } else { Format::Npy });
-    let (dump, selection) = (Dump::open(&picking.dump)?, picking.selection());
+    let (dump, selection) = (import::open(&picking.dump)?, picking.selection());
     let (exported, converted_to) = match format {
         Format::Npy => (export::npy(&dump, &selection, &output)?, "float32, which is exact, or raw bytes"),
         Format::Safetensors => (export::safetensors(&dump, &selection, &output)?, "raw bytes"),

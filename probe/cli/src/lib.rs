@@ -2,10 +2,13 @@
 
 mod check;
 mod compare;
+mod control;
 mod demo;
 mod export;
 mod files;
+mod msprobe;
 mod preflight;
+mod run;
 mod selection;
 mod show;
 mod terminal;
@@ -39,7 +42,9 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Demo(demo::Arguments),
-    Compare(compare::Arguments),
+    Run(Box<run::Arguments>),
+    Control(control::Arguments),
+    Compare(Box<compare::Arguments>),
     Check(check::Arguments),
     Trace(trace::Arguments),
     Show(show::Arguments),
@@ -51,9 +56,14 @@ enum Command {
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 /// `python` is the interpreter that the command is installed in, if any.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<OsString>) -> u8 {
-    let result = match Cli::try_parse_from(arguments).map(|cli| cli.command) {
+    let result = match Cli::try_parse_from(msprobe::respell(arguments.into_iter().collect())).map(|cli| cli.command) {
         Ok(Command::Demo(arguments)) => demo::run(arguments),
-        Ok(Command::Compare(arguments)) => compare::run(arguments),
+        Ok(Command::Compare(arguments)) => compare::run(*arguments),
+        Ok(Command::Run(arguments)) => match run::run(*arguments, python) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
+        Ok(Command::Control(arguments)) => control::run(arguments),
         Ok(Command::Check(arguments)) => check::run(arguments),
         Ok(Command::Trace(arguments)) => trace::run(arguments),
         Ok(Command::Preflight(arguments)) => preflight::run(arguments, python),

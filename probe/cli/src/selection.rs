@@ -37,7 +37,7 @@ impl Scope {
     }
 }
 
-fn range(text: &str) -> Result<(u64, u64), &'static str> {
+pub fn range(text: &str) -> Result<(u64, u64), &'static str> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     let range = first.trim().parse().ok().zip(last.trim().parse().ok());
     range.filter(|(first, last)| first <= last).ok_or("expected a number, or a rising range such as 4-6")

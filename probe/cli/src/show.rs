@@ -1,6 +1,7 @@
 //! `probe show`.
 
 use anyhow::Result;
+use probe_compare::import;
 use probe_compare::report::losses;
 use probe_compare::select::{Picked, Selection};
 use probe_compare::words::{counted, grouped, number, numbered, sentence, special_values};
@@ -29,7 +30,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { picking, all }: Arguments) -> Result<Exit> {
-    let (dump, selection) = (Dump::open(&picking.dump)?, picking.selection());
+    let (dump, selection) = (import::open(&picking.dump)?, picking.selection());
     let mut page = Page::default();
     if selection.op.is_none() {
         overview(&mut page, &dump)?;
@@ -165,6 +166,6 @@ fn tensor_cells(rank: &Rank, tensor: &Tensor) -> probe_compare::Result<Vec<Strin
     if let Some(stats) = tensor.stats.filter(|stats| stats.non_finite() > 0 || stats.lowest > 0) {
         elements = format!("{}; {elements}", special_values(stats));
     }
-    let stats = tensor.stats.map(|stats| [stats.min, stats.max, stats.mean, stats.norm].map(number));
+    let stats = tensor.stats.map(|stats| probe_compare::words::statistics(stats, count));
     Ok(stats.unwrap_or_default().into_iter().chain([elements]).collect())
 }

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
+use probe_compare::import;
 use probe_compare::trace::{Hop, Trace, trace};
-use probe_core::dump::Dump;
 use probe_core::format::record::CallKind;
 use probe_viewer::Study;
 
@@ -35,7 +35,7 @@ pub struct Arguments {
 pub fn run(Arguments { dump, value, scope, reports }: Arguments) -> Result<Exit> {
     let needle = value.parse().map_err(|why| anyhow!("{value:?}: {why}"))?;
     files::check(&[&reports.json, &reports.html])?;
-    let dump = Dump::open(&dump)?;
+    let dump = import::open(&dump)?;
     let found = trace(&dump, value.trim(), needle, &scope.selection(None), reports.redact)?;
     page(&found).print()?;
     files::write_json(reports.json.as_ref(), &found)?;

@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 use probe_compare::check::check;
-use probe_core::dump::Dump;
+use probe_compare::{Options, import};
 use probe_viewer::{Server, Site, Study};
 
 use crate::Exit;
@@ -33,13 +33,13 @@ pub struct Arguments {
 pub fn run(Arguments { target, golden, judging, port, redact }: Arguments) -> Result<Exit> {
     // Before the work, so that a long comparison does not end on a port that is taken.
     let server = Server::bind(port).with_context(|| format!("cannot listen on 127.0.0.1:{}", port.unwrap_or(0)))?;
-    let (target, mut page) = (Dump::open(&target)?, Page::default());
+    let (target, mut page) = (import::open(&target)?, Page::default());
     let site = match golden {
         Some(golden) => {
-            let dumps = [target, Dump::open(&golden)?];
-            let comparison = judging.compare(&dumps, redact)?;
+            let comparison =
+                judging.compare([target, import::open(&golden)?], Options { redact, ..Options::default() })?;
             page.line(&comparison.report.summary);
-            Site::new(dumps.into(), Study::Comparison(comparison), redact)
+            Site::new(comparison.dumps.to_vec(), Study::Comparison(comparison), redact)
         }
         None => {
             let checkup = terminal::with_progress("checking", |progress| check(&target, redact, progress))?;

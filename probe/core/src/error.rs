@@ -15,6 +15,8 @@ pub enum Error {
     Empty { path: PathBuf, reason: String },
     #[error("{path}: not a probe dump: {reason}")]
     Foreign { path: PathBuf, reason: String },
+    #[error("{path}: cannot be read: {reason}")]
+    Refused { path: PathBuf, reason: String },
     #[error("{path}: damaged file: {reason}")]
     Damaged { path: PathBuf, reason: String },
     #[error("{path}: written in format version {found}, and this probe reads up to version {known}: upgrade probe")]
@@ -30,6 +32,10 @@ impl Error {
 
     pub fn damaged(path: &Path, reason: impl ToString) -> Self {
         Self::Damaged { path: path.to_owned(), reason: reason.to_string() }
+    }
+
+    pub fn refused(path: &Path, reason: impl ToString) -> Self {
+        Self::Refused { path: path.to_owned(), reason: reason.to_string() }
     }
 
     pub fn foreign(path: &Path, reason: impl ToString) -> Self {

@@ -1,16 +1,28 @@
 //! The recorder and the dump format: all that an engine links.
 //!
-//! These modules serve the other crates of this workspace and are not a stable interface.
+//! [`engine`] is the interface for engines written in Rust. The other modules serve the other crates of this
+//! workspace, and are not stable.
 
 #[cfg(target_endian = "big")]
 compile_error!("dumps hold little-endian bytes, which are copied from memory as they are");
 
+#[doc(hidden)]
 pub mod dtype;
+#[doc(hidden)]
 pub mod dump;
+#[doc(hidden)]
 pub mod error;
+#[doc(hidden)]
 pub mod format;
+#[doc(hidden)]
 pub mod recorder;
+#[doc(hidden)]
 pub mod summary;
+#[doc(hidden)]
 pub mod suspect;
+#[doc(hidden)]
 pub mod value;
+#[doc(hidden)]
 pub mod view;
+
+pub mod engine;

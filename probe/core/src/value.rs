@@ -3,11 +3,14 @@
 //! These types are written to the index as they stand, so the order of fields and variants is part of the format.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::dtype::Dtype;
+
+pub const MAX_DIMENSIONS: usize = 64;
 
 /// Text that is cheap to clone.
 pub type Name = smol_str::SmolStr;
@@ -134,12 +137,74 @@ pub struct Tensor {
     pub content: Content,
     /// Less was kept than was asked for.
     pub gap: bool,
+    /// In another tool's dump, what that tool says of it. This and the next are never written.
+    #[serde(skip)]
+    pub reported: Option<Arc<Reported>>,
+    /// In a tensor that was gathered to line up with another run's, the rows for which there was nothing.
+    #[serde(skip)]
+    pub absent_rows: Option<Arc<Vec<bool>>>,
+}
+
+/// Statistics that were worked out in the tensor's own dtype, over all its elements, NaN and masks included.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reported {
+    pub max: Option<f64>,
+    pub min: Option<f64>,
+    pub mean: Option<f64>,
+    pub norm: Option<f64>,
+    pub checksum: Option<Checksum>,
+    pub requires_grad: Option<bool>,
+    /// Empty if no file was saved.
+    pub file: Name,
+}
+
+/// Of the row-major bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Checksum {
+    Crc32(u32),
+    /// Of the 64-bit words, whose order it cannot see.
+    Xor(u64),
+}
+
+impl Checksum {
+    /// The same kind of checksum, of these bytes.
+    pub fn like(self, bytes: &[u8]) -> Self {
+        match self {
+            Self::Crc32(_) => Self::Crc32(crc32fast::hash(bytes)),
+            Self::Xor(_) => Self::Xor(bytes.chunks(8).fold(0, |sum, chunk| {
+                let mut word = [0; 8];
+                word[..chunk.len()].copy_from_slice(chunk);
+                sum ^ u64::from_le_bytes(word)
+            })),
+        }
+    }
 }
 
 impl Tensor {
+    pub fn of_layout(layout: Layout) -> Self {
+        Self {
+            layout,
+            stats: None,
+            hash: None,
+            content: Content::Absent,
+            gap: false,
+            reported: None,
+            absent_rows: None,
+        }
+    }
+
+    /// All that is known of its elements is what another tool reported.
+    pub fn is_reported_only(&self) -> bool {
+        self.content == Content::Absent && self.reported.is_some() && !self.gap
+    }
+
     /// Only its layout was asked for, as of a weight that an operator reads.
     pub fn is_layout_only(&self) -> bool {
-        self.content == Content::Absent && self.stats.is_none() && self.hash.is_none() && !self.gap
+        self.content == Content::Absent
+            && self.stats.is_none()
+            && self.hash.is_none()
+            && self.reported.is_none()
+            && !self.gap
     }
 }
 
@@ -183,6 +248,9 @@ pub struct Stats {
 }
 
 impl Stats {
+    /// Stands for a count that is only known to be above zero. Where a figure is not known at all, it is NaN.
+    pub const UNCOUNTED: u64 = u64::MAX;
+
     pub fn non_finite(&self) -> u64 {
         self.nan.saturating_add(self.pos_inf).saturating_add(self.neg_inf)
     }

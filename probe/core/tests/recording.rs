@@ -148,14 +148,20 @@ fn blocking_loses_nothing_even_of_tensors_larger_than_the_queue() {
 fn rows_and_open_calls_outlive_a_process_that_never_closes() {
     let folder = tempfile::tempdir().unwrap();
     let recorder = Recorder::open(Options::new(folder.path(), Task::Tensor));
-    let rows = vec![RowRun { request: Some("r1".into()), rows: 2, first_position: Some(7), tokens: vec![5, 6] }];
+    let rows = vec![RowRun {
+        request: Some("r1".into()),
+        rows: 2,
+        first_position: Some(7),
+        tokens: vec![5, 6],
+        earlier_tokens: vec![],
+    }];
     let sites = [Site::new(CallKind::Module, "attn", "Attention"), Site::new(CallKind::Operator, "Torch.bmm", "")];
     let mut track = recorder.track();
     while recorder.root().is_none() {
         std::thread::yield_now();
     }
     recorder.set_step(4);
-    recorder.rows(rows.clone());
+    recorder.rows(4, rows.clone());
     sites.iter().for_each(|site| track.enter(site, Vec::new()));
 
     let Ending::Torn(trails) = Dump::open(folder.path()).unwrap().ranks.remove(0).ending else { panic!("not torn") };

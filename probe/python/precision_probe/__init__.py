@@ -1,7 +1,7 @@
 """Record a model's tensors without blocking it, and find the first op where two runs diverge."""
 
 from ._config import ConfigError
-from ._debugger import PrecisionDebugger, Recording, record
+from ._debugger import PrecisionDebugger, Recording, record, seed_all
 from ._dump import Dump, Entry, Tensor, open_dump
 from ._native import VERSION as __version__
 from ._native import DumpError
@@ -20,4 +20,5 @@ __all__ = [
     "compare",
     "open_dump",
     "record",
+    "seed_all",
 ]

@@ -1,4 +1,4 @@
-"""The recorder's options, from arguments and a JSON file, checked once."""
+"""The recorder's options, from arguments, a JSON file and the environment, checked once."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from . import _msprobe_keys
+from ._messages import say
 from ._native import DEFAULT_QUEUE_BYTES
 
 Ranges = tuple[tuple[int, int], ...]
 """Inclusive ranges. None at all means every number."""
 
-_SMALLEST_QUEUE = 1 << 16
+_FEWEST_BYTES = 1 << 16
 _LARGEST_NUMBER = (1 << 63) - 1
 
 
@@ -36,22 +38,60 @@ class Config:
     queue_bytes: int = DEFAULT_QUEUE_BYTES
     keep_last: int | None = None
     synchronous: bool = False
+    max_bytes: int | None = None
+    request: str | None = None
+    dump_enable: bool = True
+    keep_weights: bool = False
+    kv_cache: bool = False
+    skip_compiled: bool = False
+    replay: Path | None = None
+    list: tuple[str, ...] = ()
+    scope: tuple[str, ...] = ()
+    tensor_list: tuple[str, ...] = ()
+    data_mode: tuple[str, ...] = ()
+    switch_file: Path | None = None
+    """The config file, if it has `dump_enable`, which is then read again when the file changes."""
 
 
 def selects(ranges: Ranges, number: int) -> bool:
     return not ranges or any(first <= number <= last for first, last in ranges)
 
 
-def load(config_path: str | os.PathLike[str] | None, arguments: Mapping[str, Any]) -> Config:
+def load(
+    config_path: str | os.PathLike[str] | None, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> Config:
     """Arguments that are not None win over the file."""
-    options = {} if config_path is None else _checked(_read_file(Path(config_path)), f"{os.fspath(config_path)}: ")
-    options.update(_checked(arguments, ""))
+    options, given = dict(defaults or {}), _checked(arguments, "")
+    if config_path is not None:
+        path = Path(config_path)
+        in_file, idle = _msprobe_keys.translate(read_file(path), given.get("task"))
+        options.update(_checked(in_file, f"{path}: "))
+        if idle:
+            say(f"in {path}, these have no effect: {', '.join(idle)}")
+        if "dump_enable" in in_file:
+            options["switch_file"] = path.absolute()
+    options.update(given)
     # Made absolute now, since the engine may change directory before the first step.
     options["dump_path"] = options.get("dump_path", Config.dump_path).absolute()
+    if "replay" in options:
+        options.update(task="tensor", level="L0", on_full="block")
     return Config(**options)
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def from_environment() -> dict[str, Any]:
+    """Each option from `PROBE_<OPTION>`. Lists are JSON, or separated by commas."""
+    options: dict[str, Any] = {}
+    for key, parser in _PARSERS.items():
+        if not (text := os.environ.get(f"PROBE_{key.upper()}")):
+            continue
+        try:
+            options[key] = text if parser in (_path, _text) else json.loads(text.lower() if parser is _flag else text)
+        except ValueError:
+            options[key] = text.split(",") if "," in text else text
+    return options
+
+
+def read_file(path: Path) -> dict[str, Any]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         keys = [key for key, _ in pairs]
         for key in keys:
@@ -124,13 +164,13 @@ def _ranges(value: Any) -> Ranges:
 def _patterns(value: Any) -> tuple[str, ...]:
     patterns = tuple(value) if isinstance(value, (list, tuple)) else (value,)
     if not all(isinstance(pattern, str) and pattern.strip() for pattern in patterns):
-        raise ValueError('give patterns of module paths, such as ["model.layers.7", "*.mlp"]')
+        raise ValueError('give names or patterns, such as ["model.layers.7", "*.mlp"]')
     return tuple(pattern.strip() for pattern in patterns)
 
 
-def _queue_bytes(value: Any) -> int:
-    if not isinstance(value, (int, float)) or not _SMALLEST_QUEUE <= value <= _LARGEST_NUMBER:
-        raise ValueError(f"give a number of bytes, at least {_SMALLEST_QUEUE}")
+def _bytes(value: Any) -> int:
+    if not isinstance(value, (int, float)) or not _FEWEST_BYTES <= value <= _LARGEST_NUMBER:
+        raise ValueError(f"give a number of bytes, at least {_FEWEST_BYTES}")
     return int(value)
 
 
@@ -141,9 +181,28 @@ def _count(value: Any) -> int:
 
 
 def _flag(value: Any) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(value, int) or value not in (0, 1):
         raise ValueError("give true or false")
+    return bool(value)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("give some text")
     return value
+
+
+def _scope(value: Any) -> tuple[str, ...]:
+    if len(names := _patterns(value)) not in (0, 2):
+        raise ValueError("give the full names of two ops, the first and the last")
+    return names
+
+
+def _data_mode(value: Any) -> tuple[str, ...]:
+    modes = tuple(map(_one_of("all", "forward", "backward", "input", "output"), _patterns(value)))
+    if "backward" in modes and not {"all", "forward"} & set(modes):
+        raise ValueError("backward data is not recorded yet, and nothing else is asked for")
+    return tuple(mode for mode in modes if mode in ("input", "output") and "all" not in modes)
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -154,7 +213,18 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "rank": _ranges,
     "modules": _patterns,
     "on_full": _one_of("drop", "block"),
-    "queue_bytes": _queue_bytes,
+    "queue_bytes": _bytes,
     "keep_last": _count,
     "synchronous": _flag,
+    "max_bytes": _bytes,
+    "request": _text,
+    "dump_enable": _flag,
+    "keep_weights": _flag,
+    "kv_cache": _flag,
+    "skip_compiled": _flag,
+    "replay": _path,
+    "list": _patterns,
+    "scope": _scope,
+    "tensor_list": _patterns,
+    "data_mode": _data_mode,
 }

@@ -3,13 +3,42 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator, Mapping
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import MethodType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _config
-from ._session import Session
+from ._messages import say
+from ._session import Rows, Session
+
+_Method = TypeVar("_Method")
+
+if TYPE_CHECKING:
+
+    def _also_on_the_class(method: _Method) -> _Method: ...
+
+else:
+
+    class _also_on_the_class:
+        """msprobe's methods are called on the class too, which then stands for the latest debugger."""
+
+        def __init__(self, method: Callable[..., Any]) -> None:
+            self._method = method
+
+        def __get__(self, instance: Any, owner: Any) -> Any:
+            @functools.wraps(self._method)
+            def on_latest(*args: Any, **kwargs: Any) -> Any:
+                if args and isinstance(args[0], PrecisionDebugger):
+                    return self._method(*args, **kwargs)
+                if PrecisionDebugger._latest is None:
+                    raise RuntimeError("make a PrecisionDebugger before calling its methods on the class")
+                return self._method(PrecisionDebugger._latest, *args, **kwargs)
+
+            return on_latest if instance is None else MethodType(self._method, instance)
 
 
 class Recording:
@@ -37,9 +66,10 @@ class Recording:
 class PrecisionDebugger(Recording):
     """Records what runs between `start` and `stop`. Arguments win over the file at `config_path`.
 
-    Further options are `rank`, `modules`, `on_full`, `queue_bytes`, `keep_last` and `synchronous`: see
-    docs/recording.md.
+    docs/recording.md lists the further options.
     """
+
+    _latest: PrecisionDebugger | None = None
 
     def __init__(
         self,
@@ -52,24 +82,88 @@ class PrecisionDebugger(Recording):
     ) -> None:
         arguments = {"task": task, "dump_path": dump_path, "level": level, "step": step, **options}
         super().__init__(Session(_config.load(config_path, arguments)))
+        self._custom_apis: dict[tuple[Any, str], Any] = {}
+        PrecisionDebugger._latest = self
 
-    def start(self, model: Any = None, *, scheduled_tokens: Mapping[Any, int] | None = None) -> None:
+    @_also_on_the_class
+    def start(
+        self,
+        model: Any = None,
+        token_range: Sequence[int] | None = None,
+        rank_id: int | None = None,
+        scheduled_tokens: Mapping[Any, int] | None = None,
+    ) -> None:
         """Starts or resumes. `model` is a module or a list of them, and may be left out after the first time.
 
+        `token_range` is the first and the last forward pass of the step to record, counted from 0.
+        `rank_id` is this process's rank, where torch.distributed does not know it.
         `scheduled_tokens` gives the step's requests in the order of the batch, each with its number of token rows.
         """
-        self._session.start(model, scheduled_tokens)
+        from ._hooks import as_models
 
+        session, requests = self._session, scheduled_tokens or {}
+        if token_range is not None and not (len(token_range) == 2 and 0 <= token_range[0] <= token_range[1]):
+            raise _config.ConfigError(f"token_range cannot be {token_range!r}: give the first and the last, as [0, 3]")
+        session.passes = (token_range[0], token_range[1]) if token_range else None
+        if rank_id is not None:
+            session.rank = (rank_id, 0)
+        session.start(as_models(model), [str(name) for name in requests])
+        if requests:
+            session.rows([Rows(str(name), rows) for name, rows in requests.items()])
+
+    @_also_on_the_class
     def stop(self) -> None:
         """Pauses until the next `start`."""
         self._session.stop()
 
-    def step(self) -> None:
-        """Moves on to the next step."""
-        self._session.next_step()
+    @_also_on_the_class
+    def step(self, dump: bool = True) -> None:
+        """Moves on to the next step. With `dump=False` it takes this one back instead, as after a dummy run."""
+        self._session.next_step(keep=dump)
 
+    @_also_on_the_class
+    def set_init_step(self, step: int) -> None:
+        """Gives the current step this number."""
+        if type(step) is not int or step < 0:
+            raise _config.ConfigError(f"the step cannot be {step!r}: give a number from 0")
+        self._session.step = step
+
+    @_also_on_the_class
+    def save(self, variable: Any, name: str, save_backward: bool = True) -> None:
+        """Records any value under a name, in the current step. Its gradient is not recorded."""
+        super().save(variable, name)
+
+    @_also_on_the_class
+    def register_custom_api(self, module: Any, api: str, api_prefix: str | None = None) -> None:
+        """Records calls of the function `module.api` as an operator named `<api_prefix>.<api>`."""
+        function, session = self._custom_apis.setdefault((module, api), getattr(module, api)), self._session
+        site = ("operator", f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}", "", "")
+
+        @functools.wraps(function)
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            if not (tap := session.tap) or not tap.recording or session.config.level not in ("L1", "mix"):
+                return function(*args, **kwargs)
+            tap.enter(site, {"input": args, "kwargs": kwargs})
+            try:
+                result = function(*args, **kwargs)
+            except BaseException as error:
+                tap.leave({}, error)
+                raise
+            tap.leave({"output": result}, None)
+            return result
+
+        setattr(module, api, recorded)
+
+    @_also_on_the_class
+    def restore_custom_api(self, module: Any, api: str) -> None:
+        if function := self._custom_apis.pop((module, api), None):
+            setattr(module, api, function)
+
+    @_also_on_the_class
     def close(self) -> None:
         """Waits until all is written, and lets go of the model. It also runs at exit."""
+        for module, api in list(self._custom_apis):
+            self.restore_custom_api(module, api)
         self._session.close()
 
 
@@ -77,12 +171,28 @@ class PrecisionDebugger(Recording):
 def record(model: Any, dump_path: str | os.PathLike[str], **options: Any) -> Iterator[Recording]:
     """Records `model` within a `with` block, each forward pass as one step.
 
-    It takes `PrecisionDebugger`'s options, but `task` is "tensor" unless given.
+    It takes `PrecisionDebugger`'s options, but `task` is "tensor" and `level` is "L0" unless given.
     """
-    config = _config.load(None, {"task": "tensor", "level": "L0", **options, "dump_path": dump_path})
+    from ._hooks import as_models
+
+    config = _config.load(None, {**options, "dump_path": dump_path}, {"task": "tensor", "level": "L0"})
     session = Session(config, steps_by_itself=True)
     try:
-        session.start(model)
+        session.start(as_models(model))
         yield Recording(session)
     finally:
         session.close()
+
+
+def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False) -> None:
+    """Seeds Python, NumPy and torch. `mode` asks for deterministic kernels, and `rm_dropout` turns dropout off."""
+    import numpy
+
+    from ._torch import seeding
+
+    os.environ["PYTHONHASHSEED"] = str(seed)
+    random.seed(seed)
+    numpy.random.seed(seed)
+    seeding.seed(seed, mode, rm_dropout)
+    if is_enhanced:
+        say("seed_all's is_enhanced has no effect")

@@ -25,6 +25,8 @@ def rank_and_world_size() -> tuple[int, int]:
 
 def peers(world_size: int) -> str | dict[str, str]:
     """Who may share this process's folder, as the recorder's `Peers`."""
+    if launch_id := os.environ.get("PROBE_LAUNCH"):
+        return {"launched": launch_id}
     if run_id := os.environ.get("PROBE_RUN_ID"):
         return {"named": _digest(run_id)}
     if world_size == 1:

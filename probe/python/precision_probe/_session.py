@@ -1,23 +1,27 @@
-"""One recording of one process: what the debugger class and the context manager both drive."""
+"""One recording of one process: what the debugger class, the context manager and the engines' hooks all drive."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import json
+import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _process
-from ._config import Config, selects
-from ._native import VERSION, Tap
+from ._config import Config, ConfigError, selects
+from ._messages import say
+from ._native import REPLAY_OF, VERSION, OpenDump, Tap
+from ._switch import Switch
 
 if TYPE_CHECKING:
-    from ._torch.hooks import Hooks
+    from ._hooks import Hooks, Models
+    from ._torch.replay import Replay
 
 _PATIENCE_SECONDS = 120.0
 """How long `close` waits for a writer that gets nowhere."""
@@ -25,152 +29,230 @@ _PATIENCE_SECONDS = 120.0
 _open_sessions: list[Session] = []
 
 
-def say(message: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(f"probe: {message}", file=sys.stderr, flush=True)
+class Rows(NamedTuple):
+    """Consecutive token rows of a step that belong to one request, or are padding."""
+
+    request: str | None
+    rows: int
+    first_position: int | None = None
+    tokens: Sequence[int] = ()
+    earlier_tokens: Sequence[int] = ()
 
 
 class Session:
-    def __init__(self, config: Config, *, steps_by_itself: bool = False) -> None:
+    def __init__(self, config: Config, *, steps_by_itself: bool = False, target: OpenDump | None = None) -> None:
+        """`target` is replayed in the place of the dump that the config names."""
         self.config = config
         self.step = 0
+        self.rank: tuple[int, int] | None = None
+        """With the world size, where the caller knows better than torch.distributed."""
+        self.passes: tuple[int, int] | None = None
+        """The first and the last forward pass of each step that is to be recorded."""
+        self.before_pass: Callable[[], None] | None = None
+        self.tap: Tap | None = None
         self._steps_by_itself = steps_by_itself
         self._outermost: set[int] = set()
+        self._pass = 0
         self._stepping = threading.Lock()
-        self._started = False
+        self._started = self._step_is_recorded = False
         self._ended = self._closed = False
         self._has_model = False
+        self._requests: Sequence[str] = ()
+        self._switch = Switch(config)
         self._root: Path | None = None
-        self._tap: Tap | None = None
         self._hooks: Hooks | None = None
+        self._target = target or (OpenDump(config.replay) if config.replay else None)
+        self._replay: Replay | None = None
+        if self._target and not self._target.run()[1]:
+            raise ConfigError(
+                f'{config.replay}: it holds summaries, and a replay needs tensors; record with task="tensor"'
+            )
 
     @property
     def root(self) -> Path:
-        return (self._tap and self._tap.root) or self._root or self.config.dump_path
+        return (self.tap and self.tap.root) or self._root or self.config.dump_path
 
-    def start(self, model: Any, requests: Mapping[Any, int] | None = None) -> None:
-        """Raises for a model that is none; any later failure only stops the recording."""
-        from ._torch.tree import as_models
+    @property
+    def recording(self) -> bool:
+        return bool(self.tap and self.tap.recording)
 
-        models, level = as_models(model), self.config.level
+    def attach(self, models: Models) -> None:
+        """Raises for a replay of another model; any other failure only stops the recording."""
+        if self._target and models and not self._replay:
+            from ._torch import replay, tree
+
+            replaying = replay.Replay(
+                self._target, str(self.config.replay), (self.rank or _process.rank_and_world_size())[0]
+            )
+            replaying.check(dict(tree.named_modules(models)))
+            self._replay = replaying
+        self._has_model |= bool(models)
+        with self.shielded():
+            if (hooks := self._open(models)) and models and self.config.level != "debug":
+                hooks.follow(models)
+
+    def start(self, models: Models, requests: Sequence[str] = ()) -> None:
+        level = self.config.level
         needs_model = level in ("L0", "mix") or (level == "L1" and bool(self.config.modules or self._steps_by_itself))
-        if models:
-            self._has_model = True
-        elif needs_model and not self._has_model:
+        if needs_model and not (models or self._has_model):
             raise TypeError(f"at level {level}, start() needs the model, as in start(model)")
         if self._closed:
             self._closed = False
             say("start() after close() records nothing; make a new debugger")
-        with self._shielded():
-            if hooks := self._open():
-                if models and level != "debug":
-                    hooks.follow(models)
-                self._started = True
-                self._update()
-                if requests and self._tap and selects(self.config.step, self.step):
-                    self._tap.requests([(str(name), int(rows)) for name, rows in requests.items()])
+        self.attach(models)
+        self._started, self._requests = True, requests
+        with self.shielded():
+            self._update()
+
+    def rows(self, rows: Sequence[Rows]) -> None:
+        with self.shielded():
+            if self.tap and self._step_is_recorded:
+                self.tap.rows(self.step, rows)
 
     def flush(self) -> None:
-        if self._tap:
-            self._tap.flush()
+        if self.tap:
+            self.tap.flush()
 
     def stop(self) -> None:
         self._started = False
-        with self._shielded():
+        with self.shielded():
             self._update()
 
-    def next_step(self) -> None:
-        self.step += 1
-        with self._shielded():
+    def next_step(self, *, keep: bool = True) -> None:
+        """Without `keep`, what this step holds is taken back, and its number is used again."""
+        with self.shielded():
+            self._finish_step(keep)
             self._update()
 
     def save(self, value: Any, name: str) -> None:
-        with self._shielded():
-            if selects(self.config.step, self.step) and self._open() and self._tap:
-                self._tap.save(name, value)
+        with self.shielded():
+            if self._is_wanted() and self._open({}) and self.tap:
+                self.tap.save(self.step, name, value)
 
     def close(self) -> None:
         self.stop()
-        tap, hooks, self._root = self._tap, self._hooks, self.root
+        with self.shielded():
+            if self._hooks and self._step_is_recorded:
+                self._hooks.finish_step()
+        tap, hooks, self._root = self.tap, self._hooks, self.root
         self._forget()
         self._ended = self._closed = True
         if tap and hooks:
+            self._switch.stop()
             try:
                 if not tap.close(_PATIENCE_SECONDS):
                     say(f"{self.root} has taken no data for {_PATIENCE_SECONDS:.0f} s, so the dump lacks its tail")
             finally:
                 hooks.release()
 
-    def _open(self) -> Hooks | None:
+    @contextlib.contextmanager
+    def shielded(self) -> Iterator[None]:
+        """A failure inside stops the recording, and goes no further."""
+        try:
+            yield
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+            if self.tap:
+                self.tap.fail(reason)
+            elif not self._ended:
+                say(f"recording stopped, and the model runs on: {reason}")
+                self._ended = True
+
+    def _open(self, models: Models) -> Hooks | None:
         """Opens the dump at first use, when the process knows its rank."""
         if self._hooks or self._ended:
             return self._hooks
-        from ._torch.hooks import Hooks
+        from ._hooks import Opening, is_of_paddle
 
         config = self.config
-        rank, world_size = _process.rank_and_world_size()
+        rank, world_size = self.rank or _process.rank_and_world_size()
         if not selects(config.rank, rank):
             if world_size == 1:
                 say("the rank filter leaves out rank 0, the only one, so nothing is recorded")
             self._ended = True
             return None
-        manifest = {
+        manifest, peers = json.dumps(self._manifest(rank, world_size)), json.dumps(_process.peers(world_size))
+        share = config.max_bytes and config.max_bytes // max(world_size, 1)
+        opening = Opening(config, manifest, peers, share, self._before_root)
+        if any(map(is_of_paddle, models.values())) or ("paddle" in sys.modules and "torch" not in sys.modules):
+            from ._paddle import PaddleHooks
+
+            self._hooks = PaddleHooks(opening)
+        else:
+            from ._torch.hooks import TorchHooks
+
+            self._hooks = TorchHooks(opening, self._replay)
+        self.tap = self._hooks.tap
+        self.tap.set_step(self.step, False)
+        self._switch.watch(self.root)
+        _open_sessions.append(self)
+        # The workers of multiprocessing end without running `atexit`.
+        if multiprocessing.parent_process():
+            multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
+        return self._hooks
+
+    def _manifest(self, rank: int, world_size: int) -> dict[str, Any]:
+        config = self.config
+        replay = {REPLAY_OF: self._target.run()[0]} if self._target else {}
+        return {
             "rank": rank,
             "world_size": world_size,
             "task": config.task,
             "level": config.level,
             "steps": config.step,
             "ranks": config.rank,
-            "modules": config.modules,
+            "modules": config.modules or config.list or config.scope,
             "keep_last": config.keep_last,
             "command": _process.command_line(sys.argv),
-            "settings": {"probe": VERSION, "python": sys.version.split()[0]},
+            "settings": {"probe": VERSION, "python": sys.version.split()[0], **replay},
         }
-        before_root = self._begin_step if self._steps_by_itself else None
-        self._hooks = Hooks(config, json.dumps(manifest), json.dumps(_process.peers(world_size)), before_root)
-        self._tap = self._hooks.tap
-        self._tap.set_step(self.step, False)
-        _open_sessions.append(self)
-        return self._hooks
 
-    def _begin_step(self, module: int) -> None:
-        """A step ends when an outermost module is called again.
+    def _before_root(self, module: int) -> None:
+        """A forward pass ends when an outermost module is called again.
 
         So `save` after a forward pass belongs to that pass, and so does an encoder that `generate` calls by itself.
         """
-        with self._stepping:
-            if module in self._outermost:
-                self._outermost.clear()
-                self.step += 1
-            self._outermost.add(module)
-            self._update()
+        if self._steps_by_itself or self.passes:
+            with self._stepping:
+                if module in self._outermost:
+                    self._outermost.clear()
+                    self._pass += 1
+                    if self._steps_by_itself:
+                        self._finish_step(keep=True)
+                self._outermost.add(module)
+                self._update()
+        if self.before_pass:
+            self.before_pass()
+
+    def _finish_step(self, keep: bool) -> None:
+        if self._hooks and self._step_is_recorded:
+            if keep:
+                self._hooks.finish_step()
+            else:
+                self._hooks.discard_step(self.step)
+        self.step += keep
+        self._step_is_recorded, self._pass = False, 0
+        self._outermost.clear()
+
+    def _is_wanted(self) -> bool:
+        return self._switch.allows(self.step, self._requests) and selects(self.config.step, self.step)
 
     def _update(self) -> None:
-        if not (self._tap and self._hooks):
+        if not (self.tap and self._hooks):
             return
-        listening = self._started and self._tap.live
-        recording = listening and selects(self.config.step, self.step)
+        listening = self._started and self.tap.live
+        wanted = listening and self._is_wanted()
+        recording = wanted and (not self.passes or self.passes[0] <= self._pass <= self.passes[1])
         if recording:
+            self._step_is_recorded = True
             self._hooks.prepare_step(self.step)
-        self._tap.set_step(self.step, recording)
-        self._hooks.listen(listening if self._steps_by_itself else recording)
-
-    @contextlib.contextmanager
-    def _shielded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            reason = f"{type(error).__name__}: {error}"
-            if self._tap:
-                self._tap.fail(reason)
-            else:
-                say(f"recording stopped, and the model runs on: {reason}")
-                self._ended = True
+        self.tap.set_step(self.step, recording)
+        self._hooks.listen(listening if self._steps_by_itself else wanted)
 
     def _forget(self) -> None:
         if self._hooks:
             self._hooks.listen(False)
-        self._tap = self._hooks = None
+        self.tap = self._hooks = None
         if self in _open_sessions:
             _open_sessions.remove(self)
 

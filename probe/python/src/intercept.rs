@@ -1,6 +1,8 @@
 //! The hot path: a call, with its inputs recorded before it runs and its outputs after.
 
-use probe_core::format::record::{Outcome, Site};
+use std::sync::atomic::Ordering;
+
+use probe_core::format::record::{CallKind, Outcome, Site};
 use probe_core::recorder::Slots;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -79,11 +81,33 @@ impl<'py> ModuleCall<'_, 'py> {
             return recorded(tap, &watch.site, Origin::Module, self.arguments, run, outputs);
         }
         // At level L1, a module only gives its operators their place.
-        tap.enter(py, &watch.site, Vec::new());
-        let answer = run();
-        tap.exit(py, answer.as_ref().map_or_else(|error| raised(py, error), |_| Outcome::Returned), Vec::new());
-        answer
+        with_choice(tap, py, &watch.site, |_| as_bare_call(tap, py, &watch.site, run))
     }
+}
+
+fn as_bare_call<'py>(tap: &Tap, py: Python<'py>, site: &Site, run: impl FnOnce() -> Answer<'py>) -> Answer<'py> {
+    tap.enter(py, site, Vec::new());
+    let answer = run();
+    tap.exit(py, answer.as_ref().map_or_else(|error| raised(py, error), |_| Outcome::Returned), Vec::new());
+    answer
+}
+
+/// The Python side's `Choice`.
+#[derive(Clone, Copy, FromPyObject)]
+struct Choice {
+    inputs: bool,
+    outputs: bool,
+    elements: bool,
+}
+
+fn with_choice<'py>(tap: &Tap, py: Python<'py>, site: &Site, run: impl FnOnce(Choice) -> Answer<'py>) -> Answer<'py> {
+    let all = Choice { inputs: true, outputs: true, elements: false };
+    let Some(chooser) = &tap.chooser else { return run(all) };
+    let question = (site.kind == CallKind::Module, &site.name[..], &site.class[..]);
+    let choice = tap.shielded(py, Origin::Operator, || chooser.bind(py).call_method1("enter", question)?.extract())?;
+    let answer = run(choice.unwrap_or(all));
+    tap.shielded(py, Origin::Operator, || chooser.call_method0(py, "leave"))?;
+    answer
 }
 
 pub fn recorded<'py>(
@@ -95,27 +119,54 @@ pub fn recorded<'py>(
     outputs: impl FnOnce(&Bound<'py, PyAny>) -> PyResult<Slots>,
 ) -> Answer<'py> {
     let py = args.py();
-    let Some(inputs) = tap.shielded(py, origin, || Walker::inputs(tap, origin, args, kwargs))? else { return run() };
-    tap.enter(py, site, inputs);
-    let finish = || {
-        tap.synchronize(py)?;
-        let result = run()?;
-        tap.synchronize(py)?;
-        Ok((tap.shielded(py, origin, || outputs(&result))?, result))
-    };
-    match finish() {
-        Ok((outputs, result)) => {
-            tap.exit(py, Outcome::Returned, outputs.unwrap_or_default());
-            Ok(result)
+    with_choice(tap, py, site, |choice| {
+        if !choice.inputs && !choice.outputs {
+            let holds_operators = origin == Origin::Module && tap.operators.is_some();
+            return if holds_operators { as_bare_call(tap, py, site, run) } else { run() };
         }
-        Err(error) => {
-            tap.exit(py, raised(py, &error), Vec::new());
-            Err(error)
+        let inputs = || Walker::inputs(tap, origin, args, kwargs);
+        let Some(inputs) = read(tap, py, origin, choice.inputs.then_some(choice), inputs)? else { return run() };
+        tap.enter(py, site, inputs);
+        let depth = tap.with_thread(|thread| thread.track.depth());
+        let finish = || {
+            tap.synchronize(py)?;
+            let result = run();
+            // Calls in compiled code do not end when an error passes through them.
+            for _ in depth..tap.with_thread(|thread| thread.track.depth()) {
+                tap.exit(py, result.as_ref().map_or_else(|error| raised(py, error), |_| Outcome::Returned), Vec::new());
+            }
+            let result = result?;
+            tap.synchronize(py)?;
+            Ok((read(tap, py, origin, choice.outputs.then_some(choice), || outputs(&result))?, result))
+        };
+        match finish() {
+            Ok((outputs, result)) => {
+                tap.exit(py, Outcome::Returned, outputs.unwrap_or_default());
+                Ok(result)
+            }
+            Err(error) => {
+                tap.exit(py, raised(py, &error), Vec::new());
+                Err(error)
+            }
         }
-    }
+    })
 }
 
-fn raised(py: Python<'_>, error: &PyErr) -> Outcome {
+fn read(
+    tap: &Tap,
+    py: Python<'_>,
+    origin: Origin,
+    choice: Option<Choice>,
+    slots: impl FnOnce() -> PyResult<Slots>,
+) -> PyResult<Option<Slots>> {
+    let Some(choice) = choice else { return Ok(Some(Vec::new())) };
+    tap.keeps_elements.store(choice.elements, Ordering::Relaxed);
+    let slots = tap.shielded(py, origin, slots);
+    tap.keeps_elements.store(false, Ordering::Relaxed);
+    slots
+}
+
+pub fn raised(py: Python<'_>, error: &PyErr) -> Outcome {
     let class = error.get_type(py).name().map(|name| clipped(&name)).unwrap_or_default();
     let message = error.value(py).str().map(|message| clipped(&message)).unwrap_or_default();
     Outcome::Raised(if message.is_empty() { class } else { format!("{class}: {message}").into() })

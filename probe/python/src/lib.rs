@@ -15,6 +15,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("DEFAULT_QUEUE_BYTES", probe_core::recorder::DEFAULT_QUEUE_BYTES)?;
+    module.add("REPLAY_OF", probe_core::format::manifest::REPLAY_OF)?;
     module.add_class::<tap::Tap>()?;
     module.add_class::<delivery::Delivery>()?;
     module.add_function(wrap_pyfunction!(intercept::call_module, module)?)?;

@@ -4,11 +4,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use probe_compare::export::for_numpy;
+use probe_compare::import;
 use probe_compare::pattern::Pattern;
 use probe_compare::select::Selection;
 use probe_compare::{Error, Options};
-use probe_core::dump::Dump;
-use probe_core::value::{Tensor, Value};
+use probe_core::dump::{Call, Dump};
+use probe_core::format::manifest::Task;
+use probe_core::format::record::Site;
+use probe_core::value::{Content, Slot, Tensor, Value};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyException, PyLookupError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -16,7 +19,7 @@ use pyo3::types::PyByteArray;
 
 pyo3::create_exception!(precision_probe, DumpError, PyException, "A dump is missing, damaged or of no known format.");
 
-fn raise(error: impl Into<Error>) -> PyErr {
+pub fn raise(error: impl Into<Error>) -> PyErr {
     match error.into() {
         Error::Dump(error) => DumpError::new_err(error.to_string()),
         Error::Request(message) => PyLookupError::new_err(message),
@@ -30,7 +33,7 @@ pub fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
     on_own_threads(py, || probe_cli::run(arguments, python))
 }
 
-fn on_own_threads<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+pub fn on_own_threads<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> PyResult<T> {
     let pool = rayon::ThreadPoolBuilder::new().build().map_err(|cause| PyRuntimeError::new_err(cause.to_string()))?;
     Ok(py.detach(|| pool.install(work)))
 }
@@ -57,14 +60,14 @@ pub fn compare(
         noise,
         ..Options::default()
     };
-    let work = || probe_compare::compare(&Dump::open(&dumps[0])?, &Dump::open(&dumps[1])?, &options, &|_, _| ());
+    let work = || probe_compare::compare([import::open(&dumps[0])?, import::open(&dumps[1])?], &options, &|_, _| ());
     let report = on_own_threads(py, work)?.map_err(raise)?.report;
     let json = serde_json::to_string(&report).map_err(|cause| PyRuntimeError::new_err(cause.to_string()))?;
     Ok((json, probe_cli::plain_text(&report)))
 }
 
 #[pyclass(frozen, module = "precision_probe._native")]
-pub struct OpenDump(Dump);
+pub struct OpenDump(pub Dump);
 
 /// A tensor that a dump lists, whether or not it holds the elements.
 #[pyclass(frozen, module = "precision_probe._native")]
@@ -80,8 +83,8 @@ type Entry = (u64, u32, String, usize, String, Py<PyAny>);
 #[pymethods]
 impl OpenDump {
     #[new]
-    fn new(path: PathBuf) -> PyResult<Self> {
-        Dump::open(&path).map(Self).map_err(raise)
+    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        on_own_threads(py, || import::open(&path))?.map(Self).map_err(raise)
     }
 
     /// Each rank's steps.
@@ -115,19 +118,55 @@ impl OpenDump {
         visited.map_err(raise)?;
         let mut entries = Vec::with_capacity(found.len());
         for ((step, rank, op, call), slot) in found {
-            let py = this.py();
-            let value = match slot.value {
-                Value::None => py.None(),
-                Value::Bool(value) => value.into_py_any(py)?,
-                Value::Int(value) => value.into_py_any(py)?,
-                Value::Float(value) => value.into_py_any(py)?,
-                Value::Text(value) => value.as_str().into_py_any(py)?,
-                Value::Opaque(_) => slot.value.to_string().into_py_any(py)?,
-                Value::Tensor(tensor) => StoredTensor { dump: this.clone().unbind(), rank, tensor }.into_py_any(py)?,
-            };
-            entries.push((step, rank, op.into(), call, slot.name.into(), value));
+            entries.push((step, rank, op.into(), call, slot.name.into(), to_python(this, rank, slot.value)?));
         }
         Ok(entries)
+    }
+
+    /// The id of the run, and whether it kept tensors.
+    fn run(&self) -> (String, bool) {
+        let manifest = &self.0.ranks[0].manifest;
+        (manifest.run.clone(), manifest.task == Task::Tensor)
+    }
+
+    fn calls(this: &Bound<'_, Self>, step: u64, rank: u32) -> PyResult<Vec<StoredCall>> {
+        let Some(found) = this.get().0.rank(rank).filter(|rank| rank.has_step(step)) else { return Ok(Vec::new()) };
+        let named = |slots: Vec<Slot>| {
+            let slots = slots
+                .into_iter()
+                .filter(|slot| !matches!(slot.value, Value::Opaque(_)) || slot.name.starts_with("input"));
+            slots.map(|slot| Ok((slot.name.into(), to_python(this, rank, slot.value)?))).collect::<PyResult<Vec<_>>>()
+        };
+        let stored = |call: Call| {
+            let Site { kind, name, class, source, .. } = call.site;
+            let site = (format!("{kind:?}").to_lowercase(), name.into(), class.into(), source.into());
+            Ok((site, call.parent, named(call.inputs)?, named(call.outputs)?))
+        };
+        on_own_threads(this.py(), || found.step(step))?.map_err(raise)?.calls.into_iter().map(stored).collect()
+    }
+
+    /// Each weight's module, name and tensor.
+    fn weights(this: &Bound<'_, Self>, rank: u32) -> Vec<(String, String, StoredTensor)> {
+        let stored = |tensor: &Tensor| StoredTensor { dump: this.clone().unbind(), rank, tensor: tensor.clone() };
+        let weights = this.get().0.rank(rank).into_iter().flat_map(|rank| &rank.weights);
+        weights.map(|weight| (weight.module.to_string(), weight.name.to_string(), stored(&weight.tensor))).collect()
+    }
+}
+
+/// Kind, name, class and source; the parent's index; inputs and outputs.
+type StoredCall = ((String, String, String, String), Option<usize>, Named, Named);
+type Named = Vec<(String, Py<PyAny>)>;
+
+fn to_python(dump: &Bound<'_, OpenDump>, rank: u32, value: Value) -> PyResult<Py<PyAny>> {
+    let py = dump.py();
+    match value {
+        Value::None => Ok(py.None()),
+        Value::Bool(value) => value.into_py_any(py),
+        Value::Int(value) => value.into_py_any(py),
+        Value::Float(value) => value.into_py_any(py),
+        Value::Text(value) => value.as_str().into_py_any(py),
+        Value::Opaque(_) => value.to_string().into_py_any(py),
+        Value::Tensor(tensor) => StoredTensor { dump: dump.clone().unbind(), rank, tensor }.into_py_any(py),
     }
 }
 
@@ -141,6 +180,16 @@ impl StoredTensor {
     #[getter]
     fn shape(&self) -> Vec<usize> {
         self.tensor.layout.shape.to_vec()
+    }
+
+    #[getter]
+    fn has_elements(&self) -> bool {
+        matches!(self.tensor.content, Content::Elements(_))
+    }
+
+    #[getter]
+    fn absent_rows(&self) -> Option<Vec<bool>> {
+        self.tensor.absent_rows.as_deref().cloned()
     }
 
     /// The row-major bytes, and NumPy's code for their type; with `widen`, as float32 where NumPy lacks the type.

@@ -14,8 +14,10 @@ use probe_core::value::Value;
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
 
+use crate::intercept::raised;
 use crate::operators::Operators;
 use crate::tensor::{self, Role};
 use crate::walk::{Origin, Treatment, Treatments, Walker};
@@ -74,6 +76,18 @@ struct Wiring {
     adapter: Py<PyAny>,
     before_root: Option<Py<PyAny>>,
     operator_mode: Option<Py<PyAny>>,
+    chooser: Option<Py<PyAny>>,
+    max_bytes: Option<u64>,
+}
+
+/// The Python side's `Rows`.
+#[derive(FromPyObject)]
+struct Rows {
+    request: Option<String>,
+    rows: u64,
+    first_position: Option<u64>,
+    tokens: Vec<i64>,
+    earlier_tokens: Vec<i64>,
 }
 
 #[pyclass(frozen, module = "precision_probe._native")]
@@ -85,6 +99,10 @@ pub struct Tap {
     /// Called with the module's id before each outermost call of a watched module.
     pub before_root: Option<Py<PyAny>>,
     pub operators: Option<Operators>,
+    /// Says what to keep of each call, where msprobe's filters are in use.
+    pub chooser: Option<Py<PyAny>>,
+    /// For the values that are being read now, whatever the task.
+    pub keeps_elements: AtomicBool,
     blocks: bool,
     synchronous: bool,
     recording: AtomicBool,
@@ -205,6 +223,7 @@ impl Tap {
             peers: serde_json::from_str::<Peers>(peers).map_err(invalid)?,
             queue_bytes: wiring.queue_bytes,
             on_full: if wiring.blocks { OnFull::Block } else { OnFull::Drop },
+            max_bytes: wiring.max_bytes,
         };
         OPERATOR_TAPS.fetch_add(wiring.operator_mode.is_some().into(), Ordering::Relaxed);
         Ok(Self {
@@ -213,6 +232,8 @@ impl Tap {
             treatments: Treatments::default(),
             before_root: wiring.before_root,
             operators: wiring.operator_mode.map(Operators::new),
+            chooser: wiring.chooser,
+            keeps_elements: AtomicBool::new(false),
             blocks: wiring.blocks,
             synchronous: wiring.synchronous,
             recording: AtomicBool::new(false),
@@ -246,15 +267,55 @@ impl Tap {
         self.recorder.table(Table { module: module.into(), rows, padding_index });
     }
 
-    /// Each request of this step, with its number of rows.
-    fn requests(&self, py: Python<'_>, requests: Vec<(String, u64)>) {
-        let run = |(name, rows): (String, u64)| RowRun {
-            request: Some(name.into()),
+    fn rows(&self, py: Python<'_>, step: u64, runs: Vec<Rows>) {
+        let run = |Rows { request, rows, first_position, tokens, earlier_tokens }| RowRun {
+            request: request.map(Into::into),
             rows,
-            first_position: None,
-            tokens: vec![],
+            first_position,
+            tokens,
+            earlier_tokens,
         };
-        self.may_wait(py, || self.recorder.rows(requests.into_iter().map(run).collect()));
+        self.may_wait(py, || self.recorder.rows(step, runs.into_iter().map(run).collect()));
+    }
+
+    /// Starts a call that no hook of ours surrounds. `site` is its kind, name, class and source.
+    #[pyo3(name = "enter")]
+    fn enter_named(&self, site: (String, String, String, String), inputs: &Bound<'_, PyDict>) -> PyResult<()> {
+        let kind = match &site.0[..] {
+            "module" => CallKind::Module,
+            "operator" => CallKind::Operator,
+            _ => CallKind::Saved,
+        };
+        let py = inputs.py();
+        let inputs = self.shielded(py, Origin::Module, || Walker::named(self, inputs))?.unwrap_or_default();
+        self.enter(py, &Site { source: site.3.into(), ..Site::new(kind, &site.1, &site.2) }, inputs);
+        Ok(())
+    }
+
+    /// Ends the innermost call.
+    fn leave(&self, outputs: &Bound<'_, PyDict>, error: Option<Bound<'_, PyAny>>) -> PyResult<()> {
+        let py = outputs.py();
+        let outputs = self.shielded(py, Origin::Module, || Walker::named(self, outputs))?.unwrap_or_default();
+        self.exit(py, error.map_or(Outcome::Returned, |error| raised(py, &PyErr::from_value(error))), outputs);
+        Ok(())
+    }
+
+    /// How many calls are open on this thread.
+    fn depth(&self) -> usize {
+        self.with_thread(|thread| thread.track.depth())
+    }
+
+    fn discard_step(&self, step: u64) {
+        self.recorder.discard_step(step);
+    }
+
+    fn bypassed(&self, by: &str) {
+        self.recorder.bypassed(by);
+    }
+
+    #[getter]
+    fn recording(&self) -> bool {
+        self.is_recording()
     }
 
     fn flush(&self) {
@@ -283,12 +344,13 @@ impl Tap {
         self.shielded(tensor.py(), Origin::Module, record).map(drop)
     }
 
-    fn save(&self, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
+    fn save(&self, step: u64, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = value.py();
         if let Some(outputs) =
             self.shielded(py, Origin::Saved, || Ok(Walker::outputs(self, Origin::Saved, value)?.finish()))?
         {
-            self.enter(py, &Site::new(CallKind::Saved, name, ""), Vec::new());
+            let site = Site::new(CallKind::Saved, name, "");
+            self.may_wait(py, || self.with_thread(|thread| thread.track.enter_in(step, &site, Vec::new())));
             self.exit(py, Outcome::Returned, outputs);
         }
         Ok(())

@@ -1,5 +1,7 @@
 //! From a framework's tensor to a snapshot.
 
+use std::sync::atomic::Ordering;
+
 use probe_core::dtype::Dtype;
 use probe_core::recorder::{Keep, Snapshot};
 use probe_core::value::{Layout, Value};
@@ -42,6 +44,7 @@ impl Role {
         match self {
             Self::Weight => Some(Keep::WEIGHT),
             Self::Value(Origin::Operator) if tap.holds_a_weight(py, layout.storage) => None,
+            Self::Value(_) if tap.keeps_elements.load(Ordering::Relaxed) => Some(Keep::Elements),
             Self::Value(_) => Some(tap.recorder.keep_for(layout)),
         }
     }

@@ -103,6 +103,16 @@ impl<'a> Walker<'a> {
         Ok(walker)
     }
 
+    /// Values by the names of their slots.
+    pub fn named(tap: &'a Tap, values: &Bound<'_, PyDict>) -> PyResult<Slots> {
+        let mut walker = Self::new(tap, Origin::Module, values.len());
+        for (name, value) in values {
+            walker.name = name.extract()?;
+            walker.value(&value, 1)?;
+        }
+        Ok(walker.slots)
+    }
+
     /// Adds an argument as the call left it.
     pub fn written(&mut self, position: usize, argument: &Bound<'_, PyAny>) -> PyResult<()> {
         self.name = format!("written.{position}");

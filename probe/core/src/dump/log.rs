@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::de::DeserializeOwned;
 
@@ -18,9 +18,8 @@ use crate::format::manifest::Manifest;
 use crate::format::record::{RunRecord, StepRecord};
 use crate::format::{BREADCRUMB, INDEX, breadcrumb, segment_name};
 use crate::summary::Sketch;
-use crate::value::{Blob, Content, Tensor, Value};
+use crate::value::{Blob, Content, MAX_DIMENSIONS, Tensor, Value};
 
-const MAX_DIMENSIONS: usize = 64;
 const MAX_BREADCRUMB_BYTES: u64 = 1 << 20;
 
 struct Frame {
@@ -52,6 +51,7 @@ pub fn open(folder: &Path) -> Result<Rank> {
                 RunRecord::Weight(weight) => weights.push(weight),
                 RunRecord::Gap(gap) => gaps.push(gap),
                 RunRecord::Table(table) => tables.push(table),
+                RunRecord::Discard { step } => drop(steps.remove(&step)),
                 RunRecord::Setting { name, value } => drop(manifest.settings.insert(name.into(), value.into())),
                 RunRecord::End { failure } => ending = Some(failure.map_or(Ending::Closed, Ending::Failed)),
             }
@@ -70,7 +70,7 @@ pub fn open(folder: &Path) -> Result<Rank> {
         tables,
         gaps,
         ending: ending.unwrap_or_else(|| Ending::Torn(trails(folder))),
-        source: Box::new(log),
+        source: Arc::new(log),
     })
 }
 

@@ -7,7 +7,9 @@ mod step;
 use std::borrow::Cow;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+pub use segments::{open_regular, read_at};
 pub use step::{Call, Side, Step};
 
 use crate::error::{Error, Result};
@@ -37,6 +39,7 @@ pub enum Ending {
 }
 
 /// What one process recorded.
+#[derive(Clone)]
 pub struct Rank {
     pub folder: PathBuf,
     pub manifest: Manifest,
@@ -46,7 +49,7 @@ pub struct Rank {
     pub tables: Vec<Table>,
     pub gaps: Vec<Gap>,
     pub ending: Ending,
-    pub source: Box<dyn Source>,
+    pub source: Arc<dyn Source>,
 }
 
 impl Rank {
@@ -102,6 +105,7 @@ impl Rank {
     }
 }
 
+#[derive(Clone)]
 pub struct Dump {
     pub path: PathBuf,
     /// In ascending order, and never empty.

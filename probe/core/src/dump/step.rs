@@ -23,9 +23,28 @@ pub struct Call {
     pub outcome: Option<Outcome>,
     /// Outputs that were asked for and are not listed.
     pub dropped: u64,
+    /// In a step that was arranged to line up with another run's, the call of that run which this one pairs with.
+    pub stands_for: Option<usize>,
 }
 
 impl Call {
+    pub fn returned(site: Site, parent: Option<usize>, inputs: Vec<Slot>, outputs: Vec<Slot>) -> Self {
+        Self {
+            site,
+            parent,
+            thread: 0,
+            inputs,
+            outputs,
+            outcome: Some(Outcome::Returned),
+            dropped: 0,
+            stands_for: None,
+        }
+    }
+
+    pub fn slots_mut(&mut self) -> impl Iterator<Item = &mut Slot> {
+        self.inputs.iter_mut().chain(&mut self.outputs)
+    }
+
     pub fn slots(&self, side: Side) -> &[Slot] {
         match side {
             Side::Inputs => &self.inputs,
@@ -60,7 +79,7 @@ impl Step {
                         return Err(format!("call {call} of step {number} starts twice"));
                     }
                     step.timeline.push((step.calls.len(), Side::Inputs));
-                    step.calls.push(Call { site, parent, thread, inputs, outputs: vec![], outcome: None, dropped: 0 });
+                    step.calls.push(Call { thread, outcome: None, ..Call::returned(site, parent, inputs, vec![]) });
                 }
                 StepRecord::Exit { call, outcome, outputs, dropped } => {
                     let open = indexes.get(&call).copied().filter(|&index| step.calls[index].outcome.is_none());
@@ -73,6 +92,21 @@ impl Step {
             }
         }
         Ok(step)
+    }
+
+    /// From calls in the order of entry, each of which ends before the next that is not inside it.
+    pub fn from_calls(number: u64, calls: Vec<Call>) -> Self {
+        let (mut timeline, mut open) = (Vec::with_capacity(2 * calls.len()), Vec::new());
+        for (index, call) in calls.iter().enumerate() {
+            while let Some(ended) = open.pop_if(|open| Some(*open) != call.parent) {
+                timeline.push((ended, Side::Outputs));
+            }
+            timeline.push((index, Side::Inputs));
+            open.push(index);
+        }
+        timeline.extend(open.into_iter().rev().map(|ended| (ended, Side::Outputs)));
+        timeline.retain(|&(call, side)| side == Side::Inputs || calls[call].outcome.is_some());
+        Self { number, calls, timeline, rows: Vec::new() }
     }
 
     /// The call itself, then its parent, and so on outwards.

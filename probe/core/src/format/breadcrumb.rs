@@ -99,5 +99,5 @@ fn parse_entry(entry: &[u8; ENTRY_BYTES]) -> Option<Site> {
     let kind = *[CallKind::Module, CallKind::Operator, CallKind::Saved].get(usize::from(entry[0]))?;
     let mut text = &entry[ENTRY_BYTES - TEXT_BYTES..];
     let mut field = |length: u8| Some(String::from_utf8_lossy(text.split_off(..usize::from(length))?).into());
-    Some(Site { kind, name: field(entry[1])?, class: field(entry[2])?, source: field(entry[3])?, collective: None })
+    Some(Site { name: field(entry[1])?, class: field(entry[2])?, source: field(entry[3])?, ..Site::new(kind, "", "") })
 }

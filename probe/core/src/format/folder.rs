@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::create_private;
 use crate::error::{Error, Result};
 
-const RUN_FILE: &str = "run.json";
+pub const RUN_FILE: &str = "run.json";
 
 /// Who else belongs in this process's folder.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +25,8 @@ pub enum Peers {
     Concurrent(String),
     /// Any process that was given this run id.
     Named(String),
+    /// The same, where processes may know no rank: one whose number is taken gets the next that is free.
+    Launched(String),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -40,6 +42,7 @@ pub struct Claim {
     /// This process's own folder inside the root.
     pub folder: PathBuf,
     pub run: String,
+    pub rank: u32,
     /// Locked for as long as the process records, which tells a late rank that the run goes on.
     _presence: File,
 }
@@ -88,12 +91,22 @@ fn try_claim(root: &Path, rank: u32, peers: &Peers) -> Result<Option<Claim>> {
         },
         Err(error) => return Err(error),
     };
-    let folder = root.join(format!("rank{rank}"));
-    match private_folder().create(&folder) {
-        Ok(()) => Ok(Some(Claim { root: root.to_owned(), folder, run, _presence: presence })),
-        Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(None),
-        Err(cause) => Err(Error::io(&folder)(cause)),
+    for rank in rank..=if matches!(peers, Peers::Launched(_)) { u32::MAX } else { rank } {
+        let folder = root.join(format!("rank{rank}"));
+        match private_folder().create(&folder) {
+            Ok(()) => return Ok(Some(Claim { root: root.to_owned(), folder, run, rank, _presence: presence })),
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+            Err(cause) => return Err(Error::io(&folder)(cause)),
+        }
     }
+    Ok(None)
+}
+
+/// Sets a folder aside for the processes that will be given `id`, and returns it.
+pub fn reserve(wanted: &Path, id: &str) -> Result<PathBuf> {
+    let claim = claim(wanted, 0, &Peers::Launched(id.into()))?;
+    fs::remove_dir(&claim.folder).map_err(Error::io(&claim.folder))?;
+    Ok(claim.root)
 }
 
 /// `step<N>` folders are msprobe's.
@@ -125,7 +138,7 @@ fn join_run(path: &Path, peers: &Peers) -> Option<(File, String)> {
     })?;
     let file = File::open(path).ok()?;
     let concurrent = || process_start().is_some_and(|start| start <= theirs.created) || is_held(&file);
-    let belongs = theirs.peers == *peers && (matches!(peers, Peers::Named(_)) || concurrent());
+    let belongs = theirs.peers == *peers && (matches!(peers, Peers::Named(_) | Peers::Launched(_)) || concurrent());
     belongs.then(|| {
         lock(&file, libc::LOCK_SH);
         (file, theirs.run)

@@ -11,6 +11,10 @@ use super::{MANIFEST, VERSION, create_private};
 use crate::error::{Error, Result};
 
 const FORMAT: &str = "probe-dump";
+/// The setting that says what ran past the hooks, in a dump that has gaps for that reason.
+pub const BYPASSED: &str = "bypassed by";
+/// The setting of a replay, which holds the id of the run that it replays.
+pub const REPLAY_OF: &str = "replay of";
 const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -22,21 +22,31 @@ pub struct Site {
     /// The user's line that made the call; empty if unknown.
     pub source: Name,
     pub collective: Option<Collective>,
+    /// In another tool's dump, that tool's own name for the call. It is never written.
+    #[serde(skip)]
+    pub alias: Name,
 }
 
 impl Site {
     pub fn new(kind: CallKind, name: &str, class: &str) -> Self {
-        Self { kind, name: name.into(), class: class.into(), source: Name::default(), collective: None }
+        Self {
+            kind,
+            name: name.into(),
+            class: class.into(),
+            source: Name::default(),
+            collective: None,
+            alias: Name::default(),
+        }
     }
 
     pub fn label(&self) -> &Name {
-        label(&self.name, &self.class)
+        label(&self.alias, &self.name, &self.class)
     }
 }
 
 /// What to call a call. The root module's path is empty, so it goes by its class.
-pub fn label<'a>(name: &'a Name, class: &'a Name) -> &'a Name {
-    if name.is_empty() { class } else { name }
+pub fn label<'a>(alias: &'a Name, name: &'a Name, class: &'a Name) -> &'a Name {
+    [alias, name].into_iter().find(|text| !text.is_empty()).unwrap_or(class)
 }
 
 /// The same on every rank that takes part in one collective call.
@@ -62,6 +72,8 @@ pub struct RowRun {
     pub first_position: Option<u64>,
     /// One for each row, or none if they are unknown.
     pub tokens: Vec<i64>,
+    /// The request's tokens from position 0 up to these rows, if no earlier record lists them.
+    pub earlier_tokens: Vec<i64>,
 }
 
 /// What happened within a step. Records are stored in the order in which they happened.
@@ -112,4 +124,8 @@ pub enum RunRecord<T = Tensor> {
         failure: Option<Name>,
     },
     Table(Table),
+    /// Takes back all that this step holds so far, as after an engine's dummy run.
+    Discard {
+        step: u64,
+    },
 }

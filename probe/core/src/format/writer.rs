@@ -55,6 +55,7 @@ pub struct Writer {
     stored: Recent<(u64, usize), Blob>,
     frame_step: Option<u64>,
     records: Vec<u8>,
+    written: u64,
 }
 
 impl Writer {
@@ -70,6 +71,7 @@ impl Writer {
             stored: Recent::default(),
             frame_step: None,
             records: Vec::new(),
+            written: 0,
         })
     }
 
@@ -88,6 +90,7 @@ impl Writer {
         let written = self.data.write_all(padding).and_then(|()| self.data.write_all(bytes));
         written.map_err(|cause| self.data_error(cause))?;
         let blob = Blob { segment: self.segment, offset, len: bytes.len() as u64, hash };
+        self.written += offset + blob.len - self.segment_len;
         self.segment_len = offset + blob.len;
         self.stored.insert((hash, bytes.len()), blob);
         Ok(blob)
@@ -96,6 +99,10 @@ impl Writer {
     pub fn store_sketch(&mut self, sketch: &Sketch) -> Result<Content> {
         let bytes = sketch.to_bytes();
         Ok(Content::Sketch { groups: sketch.groups(), blob: self.store(&bytes, content_hash(&bytes))? })
+    }
+
+    pub fn bytes_written(&self) -> u64 {
+        self.written
     }
 
     pub fn step_record(&mut self, step: u64, record: &StepRecord) -> Result<()> {
@@ -118,6 +125,7 @@ impl Writer {
         let mut bytes = Vec::new();
         frame::encode(self.frame_step, &self.records, &mut bytes);
         self.records.clear();
+        self.written += bytes.len() as u64;
         self.index.write_all(&bytes).map_err(|cause| self.index_error(cause))
     }
 

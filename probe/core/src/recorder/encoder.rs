@@ -47,6 +47,7 @@ impl Encoder {
             }
             RunRecord::Gap(gap) => RunRecord::Gap(gap),
             RunRecord::Table(table) => RunRecord::Table(table),
+            RunRecord::Discard { step } => RunRecord::Discard { step },
             RunRecord::Setting { name, value } => RunRecord::Setting { name, value },
             RunRecord::End { failure } => RunRecord::End { failure },
         };
@@ -65,18 +66,24 @@ impl Encoder {
             Held::Bytes(bytes) => {
                 let hash = content_hash(&bytes);
                 let (stats, content) = self.content(&layout, keep, &bytes, hash)?;
-                Ok(Tensor { layout, stats, hash: Some(hash), content, gap: false })
+                Ok(Tensor { stats, hash: Some(hash), content, ..Tensor::of_layout(layout) })
             }
             Held::Digest(digest) => {
                 let summary = digest.summary.as_ref();
                 let content =
                     summary.map_or(Ok(Content::Absent), |summary| self.writer.store_sketch(&summary.sketch))?;
                 let stats = summary.map(|summary| summary.stats);
-                Ok(Tensor { layout, stats, hash: digest.hash, content, gap: keep == Keep::Elements })
+                Ok(Tensor {
+                    stats,
+                    hash: digest.hash,
+                    content,
+                    gap: keep == Keep::Elements,
+                    ..Tensor::of_layout(layout)
+                })
             }
             bare => {
                 let gap = !matches!(bare, Held::Unwanted);
-                Ok(Tensor { layout, stats: None, hash: None, content: Content::Absent, gap })
+                Ok(Tensor { gap, ..Tensor::of_layout(layout) })
             }
         }
     }

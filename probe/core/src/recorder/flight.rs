@@ -52,6 +52,9 @@ impl Flight {
                 if let RunRecord::Table(table) = record {
                     self.table_rows.insert(table.module.clone(), table.rows);
                 }
+                if let RunRecord::Discard { step } = record {
+                    self.held.retain(|(number, _)| number != step);
+                }
                 return vec![queued];
             }
         };

@@ -43,6 +43,8 @@ pub struct Options {
     pub peers: Peers,
     pub queue_bytes: usize,
     pub on_full: OnFull,
+    /// Recording stops once this much is on the disk.
+    pub max_bytes: Option<u64>,
 }
 
 impl Options {
@@ -53,6 +55,7 @@ impl Options {
             peers: Peers::Nobody,
             queue_bytes: DEFAULT_QUEUE_BYTES,
             on_full: OnFull::Drop,
+            max_bytes: None,
         }
     }
 }
@@ -238,6 +241,16 @@ impl Recorder {
         self.push_run_record(RunRecord::Table(table));
     }
 
+    pub fn discard_step(&self, step: u64) {
+        self.push_run_record(RunRecord::Discard { step });
+    }
+
+    /// Marks this step as lacking calls that ran where no hook could see them.
+    pub fn bypassed(&self, by: &str) {
+        self.setting(crate::format::manifest::BYPASSED, by);
+        self.shared.count_gap(self.shared.step.load(Ordering::Relaxed), 1);
+    }
+
     /// Has a flight recorder write the steps that it holds.
     pub fn flush(&self) {
         self.shared.push(Entry::Flush, self.shared.budget.overdraw(size_of::<Queued>()));
@@ -247,10 +260,12 @@ impl Recorder {
         self.push_run_record(RunRecord::Setting { name: name.into(), value: value.into() });
     }
 
-    /// Says which request, position and token each row of this step holds.
-    pub fn rows(&self, runs: Vec<RowRun>) {
-        let step = self.shared.step.load(Ordering::Relaxed);
-        let bytes = runs.iter().map(|run| size_of::<RowRun>() + 8 * run.tokens.len()).sum::<usize>();
+    /// Says which request, position and token each row of a step holds.
+    pub fn rows(&self, step: u64, runs: Vec<RowRun>) {
+        let bytes = runs
+            .iter()
+            .map(|run| size_of::<RowRun>() + 8 * (run.tokens.len() + run.earlier_tokens.len()))
+            .sum::<usize>();
         match self.is_live().then(|| self.shared.budget.lease(size_of::<Queued>() + bytes)).flatten() {
             Some(room) => self.shared.push(Entry::Step(step, StepRecord::Rows(runs)), room),
             None => self.shared.count_gap(step, 1),

@@ -47,8 +47,12 @@ impl Track {
     }
 
     pub fn enter(&mut self, site: &Site, inputs: Slots) {
+        self.enter_in(self.shared.step.load(Ordering::Relaxed), site, inputs);
+    }
+
+    /// For a call that belongs to another step than the recorder's current one.
+    pub fn enter_in(&mut self, step: u64, site: &Site, inputs: Slots) {
         let shared = &self.shared;
-        let step = shared.step.load(Ordering::Relaxed);
         if !shared.is_live() {
             return self.open.push(OpenCall { step, kept: None });
         }

@@ -33,12 +33,13 @@ pub fn run(shared: &Shared, options: Options) {
 }
 
 fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
-    let Options { path, mut manifest, peers, .. } = options;
+    let Options { path, mut manifest, peers, max_bytes, .. } = options;
     let claim = folder::claim(&path, manifest.rank, &peers)?;
     if claim.root != path && path.file_name().is_some() {
         say(&format!("{} holds another run, so this one goes to {}", path.display(), claim.root.display()));
     }
     manifest.run.clone_from(&claim.run);
+    manifest.rank = claim.rank;
     manifest.pid = std::process::id();
     let breadcrumb = Breadcrumb::create(&claim.folder)?;
     let mut encoder = Encoder::new(Writer::create(&claim.folder, &manifest)?);
@@ -62,6 +63,10 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
             encoder.run_record(RunRecord::Gap(gap))?;
         }
         for queued in batch.entries.drain(..) {
+            if let Some(quota) = max_bytes.filter(|&quota| encoder.writer.bytes_written() >= quota) {
+                shared.fail(&format!("this process has written its quota of {quota} bytes"));
+                break;
+            }
             match &mut flight {
                 Some(flight) => write(&mut encoder, flight.admit(queued, &shared.budget))?,
                 None => write(&mut encoder, [queued])?,

@@ -1,41 +1,23 @@
-"""Answers the native hook's questions about objects that it cannot read by itself."""
+"""Reads torch's tensors for the native hook."""
 
 from __future__ import annotations
 
-import dataclasses
-import enum
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
+from .._adapter import Adapter, Description
 from .._native import Delivery
 from .device import DeviceLink
 
 _POOL_BYTES = 256 << 20
 
 
-class Description(NamedTuple):
-    tensor: Any
-    """Keeps the memory alive."""
-    dtype: str
-    itemsize: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    device: str
-    storage: int
-    storage_bytes: int
-    offset: int
-
-
-class Adapter:
+class TorchAdapter(Adapter):
     hide = torch._C.DisableTorchFunction
-    """Keeps function modes from seeing what we do with a tensor."""
 
     def __init__(self, queue_bytes: int, blocks: bool) -> None:
-        self.on_failure: Callable[[str], None] | None = None
         self._pool_bytes = min(_POOL_BYTES, queue_bytes)
         self._blocks = blocks
         self._links: dict[str, DeviceLink] = {}
@@ -44,27 +26,13 @@ class Adapter:
     def classify(self, kind: type) -> str:
         if kind in (torch.Tensor, torch.nn.Parameter):
             return "plain tensor"
-        if issubclass(kind, (torch.Tensor, np.ndarray)):
+        if issubclass(kind, torch.Tensor):
             return "tensor"
-        convertible = (Mapping, np.generic, float, enum.Enum, torch.dtype)
-        return "convert" if issubclass(kind, convertible) or dataclasses.is_dataclass(kind) else "opaque"
-
-    def convert(self, value: Any) -> Any:
-        """Gives the value itself where there is nothing plainer."""
-        if isinstance(value, Mapping):
-            return dict(value)
-        if isinstance(value, np.generic):
-            return value.item()
-        if isinstance(value, float):
-            return float(value)
-        if isinstance(value, (enum.Enum, torch.dtype)):
-            return str(value)
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        return "convert" if kind is torch.dtype else super().classify(kind)
 
     def describe(self, tensor: Any) -> Description | str:
-        """A string says why the tensor has no elements to record."""
-        if isinstance(tensor, np.ndarray):
-            return _describe_array(tensor)
+        if not isinstance(tensor, torch.Tensor):
+            return super().describe(tensor)
         # A distributed tensor stands for its local shard.
         tensor = getattr(tensor, "_local_tensor", tensor)
         if torch.nn.parameter.is_lazy(tensor):
@@ -100,7 +68,7 @@ class Adapter:
         for link in self._links.values():
             link.close()
         self._links.clear()
-        self.on_failure = None
+        super().close()
 
     def _link(self, tensor: torch.Tensor) -> DeviceLink:
         kind = tensor.device.type
@@ -112,12 +80,3 @@ class Adapter:
     def _fail(self, reason: str) -> None:
         if self.on_failure:
             self.on_failure(reason)
-
-
-def _describe_array(array: np.ndarray[Any, Any]) -> Description | str:
-    if array.dtype.hasobject or not 0 < array.itemsize < 256:
-        return f"array of {array.dtype}"
-    array = np.require(array, array.dtype.newbyteorder("="), "C")
-    strides = tuple(stride // array.itemsize for stride in array.strides)
-    name, address = array.dtype.name, array.ctypes.data
-    return Description(array, name, array.itemsize, array.shape, strides, "cpu", address, array.nbytes, 0)

@@ -1,13 +1,11 @@
-"""A model's modules by path, which of them a filter selects, and what they hold."""
+"""A model's modules by path, and what they hold."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -16,26 +14,19 @@ _LARGEST_STATE_BYTES = 1 << 20
 """A buffer up to this size may be running state, and operators' reads of it are recorded in full."""
 
 
-def as_models(model: Any) -> tuple[nn.Module, ...]:
-    if model is None:
-        return ()
-    models = tuple(model) if isinstance(model, (list, tuple)) else (model,)
-    for each in models:
-        if not isinstance(each, nn.Module):
-            raise TypeError(f"the model must be a torch.nn.Module or a list of them, not {type(each).__name__}")
-    return models
+def uncompiled(module: nn.Module) -> nn.Module:
+    """What `torch.compile` has wrapped, or else the module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
 
 
-def named_modules(models: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """Each module once, under its first path. Several models are told apart by their place in the list."""
+def named_modules(models: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Each module once, under its first path. The wrapper that `torch.compile` adds stands for what it wraps."""
     seen: set[nn.Module] = set()
-    for index, model in enumerate(models):
-        yield from model.named_modules(seen, prefix=str(index) if len(models) > 1 else "")
-
-
-def is_selected(path: str, patterns: Sequence[str]) -> bool:
-    """A pattern may leave out the start of the path, and selects all that lies inside what it matches."""
-    return not patterns or any(fnmatchcase(f".{path}.", f"*.{pattern}.*") for pattern in patterns)
+    for prefix, model in models.items():
+        for path, module in model.named_modules(seen, prefix=prefix):
+            if not path.endswith("_orig_mod"):
+                yield path.replace("_orig_mod.", ""), module
 
 
 def source_line(file: str, line: int | None) -> str:
@@ -58,7 +49,7 @@ def tables(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, int, int | N
             yield path, rows, padding if isinstance(padding, int) and padding >= 0 else None
 
 
-def weight_storages(models: Sequence[nn.Module]) -> Iterator[tuple[int, Tensor]]:
+def weight_storages(models: Iterable[nn.Module]) -> Iterator[tuple[int, Tensor]]:
     for model in models:
         for weight in (*model.parameters(), *model.buffers()):
             # Sparse, lazy and wrapped tensors have no storage to ask for.
@@ -69,4 +60,7 @@ def weight_storages(models: Sequence[nn.Module]) -> Iterator[tuple[int, Tensor]]
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return type(module).__name__ == "OptimizedModule" or vars(module).get("_compiled_call_impl") is not None
+    """By `torch.compile(module)`, by `module.compile()` or by vLLM's decorator."""
+    attributes = vars(module)
+    is_vllms = attributes.get("do_not_compile") is False
+    return uncompiled(module) is not module or attributes.get("_compiled_call_impl") is not None or is_vllms

@@ -1,0 +1,67 @@
+//! msprobe's names for calls and values.
+
+use probe_core::dump::Call;
+use probe_core::format::record::{CallKind, Site};
+use probe_core::value::{Content, Slot};
+
+/// What torch's function mode calls the operators that Python's syntax leads to.
+const SYNTAX: [(&str, &str); 16] = [
+    ("__add__", "add"),
+    ("__radd__", "add"),
+    ("__iadd__", "add_"),
+    ("__sub__", "sub"),
+    ("__isub__", "sub_"),
+    ("__mul__", "mul"),
+    ("__rmul__", "mul"),
+    ("__imul__", "mul_"),
+    ("__truediv__", "div"),
+    ("__pow__", "pow"),
+    ("__matmul__", "matmul"),
+    ("__neg__", "neg"),
+    ("__le__", "le"),
+    ("__lt__", "lt"),
+    ("__ge__", "ge"),
+    ("__gt__", "gt"),
+];
+
+fn is_number(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+pub fn site_of(alias: &str) -> Site {
+    let parts: Vec<&str> = alias.split('.').collect();
+    let site = match parts[..] {
+        ["Module" | "Cell", ref path @ .., class, "forward" | "backward", call] if is_number(call) => {
+            Site::new(CallKind::Module, &path.join("."), class)
+        }
+        ["Module" | "Cell", ref path @ .., _, "parameters_grad"]
+        | ["Module" | "Cell", ref path @ .., _, "parameters_grad", _] => {
+            Site::new(CallKind::Saved, &format!("{}.parameters_grad", path.join(".")), "")
+        }
+        [ref name @ .., call, "debug"] if is_number(call) => Site::new(CallKind::Saved, &name.join("."), ""),
+        [ref prefix @ .., api, call, direction @ ("forward" | "backward")] if is_number(call) => {
+            let api = SYNTAX.iter().find(|(theirs, _)| *theirs == api).map_or(api, |(_, ours)| ours);
+            let suffix = if direction == "backward" { ".backward" } else { "" };
+            Site::new(CallKind::Operator, &format!("{}.{api}{suffix}", prefix.join(".")), "")
+        }
+        _ => Site::new(CallKind::Operator, alias, ""),
+    };
+    Site { alias: alias.into(), ..site }
+}
+
+/// The name of a value's row in msprobe's own results and mapping files. Our calls get the name that it would give
+/// them; `repeat` is how many calls of the same name came before in the step.
+pub fn row_name(call: &Call, repeat: usize, slot: &Slot) -> String {
+    let has_file = slot.value.tensor().is_some_and(|tensor| matches!(tensor.content, Content::Elements(_)));
+    let Site { kind, name, class, alias, .. } = &call.site;
+    let op = match kind {
+        _ if !alias.is_empty() => alias.to_string(),
+        CallKind::Module => format!("Module.{name}.{class}.forward.{repeat}").replace("..", "."),
+        CallKind::Operator => format!("{name}.{repeat}.forward"),
+        CallKind::Saved => format!("{name}.{repeat}.debug"),
+    };
+    match slot.name.strip_prefix("kwargs.").filter(|_| !has_file) {
+        Some(keyword) => format!("{op}.input.{keyword}"),
+        None => format!("{op}.{}", slot.name),
+    }
+}

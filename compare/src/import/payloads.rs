@@ -1,0 +1,203 @@
+//! The elements of tensors in other tools' files, which are read when they are asked for.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use probe_core::dump::{Source, Step, open_regular, read_at};
+use probe_core::error::{Error, Result};
+use probe_core::summary;
+use probe_core::value::{Blob, Content, Layout, MAX_DIMENSIONS, Slot, Tensor, content_hash};
+use probe_core::view::{View, span};
+use rustc_hash::FxHashMap;
+
+/// A view that repeats its elements may stand for this many bytes more than its file holds.
+const MAX_BROADCAST_BYTES: usize = 1 << 30;
+/// Deflate cannot shrink anything further.
+const MAX_EXPANSION: u64 = 1100;
+
+/// A run of bytes in a file.
+#[derive(Clone, Copy, Debug, Hash)]
+pub struct Extent {
+    pub start: u64,
+    pub len: u64,
+    /// Its length in the file, if it is deflated.
+    pub deflated: Option<u64>,
+    pub crc: Option<u32>,
+}
+
+impl Extent {
+    pub fn plain(start: u64, len: u64) -> Self {
+        Self { start, len, deflated: None, crc: None }
+    }
+
+    pub fn reader(&self, path: &Path) -> Result<Box<dyn Read>> {
+        let mut file = open_regular(path)?;
+        let (stored, file_len) = (self.deflated.unwrap_or(self.len), file.metadata().map_err(Error::io(path))?.len());
+        if self.start.saturating_add(stored) > file_len || self.len > stored.saturating_mul(MAX_EXPANSION) {
+            return Err(Error::damaged(path, format!("it ends before the {} bytes that it claims", self.len)));
+        }
+        file.seek(SeekFrom::Start(self.start)).map_err(Error::io(path))?;
+        Ok(match self.deflated {
+            Some(stored) => Box::new(flate2::read::DeflateDecoder::new(file.take(stored)).take(self.len)),
+            None => Box::new(file.take(self.len)),
+        })
+    }
+
+    pub fn read(&self, path: &Path) -> Result<Vec<u8>> {
+        let (mut reader, mut bytes) = (self.reader(path)?, Vec::new());
+        if self.deflated.is_none() {
+            bytes.try_reserve_exact(self.len as usize).map_err(|cause| Error::refused(path, cause))?;
+        }
+        reader.read_to_end(&mut bytes).map_err(|cause| Error::damaged(path, cause))?;
+        if bytes.len() as u64 != self.len || self.crc.is_some_and(|crc| crc != crc32fast::hash(&bytes)) {
+            return Err(Error::damaged(path, format!("the bytes at offset {} fail their checksum", self.start)));
+        }
+        Ok(bytes)
+    }
+}
+
+/// A tensor in a file.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    path: Arc<Path>,
+    storage: Extent,
+    /// Of the first element in the storage, in bytes.
+    first: usize,
+    pub layout: Layout,
+}
+
+impl Stored {
+    /// Checks that the layout stays within the storage.
+    pub fn new(path: &Arc<Path>, storage: Extent, first: usize, layout: Layout) -> Result<Self> {
+        let end = span(&layout).and_then(|span| if span == 0 { Some(0) } else { span.checked_add(first) });
+        if layout.shape.len() > MAX_DIMENSIONS {
+            return Err(Error::refused(path, format!("a tensor has more than {MAX_DIMENSIONS} dimensions")));
+        }
+        if layout.dtype.size() == 0 || end.is_none_or(|end| end as u64 > storage.len) {
+            return Err(Error::damaged(path, format!("a tensor, {layout}, does not fit its {} bytes", storage.len)));
+        }
+        if layout.bytes().saturating_sub(storage.len as usize) > MAX_BROADCAST_BYTES {
+            return Err(Error::refused(
+                path,
+                format!("a tensor, {layout}, repeats {} bytes to over 1 GiB", storage.len),
+            ));
+        }
+        Ok(Self { path: path.clone(), storage, first, layout })
+    }
+
+    pub fn row_major(&self) -> Result<Vec<u8>> {
+        let Some(len) = span(&self.layout).filter(|&len| len > 0) else { return Ok(Vec::new()) };
+        // A small view of a large storage is not worth the storage's checksum.
+        let mut bytes = if self.storage.deflated.is_none() && (len as u64) < self.storage.len / 2 {
+            self.storage.reader(&self.path)?;
+            read_at(&open_regular(&self.path)?, &self.path, self.storage.start + self.first as u64, len)?
+        } else {
+            let mut whole = self.storage.read(&self.path)?;
+            whole.drain(..self.first);
+            whole
+        };
+        bytes.truncate(len);
+        let view = View::new(self.layout.clone(), &bytes).ok_or_else(|| Error::damaged(&self.path, "it shrank"))?;
+        Ok(if view.is_contiguous() { bytes } else { view.row_major().into_owned() })
+    }
+}
+
+/// What a file holds: each value under its keys, joined by dots. A lone value has the empty name.
+pub type Contents = Vec<Slot<Stored>>;
+
+type Load = Arc<dyn Fn() -> Result<Vec<u8>> + Send + Sync>;
+
+/// Hands out a blob for each tensor of a rank, and finds the bytes again.
+#[derive(Default)]
+pub struct Payloads {
+    loads: Mutex<FxHashMap<u64, Load>>,
+    missing: Mutex<BTreeSet<PathBuf>>,
+}
+
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Payloads {
+    /// Equal `identity` must mean equal bytes.
+    pub fn defer(
+        &self,
+        identity: &[u8],
+        len: usize,
+        load: impl Fn() -> Result<Vec<u8>> + Send + Sync + 'static,
+    ) -> Content {
+        let hash = content_hash(identity);
+        locked(&self.loads).entry(hash).or_insert_with(|| Arc::new(load));
+        Content::Elements(Blob { segment: 0, offset: 0, len: len as u64, hash })
+    }
+
+    /// Reads the tensor once, for its statistics and its hash.
+    pub fn summarize(&self, stored: Stored) -> Result<Tensor> {
+        let (bytes, layout) = (stored.row_major()?, stored.layout.clone());
+        let (hash, stats) = (content_hash(&bytes), layout.dtype.is_numeric().then(|| summary::stats(&layout, &bytes)));
+        let identity = [hash, bytes.len() as u64].map(u64::to_le_bytes);
+        let content = self.defer(identity.as_flattened(), bytes.len(), move || stored.row_major());
+        Ok(Tensor { stats, hash: Some(hash), content, ..Tensor::of_layout(layout) })
+    }
+
+    /// The contents of a file as slots, named from `stem`. A lone value is `<stem>.0` if `stem` has no dot.
+    pub fn slots(&self, stem: &str, contents: Contents) -> Result<Vec<Slot>> {
+        let slot = |Slot { name, value }: Slot<Stored>| {
+            let name = match &name[..] {
+                "" if stem.contains('.') => stem.into(),
+                "" => format!("{stem}.0").into(),
+                _ => format!("{stem}.{name}").into(),
+            };
+            Ok(Slot { name, value: value.try_map(|stored| self.summarize(stored))? })
+        };
+        contents.into_iter().map(slot).collect()
+    }
+
+    pub fn note_missing(&self, path: PathBuf) {
+        locked(&self.missing).insert(path);
+    }
+
+    pub fn missing(&self) -> Vec<PathBuf> {
+        locked(&self.missing).iter().cloned().collect()
+    }
+
+    pub fn read(&self, blob: &Blob) -> Result<Cow<'_, [u8]>> {
+        let load = locked(&self.loads).get(&blob.hash).cloned().expect("blobs come from `defer`");
+        load().map(Cow::Owned)
+    }
+}
+
+/// A rank whose files carry no statistics. Building a step reads all its tensors, so each is built once.
+pub struct Unsummarized<F> {
+    build: F,
+    payloads: Payloads,
+    built: Mutex<FxHashMap<u64, Step>>,
+}
+
+impl<F: Fn(u64, &Payloads) -> Result<Step> + Send + Sync + 'static> Unsummarized<F> {
+    pub fn source(build: F) -> Arc<dyn Source> {
+        Arc::new(Self { build, payloads: Payloads::default(), built: Mutex::default() })
+    }
+}
+
+impl<F: Fn(u64, &Payloads) -> Result<Step> + Send + Sync> Source for Unsummarized<F> {
+    fn step(&self, number: u64) -> Result<Step> {
+        if let Some(step) = locked(&self.built).get(&number) {
+            return Ok(step.clone());
+        }
+        let step = (self.build)(number, &self.payloads)?;
+        locked(&self.built).insert(number, step.clone());
+        Ok(step)
+    }
+
+    fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>> {
+        self.payloads.read(blob)
+    }
+
+    fn short_files(&self) -> Vec<PathBuf> {
+        self.payloads.missing()
+    }
+}

@@ -1,0 +1,60 @@
+//! `probe control`. It leaves a command in the dump's folder, which each recording process watches.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use probe_core::format::folder;
+
+use crate::Exit;
+use crate::terminal::{Page, UNSURE};
+
+const ANSWER_WAIT: Duration = Duration::from_secs(10);
+/// Time for the other ranks to read the answer too.
+const SPREAD: Duration = Duration::from_millis(300);
+
+/// Turn recording on or off in a program that is running
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  probe control npu on --steps 20\n  probe control npu on --request my42\n  probe control npu off"
+)]
+pub struct Arguments {
+    /// The dump's folder
+    dump: PathBuf,
+    #[arg(value_parser = ["on", "off"])]
+    state: String,
+    /// Turn off again after this many recorded steps
+    #[arg(long, value_name = "N")]
+    steps: Option<std::num::NonZeroU64>,
+    /// Only the steps that serve a request whose id holds this text
+    #[arg(long, value_name = "ID")]
+    request: Option<String>,
+}
+
+pub fn run(Arguments { dump, state, steps, request }: Arguments) -> Result<Exit> {
+    if state == "off" && (steps.is_some() || request.is_some()) {
+        bail!("--steps and --request go with `on`");
+    }
+    if !dump.join(folder::RUN_FILE).is_file() {
+        bail!("{}: no run records here", dump.display());
+    }
+    let id = jiff::Timestamp::now().as_nanosecond().to_string();
+    let command = serde_json::json!({"id": id, "on": state == "on", "steps": steps, "request": request});
+    let (draft, path, answer) =
+        (dump.join(format!("control-{id}.part")), dump.join("control.json"), dump.join(format!("control-{id}.step")));
+    fs::write(&draft, command.to_string())
+        .and_then(|()| fs::rename(&draft, &path))
+        .with_context(|| path.display().to_string())?;
+    let (asked, mut page) = (Instant::now(), Page::default());
+    while asked.elapsed() < ANSWER_WAIT {
+        if let Some(step) = fs::read_to_string(&answer).ok().and_then(|text| text.parse::<u64>().ok()) {
+            std::thread::sleep(SPREAD);
+            page.line(&format!("Recording is {state} from step {step}, on all ranks."));
+            return page.print().map(|()| Exit::Fine);
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    page.styled(UNSURE, "No process has answered: the run has ended, or has yet to load its model and will then obey.");
+    page.print().map(|()| Exit::Inconclusive)
+}

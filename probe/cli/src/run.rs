@@ -1,0 +1,202 @@
+//! `probe run`. The options travel as environment variables, which the package reads when Python starts.
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use probe_compare::report::losses;
+use probe_compare::words::{numbered, sentence};
+use probe_core::dump::Dump;
+use probe_core::format::folder;
+use probe_core::recorder::say;
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithOrigin;
+use signal_hook::low_level::siginfo::Cause;
+
+use crate::selection::range;
+
+/// Workers may still be writing when the program that started them has ended.
+const WORKERS_WAIT: Duration = Duration::from_secs(10);
+
+/// Record an unmodified program, and its worker processes, into one dump
+#[derive(clap::Args)]
+#[command(
+    after_help = "It exits as the program does.\n\nExamples:\n  probe run --dump-path npu -- python generate.py\n  probe run --dump-path npu --off -- vllm serve MODEL"
+)]
+pub struct Arguments {
+    /// The dump's folder
+    #[arg(long, value_name = "DIR")]
+    dump_path: PathBuf,
+    /// A config.json, ours or msprobe's. Flags win over it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Keep every element, or summaries [default: tensor]
+    #[arg(long, value_parser = ["tensor", "statistics"])]
+    task: Option<String>,
+    /// Record modules, operators or both [default: L0]
+    #[arg(long, value_parser = ["L0", "L1", "mix"], ignore_case = true)]
+    level: Option<String>,
+    /// Only these steps, as in 0,4-6
+    #[arg(long, value_delimiter = ',', value_parser = range)]
+    step: Vec<(u64, u64)>,
+    /// Only these ranks
+    #[arg(long, value_delimiter = ',', value_parser = range)]
+    rank: Vec<(u64, u64)>,
+    /// Only these modules and what runs inside them, as in 'layers.7,*.mlp'
+    #[arg(long, value_delimiter = ',', value_name = "PATTERNS")]
+    modules: Vec<String>,
+    /// Only the steps that serve a request whose id holds this text
+    #[arg(long, value_name = "ID")]
+    request: Option<String>,
+    /// Attach, and record nothing until `probe control DIR on`
+    #[arg(long)]
+    off: bool,
+    /// Stop recording when the dump has this size, as in 20GB
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    max_bytes: Option<u64>,
+    /// The most memory for records that wait for the disk [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    queue_bytes: Option<u64>,
+    /// With the queue full, keep less or wait [default: drop]
+    #[arg(long, value_parser = ["drop", "block"])]
+    on_full: Option<String>,
+    /// Hold this many steps in memory, and write them only when something fails
+    #[arg(long, value_name = "STEPS")]
+    keep_last: Option<std::num::NonZeroU64>,
+    /// Wait for the device around each call, to pin an error on its op
+    #[arg(long)]
+    synchronous: bool,
+    /// Keep the weights that operators read, for `probe replay` without a model
+    #[arg(long)]
+    keep_weights: bool,
+    /// With vLLM, also record slot mappings, block tables, sequence lengths and the cache blocks written
+    #[arg(long)]
+    kv_cache: bool,
+    /// Leave compiled code as it is, and record only what goes into it and comes out
+    #[arg(long)]
+    skip_compiled: bool,
+    /// Feed each module what it was given in this dump, so that each is judged on its own
+    #[arg(long, value_name = "TARGET")]
+    replay: Option<PathBuf>,
+    /// Answer the program's `import msprobe.pytorch` with probe's debugger, and attach nowhere else
+    #[arg(long)]
+    as_msprobe: bool,
+    #[arg(required = true, last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    let bytes = parse_size::parse_size(text).ok().filter(|&bytes| bytes >= 1 << 16);
+    bytes.ok_or_else(|| "expected a size of at least 64KiB, such as 20GB".into())
+}
+
+impl Arguments {
+    fn variables(&self) -> Result<Vec<(&'static str, OsString)>> {
+        let list = |items: Vec<String>| (!items.is_empty()).then(|| serde_json::json!(items).to_string());
+        let ranges =
+            |ranges: &[(u64, u64)]| list(ranges.iter().map(|(first, last)| format!("{first}-{last}")).collect());
+        let flag = |is_set: bool, value: bool| is_set.then(|| value.to_string());
+        let texts = [
+            ("PROBE_TASK", self.task.clone()),
+            ("PROBE_LEVEL", self.level.clone()),
+            ("PROBE_STEP", ranges(&self.step)),
+            ("PROBE_RANK", ranges(&self.rank)),
+            ("PROBE_MODULES", list(self.modules.clone())),
+            ("PROBE_REQUEST", self.request.clone()),
+            ("PROBE_DUMP_ENABLE", flag(self.off, false)),
+            ("PROBE_MAX_BYTES", self.max_bytes.map(|bytes| bytes.to_string())),
+            ("PROBE_QUEUE_BYTES", self.queue_bytes.map(|bytes| bytes.to_string())),
+            ("PROBE_ON_FULL", self.on_full.clone()),
+            ("PROBE_KEEP_LAST", self.keep_last.map(|steps| steps.to_string())),
+            ("PROBE_SYNCHRONOUS", flag(self.synchronous, true)),
+            ("PROBE_KEEP_WEIGHTS", flag(self.keep_weights, true)),
+            ("PROBE_KV_CACHE", flag(self.kv_cache, true)),
+            ("PROBE_SKIP_COMPILED", flag(self.skip_compiled, true)),
+            ("PROBE_AS_MSPROBE", flag(self.as_msprobe, true)),
+        ];
+        let mut variables: Vec<_> = texts.into_iter().filter_map(|(name, text)| Some((name, text?.into()))).collect();
+        for (name, path) in [("PROBE_CONFIG", &self.config), ("PROBE_REPLAY", &self.replay)] {
+            if let Some(path) = path {
+                variables.push((name, path.canonicalize().with_context(|| path.display().to_string())?.into()));
+            }
+        }
+        Ok(variables)
+    }
+}
+
+/// Returns the program's exit status. `python` can check the options before a long start-up meets them.
+pub fn run(arguments: Arguments, python: Option<OsString>) -> Result<u8> {
+    let mut variables = arguments.variables()?;
+    if let Some(python) = python.filter(|_| arguments.config.is_some() || arguments.replay.is_some()) {
+        let checked = Command::new(python).args(["-m", "precision_probe._engines"]).envs(variables.clone()).output()?;
+        if !checked.status.success() {
+            bail!("{}", String::from_utf8_lossy(&checked.stderr).lines().last().unwrap_or("the options are wrong"));
+        }
+    }
+    let launch = format!("{}-{}", std::process::id(), jiff::Timestamp::now().as_nanosecond());
+    let root = folder::reserve(&arguments.dump_path, &launch)?;
+    if root != arguments.dump_path && arguments.dump_path.file_name().is_some() {
+        say(&format!("{} holds another run, so this one goes to {}", arguments.dump_path.display(), root.display()));
+    }
+    variables.extend([("PROBE_DUMP_PATH", std::path::absolute(&root)?.into()), ("PROBE_LAUNCH", launch.into())]);
+    let signals = SignalsInfo::<WithOrigin>::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let child = Command::new(&arguments.command[0]).args(&arguments.command[1..]).envs(variables).spawn();
+    let child = child.inspect_err(|_| give_back(&root));
+    let status = wait(child.with_context(|| format!("cannot run {}", arguments.command[0].display()))?, signals)?;
+    let ended = Instant::now();
+    while folder::is_in_use(&root) && ended.elapsed() < WORKERS_WAIT {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    tell(&root, &arguments);
+    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+}
+
+fn wait(mut child: Child, mut signals: SignalsInfo<WithOrigin>) -> Result<ExitStatus> {
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        // What the terminal sends has reached the program too, and a second Ctrl-C often means "do not clean up".
+        for origin in signals.wait().filter(|origin| origin.signal != SIGCHLD && origin.cause != Cause::Kernel) {
+            // SAFETY: kill takes no pointers, and the id is the child's until it is waited for.
+            unsafe { libc::kill(child.id() as libc::pid_t, origin.signal) };
+        }
+    }
+}
+
+/// Leaves no trace of a run that recorded nothing.
+fn give_back(root: &Path) {
+    if std::fs::read_dir(root).is_ok_and(|entries| entries.count() == 1) {
+        let _ = std::fs::remove_file(root.join(folder::RUN_FILE)).and_then(|()| std::fs::remove_dir(root));
+    }
+}
+
+fn tell(root: &Path, arguments: &Arguments) {
+    let dump = match Dump::open(root) {
+        Ok(dump) => dump,
+        Err(probe_core::error::Error::Foreign { .. }) => {
+            give_back(root);
+            let hook = if arguments.as_msprobe { "started msprobe's debugger" } else { "ran a model" };
+            return say(&format!(
+                "nothing was recorded: no process {hook} in a Python that has precision-probe installed"
+            ));
+        }
+        Err(probe_core::error::Error::Empty { .. }) => {
+            return say(match arguments.off {
+                true => "nothing was recorded: no step ran while recording was on",
+                false => "nothing was recorded: a model was loaded, but it ran no step that the filters let through",
+            });
+        }
+        Err(error) => return say(&error.to_string()),
+    };
+    let steps: std::collections::BTreeSet<u64> = dump.ranks.iter().flat_map(|rank| &rank.steps).copied().collect();
+    let steps =
+        if steps.is_empty() { "no failure, and so no step,".into() } else { numbered("step", &Vec::from_iter(steps)) };
+    let ranks: Vec<u64> = dump.ranks.iter().map(|rank| rank.number().into()).collect();
+    say(&format!("recorded {steps} of {0} in {1}; next: probe check {1}", numbered("rank", &ranks), root.display()));
+    losses::of(&dump, "the dump").iter().for_each(|clause| say(&sentence(clause)));
+}

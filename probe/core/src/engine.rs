@@ -1,0 +1,236 @@
+//! Recording from an engine written in Rust.
+//!
+//! ```
+//! use probe_core::engine::Probe;
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path();
+//! let probe = Probe::tensors(path);
+//! let input = vec![1.0f32, 2.0];
+//! let output = probe.forward(|pass| {
+//!     pass.module("double", &input, |_| Ok::<_, String>(input.iter().map(|x| 2.0 * x).collect::<Vec<f32>>()))
+//! });
+//! assert_eq!(output.unwrap(), [2.0, 4.0]);
+//! assert!(probe.close());
+//! ```
+//!
+//! Nothing here waits for the disk or fails: a failure stops the recording, with one line on standard error.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use crate::dtype::Dtype;
+use crate::format::folder::Peers;
+use crate::format::manifest::Task;
+use crate::format::record::{CallKind, Outcome, RowRun, Site};
+use crate::recorder::{Options, Recorder, Slots, Track};
+use crate::value::{Layout, Slot, Value};
+use crate::view::View;
+
+const CLOSING_WAIT: Duration = Duration::from_secs(120);
+
+/// A tensor's elements in row-major order, as little-endian bytes.
+pub struct Tensor<'a> {
+    layout: Layout,
+    bytes: Cow<'a, [u8]>,
+}
+
+impl<'a> Tensor<'a> {
+    /// `dtype` is torch's name for the type, such as `"bfloat16"`. One that is not known is kept as raw bytes.
+    pub fn new(dtype: &str, shape: &[usize], bytes: impl Into<Cow<'a, [u8]>>) -> Self {
+        let (bytes, mut layout) = (bytes.into(), Layout::contiguous(Dtype::U8, shape));
+        let size = bytes.len().checked_div(layout.elements()).and_then(|size| u8::try_from(size).ok());
+        layout.dtype = Dtype::named(dtype, size.unwrap_or(1).max(1));
+        Self { layout, bytes }
+    }
+}
+
+/// What can be recorded. It is asked only while recording is on, so it may copy from a device.
+pub trait Record {
+    /// Usually one. None, or one whose bytes do not fit its shape, is a gap.
+    fn tensors(&self) -> Vec<Tensor<'_>>;
+}
+
+impl Record for Tensor<'_> {
+    fn tensors(&self) -> Vec<Tensor<'_>> {
+        vec![Tensor { layout: self.layout.clone(), bytes: Cow::Borrowed(&self.bytes) }]
+    }
+}
+
+macro_rules! record_numbers {
+    ($($number:ty => $dtype:literal),*) => {$(
+        impl Record for Vec<$number> {
+            fn tensors(&self) -> Vec<Tensor<'_>> {
+                vec![Tensor::new($dtype, &[self.len()], self.iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>())]
+            }
+        }
+    )*};
+}
+
+record_numbers!(f32 => "float32", f64 => "float64", i32 => "int32", i64 => "int64", u32 => "uint32");
+
+/// A recording, or none. Clones share it, and may be used from any thread or task.
+#[derive(Clone, Default)]
+pub struct Probe(Option<Arc<Recording>>);
+
+struct Recording {
+    recorder: Recorder,
+    is_on: AtomicBool,
+    steps: AtomicU64,
+}
+
+impl Probe {
+    /// Records nothing, at the cost of one test for each call.
+    pub fn off() -> Self {
+        Self(None)
+    }
+
+    /// Keeps every element.
+    pub fn tensors(dump_path: impl AsRef<Path>) -> Self {
+        Self::open(Options::new(dump_path.as_ref(), Task::Tensor))
+    }
+
+    /// Keeps summaries.
+    pub fn statistics(dump_path: impl AsRef<Path>) -> Self {
+        Self::open(Options::new(dump_path.as_ref(), Task::Statistics))
+    }
+
+    /// As `probe run` asks, or `PROBE_DUMP_PATH` and `PROBE_TASK`; off without them.
+    pub fn from_env() -> Self {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let Some(path) = variable("PROBE_DUMP_PATH") else { return Self::off() };
+        let task = if variable("PROBE_TASK").is_some_and(|task| task == "statistics") {
+            Task::Statistics
+        } else {
+            Task::Tensor
+        };
+        Self::open(Options {
+            peers: variable("PROBE_LAUNCH").map_or(Peers::Nobody, Peers::Launched),
+            ..Options::new(path, task)
+        })
+    }
+
+    fn open(mut options: Options) -> Self {
+        // An engine taps the points that it chooses, so whatever else the other run has is not missing here.
+        options.manifest.modules = vec!["*".into()];
+        let recording = Recording { recorder: Recorder::open(options), is_on: true.into(), steps: 0.into() };
+        Self(Some(Arc::new(recording)))
+    }
+
+    /// Pauses or resumes, from the next pass on.
+    pub fn set_on(&self, on: bool) {
+        self.0.iter().for_each(|recording| recording.is_on.store(on, Ordering::Relaxed));
+    }
+
+    /// Where the dump really is: beside the folder asked for, if that held another run.
+    pub fn dump_path(&self) -> Option<PathBuf> {
+        self.0.as_ref()?.recorder.root().map(Path::to_owned)
+    }
+
+    /// Starts a step. Several may be open at once, and one may be held across an `await`.
+    pub fn pass(&self) -> Pass {
+        Pass(self.0.as_ref().and_then(|recording| {
+            let step = recording.steps.fetch_add(1, Ordering::Relaxed);
+            let is_on = recording.is_on.load(Ordering::Relaxed) && recording.recorder.is_live();
+            is_on.then(|| Open { track: recording.recorder.track(), recording: recording.clone(), step })
+        }))
+    }
+
+    /// Runs a back end's forward pass as one step. Its error is recorded, and passed on.
+    pub fn forward<T, E: Display>(&self, run: impl FnOnce(&mut Pass) -> Result<T, E>) -> Result<T, E> {
+        let mut pass = self.pass();
+        let result = run(&mut pass);
+        if let (Some(open), Err(error)) = (&mut pass.0, &result) {
+            open.track.enter_in(open.step, &Site::new(CallKind::Saved, "forward", ""), Vec::new());
+            open.track.exit(Outcome::Raised(error.to_string().into()), Vec::new());
+        }
+        result
+    }
+
+    /// Ends the recording, and blocks until it is written or two minutes have passed. Returns whether it is whole.
+    pub fn close(&self) -> bool {
+        self.0.as_ref().is_none_or(|it| it.recorder.close(CLOSING_WAIT) && it.recorder.failure().is_none())
+    }
+}
+
+/// One step.
+pub struct Pass(Option<Open>);
+
+struct Open {
+    recording: Arc<Recording>,
+    track: Track,
+    step: u64,
+}
+
+impl Open {
+    fn slots(&self, stem: &str, value: &impl Record) -> Slots {
+        let (recorder, mut tensors) = (&self.recording.recorder, value.tensors());
+        if tensors.is_empty() {
+            tensors.push(Tensor::new("uint8", &[1], &[][..]));
+        }
+        let slot = |(index, Tensor { layout, bytes }): (usize, Tensor<'_>)| {
+            let keep = recorder.keep_for(&layout);
+            let snapshot = match layout.bytes() == bytes.len() {
+                true => View::new(layout, &bytes).map(|view| recorder.snapshot(view, keep)),
+                false => Some(crate::recorder::Snapshot::lost(layout)),
+            };
+            let name = match (stem, index) {
+                ("input", 0) => "input.0".into(),
+                ("output", 0) => "output.0".into(),
+                _ => format!("{stem}.{index}").into(),
+            };
+            Slot { name, value: snapshot.map_or(Value::None, Value::Tensor) }
+        };
+        tensors.into_iter().enumerate().map(slot).collect()
+    }
+}
+
+impl Pass {
+    /// Runs a module, and records what goes in and comes out. Give it the path that it has in PyTorch.
+    #[inline]
+    pub fn module<T: Record, E: Display>(
+        &mut self,
+        path: &str,
+        input: &impl Record,
+        run: impl FnOnce(&mut Self) -> Result<T, E>,
+    ) -> Result<T, E> {
+        if let Some(open) = &mut self.0 {
+            let inputs = open.slots("input", input);
+            open.track.enter_in(open.step, &Site::new(CallKind::Module, path, ""), inputs);
+        }
+        let result = run(self);
+        if let Some(open) = &mut self.0 {
+            let (outcome, outputs) = match &result {
+                Ok(output) => (Outcome::Returned, open.slots("output", output)),
+                Err(error) => (Outcome::Raised(error.to_string().into()), Vec::new()),
+            };
+            open.track.exit(outcome, outputs);
+        }
+        result
+    }
+
+    /// Records any value under a name.
+    #[inline]
+    pub fn save(&mut self, name: &str, value: &impl Record) {
+        if let Some(open) = &mut self.0 {
+            let outputs = open.slots("output", value);
+            open.track.enter_in(open.step, &Site::new(CallKind::Saved, name, ""), Vec::new());
+            open.track.exit(Outcome::Returned, outputs);
+        }
+    }
+
+    /// Says that the step's next rows are these tokens of a request, so that runs can be lined up by token.
+    pub fn request(&mut self, name: &str, first_position: u64, tokens: &[u32]) {
+        if let Some(open) = &self.0 {
+            let (rows, tokens) = (tokens.len() as u64, tokens.iter().map(|&token| token.into()).collect());
+            let (request, first_position) = (Some(name.into()), Some(first_position));
+            open.recording
+                .recorder
+                .rows(open.step, vec![RowRun { request, rows, first_position, tokens, earlier_tokens: vec![] }]);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+"""Answers the native hook's questions about objects that it cannot read by itself. Each framework extends it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Description(NamedTuple):
+    tensor: Any
+    """Keeps the memory alive."""
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: str
+    storage: int
+    storage_bytes: int
+    offset: int
+
+
+class Adapter:
+    hide: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """Keeps operator hooks from seeing what we do with a tensor."""
+    on_failure: Callable[[str], None] | None = None
+
+    def classify(self, kind: type) -> str:
+        if issubclass(kind, np.ndarray):
+            return "tensor"
+        is_convertible = issubclass(kind, (Mapping, np.generic, float, enum.Enum)) or dataclasses.is_dataclass(kind)
+        return "convert" if is_convertible else "opaque"
+
+    def convert(self, value: Any) -> Any:
+        """Gives the value itself where there is nothing plainer."""
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, float):
+            return float(value)
+        if dataclasses.is_dataclass(value):
+            return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        return str(value)
+
+    def describe(self, tensor: Any) -> Description | str:
+        """A string says why the tensor has no elements to record."""
+        if tensor.dtype.hasobject or not 0 < tensor.itemsize < 256:
+            return f"array of {tensor.dtype}"
+        array = np.require(tensor, tensor.dtype.newbyteorder("="), "C")
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        name, address = array.dtype.name, array.ctypes.data
+        return Description(array, name, array.itemsize, array.shape, strides, "cpu", address, array.nbytes, 0)
+
+    def synchronize(self) -> None:
+        """Waits for the devices."""
+
+    def close(self) -> None:
+        self.on_failure = None

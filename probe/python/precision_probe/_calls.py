@@ -1,0 +1,53 @@
+"""Routes a framework's module calls through the taps.
+
+The base class's `__call__` is wrapped once. Nothing is put on a module, so `forward` can be reassigned, and models
+still copy, pickle and compile as they did; and the framework's hook lists, which slow every call, stay empty.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from ._native import Tap, call_module
+
+Detour = Callable[[tuple[Tap, ...], Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Stands in for `call_module`."""
+
+
+class Interceptor:
+    def __init__(self, base: type, is_compiling: Callable[[], bool]) -> None:
+        self.taps: tuple[Tap, ...] = ()
+        self.call: Detour = call_module
+        self._base = base
+        self._is_compiling = is_compiling
+        self._installed: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+        """Our wrapper, and what it wraps."""
+        self._users = 0
+
+    def install(self) -> None:
+        self._users += 1
+        if self._installed:
+            return
+        wrapped, is_compiling = self._base.__call__, self._is_compiling
+
+        def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # The compiler cannot trace native code, and must not be stopped by it.
+            if is_compiling() or not self.taps:
+                return wrapped(module, *args, **kwargs)
+            return self.call(self.taps, module, MethodType(wrapped, module), args, kwargs)
+
+        self._base.__call__ = __call__  # type: ignore[method-assign]
+        self._installed = (__call__, wrapped)
+
+    def uninstall(self) -> None:
+        self._users -= 1
+        # If another tool has wrapped ours since, ours has to stay, and passes calls on.
+        if self._users == 0 and self._installed and self._base.__call__ is self._installed[0]:
+            self._base.__call__ = self._installed[1]  # type: ignore[method-assign]
+            self._installed = None
+
+    def listen(self, tap: Tap, on: bool) -> None:
+        if on != (tap in self.taps):
+            self.taps = (*self.taps, tap) if on else tuple(other for other in self.taps if other is not tap)

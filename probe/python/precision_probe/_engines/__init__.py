@@ -1,0 +1,63 @@
+"""Attaches to unmodified programs, as `probe run` and the `PROBE_*` variables ask.
+
+A .pth file calls `attach` when Python starts, and only if `PROBE_DUMP_PATH` is set. Nothing more is imported until
+the program imports something that we know.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from types import ModuleType
+
+from .. import _config
+from .._messages import say
+from .._session import Session
+from .imports import ImportWatcher
+
+_HOOK_POINTS = {
+    "torch": "scripts",
+    "paddle": "scripts",
+    "text_embeddings_server.server": "tei",
+}
+
+
+@functools.cache
+def attach() -> None:
+    if _is_as_msprobe():
+        from . import msprobe
+
+        msprobe.stand_in()
+    else:
+        ImportWatcher(_HOOK_POINTS, _hook).install()
+
+
+def attach_to_vllm() -> None:
+    """vLLM's plugin entry point, which each of its processes calls."""
+    if os.environ.get("PROBE_DUMP_PATH") and not _is_as_msprobe():
+        _hook("vllm", importlib.import_module("vllm.v1.worker.worker_base"))
+
+
+def load_config() -> _config.Config:
+    defaults = {"task": "tensor", "level": "L0"}
+    return _config.load(os.environ.get("PROBE_CONFIG") or None, _config.from_environment(), defaults)
+
+
+def new_session(*, steps_by_itself: bool = False) -> Session | None:
+    try:
+        return Session(load_config(), steps_by_itself=steps_by_itself)
+    except Exception as error:
+        say(f"nothing is recorded, and the model runs on: {error}")
+        return None
+
+
+def _is_as_msprobe() -> bool:
+    return os.environ.get("PROBE_AS_MSPROBE", "").lower() in ("1", "true")
+
+
+def _hook(engine: str, module: ModuleType) -> None:
+    try:
+        importlib.import_module(f"{__name__}.{engine}").hook(module)
+    except Exception as error:
+        say(f"could not attach to {module.__name__}, which runs on: {type(error).__name__}: {error}")

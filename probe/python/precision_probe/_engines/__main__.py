@@ -1,0 +1,13 @@
+"""Checks the options in the environment, for `probe run`."""
+
+import sys
+
+from .._config import ConfigError
+from .._native import DumpError
+from .._session import Session
+from . import load_config
+
+try:
+    Session(load_config())
+except (ConfigError, DumpError) as error:
+    sys.exit(str(error))

@@ -1,0 +1,38 @@
+"""Answers `from msprobe.pytorch import PrecisionDebugger` with ours, as vllm-ascend and SGLang need."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from .. import _config, _debugger
+
+
+class PrecisionDebugger(_debugger.PrecisionDebugger):
+    """One for each process, as msprobe's is. The flags of `probe run` win over what the engine asks for."""
+
+    _only: PrecisionDebugger | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> PrecisionDebugger:
+        PrecisionDebugger._only = PrecisionDebugger._only or super().__new__(cls)
+        return PrecisionDebugger._only
+
+    def __init__(self, config_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        if not hasattr(self, "_session"):
+            asked = dict(zip(("task", "dump_path", "level", "step"), args), **kwargs)
+            super().__init__(os.environ.get("PROBE_CONFIG") or config_path, **{**asked, **_config.from_environment()})
+
+
+def stand_in() -> None:
+    package, module = ModuleType("msprobe"), ModuleType("msprobe.pytorch")
+    # In graph mode the engine asks for a dumper of graphs. Ours says which steps ran past it.
+    vars(module).update(
+        PrecisionDebugger=PrecisionDebugger, AclGraphDumper=PrecisionDebugger, seed_all=_debugger.seed_all
+    )
+    vars(package).update(pytorch=module, __path__=[])
+    for each in (package, module):
+        each.__spec__ = ModuleSpec(each.__name__, None, is_package=each is package)
+        sys.modules[each.__name__] = each

@@ -1,0 +1,106 @@
+"""Plain scripts: a module with weights that is called from outside any other is a model, and each call a step."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+from .._messages import say
+from .._session import Session
+from . import new_session
+
+_ENGINES = ("vllm.v1.worker.worker_base", "text_embeddings_server.server")
+"""With one of these imported, its own hooks know better what a step is."""
+
+
+class _Thread(threading.local):
+    in_model = False
+
+
+class _Finder:
+    def __init__(self, base: type, members: Callable[[Any], Any]) -> None:
+        self._base = base
+        self._members = members
+        self._lock = threading.Lock()
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._session: Session | None = None
+        self._models: dict[str, Any] = {}
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def meet(self, module: Any, caller: FrameType | None) -> None:
+        with self._lock:
+            if module in self._known or any(engine in sys.modules for engine in _ENGINES):
+                return
+            # `generate` may call a part of its model before the whole, and the whole is then further up the stack.
+            while caller:
+                owner = caller.f_locals.get("self") if "self" in caller.f_code.co_varnames[:1] else None
+                if isinstance(owner, self._base) and any(member is module for member in self._members(owner)):
+                    module = owner
+                caller = caller.f_back
+            self._known.update(self._members(module))
+            if next(iter(module.parameters()), None) is not None:
+                self._adopt(module)
+
+    def _adopt(self, model: Any) -> None:
+        if not self._models:
+            self._session = new_session(steps_by_itself=True)
+        self._models = {**self._models, f"{type(model).__name__}#{len(self._models)}" if self._models else "": model}
+        if self._session:
+            with self._session.shielded():
+                self._session.start(self._models)
+
+
+def hook(framework: ModuleType) -> None:
+    if framework.__name__ == "torch":
+        compiler = framework.compiler
+        is_compiling = getattr(compiler, "is_dynamo_compiling", None) or framework._utils.is_compiling
+        _find_models(framework.nn.Module, lambda model: model.modules(), is_compiling)
+    else:
+        _find_models(framework.nn.Layer, lambda model: model.sublayers(True), lambda: not framework.in_dynamic_mode())
+        _record_predictors(framework.inference.Predictor)
+
+
+def _find_models(base: type, members: Callable[[Any], Any], is_compiling: Callable[[], bool]) -> None:
+    finder, thread, wrapped = _Finder(base, members), _Thread(), base.__call__
+
+    def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or thread.in_model:
+            return wrapped(module, *args, **kwargs)
+        outermost = base.__call__
+        try:
+            finder.meet(module, sys._getframe(1))
+        except Exception as error:
+            say(f"{type(module).__name__} is not recorded: {error}")
+        thread.in_model = True
+        try:
+            # The first model puts the recorder's own wrapper around this one, and this call has to pass through it.
+            return (wrapped if base.__call__ is outermost else base.__call__)(module, *args, **kwargs)
+        finally:
+            thread.in_model = False
+
+    base.__call__ = __call__  # type: ignore[method-assign]
+
+
+def _record_predictors(predictor_class: Any) -> None:
+    run, session_of_process = predictor_class.run, functools.cache(new_session)
+
+    def run_as_a_step(predictor: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (session := session_of_process()):
+            return run(predictor, *args, **kwargs)
+        session.start({"": predictor})
+        try:
+            return run(predictor, *args, **kwargs)
+        finally:
+            session.stop()
+            session.next_step()
+
+    predictor_class.run = run_as_a_step

@@ -1,0 +1,60 @@
+"""The Python back end of text-embeddings-inference: one step for each call from the router."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .._session import Rows, Session
+from . import new_session
+
+_session_of_process = functools.cache(new_session)
+
+
+def hook(server: ModuleType) -> None:
+    service = server.EmbeddingService
+    for name in ("Embed", "Predict"):
+        if hasattr(service, name):
+            setattr(service, name, _as_a_step(name, getattr(service, name)))
+
+
+def _as_a_step(name: str, method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    @functools.wraps(method)
+    async def step(service: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (session := _session_of_process()):
+            return await method(service, request, *args, **kwargs)
+        with session.shielded():
+            _begin(session, service.model, request)
+        try:
+            return await method(service, request, *args, **kwargs)
+        except Exception as error:
+            # It may have come while the batch was built, before any module ran.
+            if session.tap and session.recording:
+                session.tap.enter(("saved", name, "", ""), {})
+                session.tap.leave({}, error)
+            raise
+        finally:
+            session.stop()
+            session.next_step()
+
+    return step
+
+
+def _begin(session: Session, backend: Any, request: Any) -> None:
+    bounds, ids = list(request.cu_seq_lengths), list(request.input_ids)
+    # Requests have no ids of their own, so a text goes by its call and its place in the batch.
+    texts = {f"{session.step}.{index}": ids[start:end] for index, (start, end) in enumerate(zip(bounds, bounds[1:]))}
+    # The flash models are no modules, and then only what goes in is seen.
+    model = getattr(backend, "model", None)
+    session.start({"": model if isinstance(model, torch.nn.Module) else _NO_MODEL}, list(texts))
+    longest = max(map(len, texts.values()), default=0) if "Padded" in backend.batch_type.__name__ else 0
+    rows = [(Rows(name, len(tokens), 0, tokens), Rows(None, longest - len(tokens))) for name, tokens in texts.items()]
+    session.rows([run for pair in rows for run in pair if run.rows > 0])
+    session.save(ids, "input_ids")
+
+
+_NO_MODEL = torch.nn.Module()

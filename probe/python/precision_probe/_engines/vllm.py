@@ -1,0 +1,209 @@
+"""vLLM: one step for each engine step that has tokens, on every worker."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .._session import Rows, Session
+from . import new_session
+
+_METADATA = ("slot_mapping", "block_table", "seq_lens", "query_start_loc")
+_UNKNOWN = -1
+
+
+@functools.cache
+def hook(worker_base: ModuleType) -> None:
+    """The methods are wrapped on each worker, so that every subclass's own are covered."""
+    construct = worker_base.WorkerBase.__init__
+
+    @functools.wraps(construct)
+    def __init__(worker: Any, *args: Any, **kwargs: Any) -> None:
+        construct(worker, *args, **kwargs)
+        if session := new_session():
+            _Worker(worker, session)
+
+    worker_base.WorkerBase.__init__ = __init__
+    # Code from an earlier start would lack our ops, and a later start must not get them.
+    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+
+
+@dataclass
+class _Request:
+    tokens: list[int]
+    computed: int
+    listed: int = 0
+    """Up to where the dump has its tokens."""
+
+
+class _Worker:
+    def __init__(self, worker: Any, session: Session) -> None:
+        self._worker = worker
+        self._session = session
+        self._requests: dict[str, _Request] = {}
+        self._is_warming_up = self._in_step = False
+        self._attention: Any = None
+        wrappers: dict[str, Callable[..., Any]] = {
+            "load_model": self._load_model,
+            "compile_or_warm_up_model": self._warm_up,
+            "execute_model": self._execute_model,
+            "sample_tokens": self._sample_tokens,
+            "shutdown": self._shutdown,
+        }
+        for name, wrapper in wrappers.items():
+            if method := getattr(worker, name, None):
+                setattr(worker, name, functools.wraps(method)(functools.partial(wrapper, method)))
+
+    def _load_model(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result, session = method(*args, **kwargs), self._session
+        with session.shielded():
+            sampler = getattr(self._worker.model_runner, "sampler", None)
+            session.attach(
+                {"": self._worker.get_model(), **({"sampler": sampler} if isinstance(sampler, torch.nn.Module) else {})}
+            )
+            if sampler is not None and not isinstance(sampler, torch.nn.Module):
+                self._save_logits(self._worker.get_model())
+            session.before_pass = self._note_attention if session.config.kv_cache else None
+        return result
+
+    def _save_logits(self, model: Any) -> None:
+        """Where the sampler is no module, its input is seen here."""
+        compute = model.compute_logits
+
+        def compute_logits(*args: Any, **kwargs: Any) -> Any:
+            logits = compute(*args, **kwargs)
+            if self._session.recording:
+                self._session.save(logits, "logits")
+            return logits
+
+        model.compute_logits = compute_logits
+
+    def _warm_up(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._is_warming_up = True
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._is_warming_up = False
+
+    def _execute_model(self, method: Callable[..., Any], scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        session = self._session
+        with session.shielded():
+            self._end_step()
+            if not self._is_warming_up:
+                self._follow_requests(scheduled)
+                self._in_step = scheduled.total_num_scheduled_tokens > 0
+            if self._in_step:
+                session.start({}, list(scheduled.num_scheduled_tokens))
+        result = None
+        try:
+            result = method(scheduled, *args, **kwargs)
+        finally:
+            with session.shielded():
+                if self._in_step and session.recording:
+                    session.rows(self._rows(scheduled.num_scheduled_tokens))
+                    self._save_attention()
+                # None means that the tokens are sampled by a second call.
+                if result is not None or sys.exc_info()[0]:
+                    self._end_step(result)
+        return result
+
+    def _sample_tokens(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = None
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            with self._session.shielded():
+                self._end_step(result)
+        return result
+
+    def _shutdown(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._session.shielded():
+            self._session.close()
+        return method(*args, **kwargs)
+
+    def _end_step(self, result: Any = None) -> None:
+        if not self._in_step:
+            return
+        session, self._in_step = self._session, False
+        take = functools.partial(self._take_sampled, session.step if session.recording else None)
+        if hasattr(result, "get_output"):
+            get_output = result.get_output
+            result.get_output = lambda: take(get_output())
+        else:
+            take(result)
+        session.stop()
+        session.next_step()
+
+    def _take_sampled(self, step: int | None, output: Any) -> Any:
+        """The ids as the engine gets them. On a device they arrive later, and on another thread."""
+        with self._session.shielded():
+            if not (sampled := getattr(output, "sampled_token_ids", None)):
+                return output
+            for name, ids in zip(output.req_ids, sampled):
+                if request := self._requests.get(name):
+                    request.tokens.extend(map(int, ids))
+            if step is not None and self._session.tap:
+                longest = max(1, *map(len, sampled))
+                padded = torch.tensor([[*ids, *[_UNKNOWN] * (longest - len(ids))] for ids in sampled], device="cpu")
+                self._session.tap.save(step, "sampled_token_ids", padded)
+        return output
+
+    def _follow_requests(self, scheduled: Any) -> None:
+        for name in scheduled.finished_req_ids:
+            self._requests.pop(name, None)
+        for new in scheduled.scheduled_new_reqs:
+            tokens = getattr(new, "prefill_token_ids", None) or new.prompt_token_ids or ()
+            self._requests[new.req_id] = _Request(list(tokens), new.num_computed_tokens)
+        cached = scheduled.scheduled_cached_reqs
+        for name, computed in zip(cached.req_ids, cached.num_computed_tokens):
+            if request := self._requests.get(name):
+                request.computed = computed
+
+    def _rows(self, counts: dict[str, int]) -> list[Rows]:
+        """The scheduler's order is not that of the rows."""
+        runner = self._worker.model_runner
+        batch = getattr(getattr(runner, "execute_model_state", None), "input_batch", None) or getattr(
+            runner, "input_batch", None
+        )
+        rows = []
+        for name in [name for name in batch.req_ids if name in counts] if batch else ():
+            request = self._requests.get(name) or _Request([], 0)
+            first, end = request.computed, request.computed + counts[name]
+            # Tokens that have yet to come from the device are read from the model's input instead.
+            tokens = request.tokens[first:end] if end <= len(request.tokens) else []
+            earlier = request.tokens[:first] if request.listed < first else []
+            rows.append(Rows(name, counts[name], first, tokens, earlier))
+            request.listed = end
+        return rows
+
+    def _note_attention(self) -> None:
+        context = sys.modules["vllm.forward_context"]
+        if context.is_forward_context_available():
+            self._attention = context.get_forward_context()
+
+    def _save_attention(self) -> None:
+        context, self._attention = self._attention, None
+        by_layer = getattr(context, "attn_metadata", None)
+        if not isinstance(by_layer, dict) or not by_layer:
+            return
+        metadata = next(iter(by_layer.values()))
+        self._session.save(
+            {key: getattr(metadata, key) for key in _METADATA if hasattr(metadata, key)}, "attention_metadata"
+        )
+        # How a block is laid out inside is each back end's own affair, so whole blocks are kept.
+        cache_config = self._worker.vllm_config.cache_config
+        blocks = {}
+        for name, metadata in by_layer.items():
+            cache = context.no_compile_layers[name].kv_cache
+            cache = cache[0] if isinstance(cache, list) else cache
+            if isinstance(cache, torch.Tensor) and hasattr(metadata, "slot_mapping") and cache.dim() > 2:
+                numbers = (metadata.slot_mapping.clamp(min=0) // cache_config.block_size).unique()
+                blocks[name] = cache.index_select(1 if cache.shape[0] == 2 else 0, numbers)
+        self._session.save({"kv_cache_blocks": blocks}, "kv_cache")

@@ -1,0 +1,76 @@
+"""All that knows Paddle: its layers, and the operators of its inference predictor."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import paddle
+
+from ._adapter import Adapter, Description
+from ._calls import Interceptor
+from ._hooks import Hooks, Opening, Watching, is_selected
+
+_interceptor = Interceptor(paddle.nn.Layer, lambda: not paddle.in_dynamic_mode())
+
+
+class PaddleAdapter(Adapter):
+    def classify(self, kind: type) -> str:
+        return "tensor" if issubclass(kind, paddle.Tensor) else super().classify(kind)
+
+    def describe(self, tensor: Any) -> Description | str:
+        """It copies to the host, which on a device waits for the tensor."""
+        if not isinstance(tensor, paddle.Tensor):
+            return super().describe(tensor)
+        if not tensor._is_initialized():
+            return "uninitialised tensor"
+        found = super().describe(tensor.numpy())
+        # NumPy has no bfloat16, so Paddle hands over its bits.
+        is_bfloat16 = tensor.dtype == paddle.bfloat16
+        return found._replace(dtype="bfloat16") if is_bfloat16 and isinstance(found, Description) else found
+
+
+class PaddleHooks(Hooks):
+    def __init__(self, opening: Opening) -> None:
+        super().__init__(opening, PaddleAdapter(), _interceptor, None)
+        self._unweighed: list[tuple[str, Any]] = []
+        self._predictors: list[Any] = []
+        self._note({"paddle": paddle.__version__, "devices": paddle.get_device()})
+
+    def prepare_step(self, step: int) -> None:
+        super().prepare_step(step)
+        for path, layer in self._unweighed:
+            for name, weight in layer.named_parameters(include_sublayers=False):
+                # Stored as torch stores it, so that the two compare.
+                is_transposed = isinstance(layer, paddle.nn.Linear) and name == "weight"
+                self.tap.weight(
+                    path, name, False, weight.numpy().T if is_transposed and weight.dtype != paddle.bfloat16 else weight
+                )
+        self._unweighed.clear()
+
+    def _attach(self) -> None:
+        watching = []
+        for prefix, model in self._models.items():
+            if not isinstance(model, paddle.nn.Layer):
+                self._hook_predictor(model)
+                continue
+            for path, layer in model.named_sublayers(prefix=prefix, include_self=True):
+                selected = is_selected(path, self._config.modules)
+                watching.append(Watching(layer, path if selected else None, type(layer).__name__))
+                self._unweighed += [(path, layer)] if selected else []
+                if isinstance(layer, paddle.nn.Embedding):
+                    self.tap.table(path, layer.weight.shape[0], None)
+        self.tap.watch(watching, [])
+
+    def _hook_predictor(self, predictor: Any) -> None:
+        """Its hook gives each result of each op, and no input. It cannot be taken off again."""
+        hooks = weakref.ref(self)
+
+        def record(op: str, variable: str, tensor: Any) -> None:
+            if (alive := hooks()) and alive.tap.recording:
+                alive.tap.enter(("operator", op.partition(":")[0], "", ""), {})
+                alive.tap.leave({"output.0": tensor}, None)
+
+        if all(predictor is not known for known in self._predictors):
+            self._predictors.append(predictor)
+            predictor.register_output_hook(record)

@@ -1,0 +1,104 @@
+"""Turns recording on and off while a program runs, on all ranks at the same step.
+
+A command comes from `probe control`, or from `dump_enable` in the config file. The first rank to see it chooses a step
+that no rank can have reached by the time all have read that choice, and leaves it in the dump's folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from ._config import Config, ConfigError, read_file
+from ._messages import say
+
+_POLL_SECONDS = 0.1
+_NOTICE_SECONDS = 0.5
+
+
+class _Command(NamedTuple):
+    on: bool
+    steps: int | None = None
+    request: str | None = None
+
+
+class Switch:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._command = _Command(config.dump_enable, None, config.request)
+        self._pending: deque[tuple[int, _Command]] = deque()
+        self._recorded_steps = 0
+        self._step = -1
+        self._allowed: int | None = None
+        self._step_times: deque[float] = deque(maxlen=4096)
+        self._stopped = threading.Event()
+
+    def allows(self, step: int, requests: Collection[str]) -> bool:
+        """It is asked in every step, and touches no file."""
+        if step != self._step:
+            self._step = step
+            self._step_times.append(time.monotonic())
+            while self._pending and self._pending[0][0] <= step:
+                self._command, self._recorded_steps = self._pending.popleft()[1], 0
+        on, steps, request = self._command
+        is_wanted = on and (request is None or any(request in name for name in requests))
+        if self._allowed != step and is_wanted and (steps is None or self._recorded_steps < steps):
+            self._allowed = step
+            self._recorded_steps += 1
+        return self._allowed == step
+
+    def watch(self, root: Path) -> None:
+        threading.Thread(target=self._run, args=(root,), name="probe-switch", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self, root: Path) -> None:
+        control, config = root / "control.json", self._config.switch_file
+        seen = {control: None, **({config: _version(config)} if config else {})}
+        while not self._stopped.wait(_POLL_SECONDS):
+            for path, known in seen.items():
+                if (version := _version(path)) in (None, known):
+                    continue
+                seen[path] = version
+                try:
+                    name, command = _read_control(path) if path == control else (version, self._read_config(path))
+                    self._pending.append((self._agree_on_a_step(root / f"control-{name}.step"), command))
+                except (ConfigError, OSError, ValueError, KeyError) as error:
+                    say(f"recording stays as it was: {error}")
+
+    def _read_config(self, path: Path) -> _Command:
+        if not isinstance(on := read_file(path).get("dump_enable", True), bool):
+            raise ConfigError(f"{path}: dump_enable cannot be {on!r}: give true or false")
+        return _Command(on, None, self._config.request)
+
+    def _agree_on_a_step(self, answer: Path) -> int:
+        now = time.monotonic()
+        lately = sum(now - began < _NOTICE_SECONDS for began in list(self._step_times))
+        draft = answer.with_suffix(f".{os.uname().nodename}-{os.getpid()}")
+        draft.write_text(str(self._step + 1 + lately))
+        # A link is made whole or not at all, and only by the first to try.
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, answer)
+        draft.unlink()
+        return int(answer.read_text())
+
+
+def _version(path: Path) -> str | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return f"{status.st_mtime_ns}-{status.st_size}"
+
+
+def _read_control(path: Path) -> tuple[str, _Command]:
+    command = json.loads(path.read_text())
+    return str(int(command["id"])), _Command(command["on"], command["steps"], command["request"])

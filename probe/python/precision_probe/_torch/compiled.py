@@ -1,0 +1,119 @@
+"""Records modules inside `torch.compile`, through a custom op that stays in the compiled code.
+
+The compiler traces forward hooks, and keeps an op that writes to a tensor. All our ops write to one token, so they stay
+in order, and the model's own tensors are only read.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._messages import say
+from .._native import Tap
+from . import tree
+from .calls import is_compiling
+
+_owners: weakref.WeakValueDictionary[int, CompiledTaps] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+@functools.cache
+def _library() -> torch.library.Library:
+    library = torch.library.Library("precision_probe", "DEF")  # type: ignore[no-untyped-call]
+    library.define("tap(Tensor[] tensors, Tensor(a!) token, int owner, str path, str slots, bool ends) -> ()")  # type: ignore[no-untyped-call]
+    library.impl("tap", _tap, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    library.impl("tap", lambda *_: None, "Meta")  # type: ignore[no-untyped-call]
+    return library
+
+
+def _tap(tensors: list[Tensor], token: Tensor, owner: int, path: str, slots: str, ends: bool) -> None:
+    if taps := _owners.get(owner):
+        taps.record(path, dict(zip(slots.split(), tensors)), ends)
+
+
+def _tensors_in(name: str, value: Any) -> list[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        return [("output.0" if name == "output" else name, value)]
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (tuple, list)) else ()
+    return [found for key, item in items for found in _tensors_in(f"{name}.{key}", item)]
+
+
+def _emit(found: list[tuple[str, Tensor]], token: Tensor, owner: int, path: str, ends: bool) -> None:
+    tensors, slots = [tensor.detach() for _, tensor in found], " ".join([name for name, _ in found])
+    torch.ops.precision_probe.tap(tensors, token, owner, path, slots, ends)
+
+
+def _before(token: Tensor, owner: int, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    if is_compiling():
+        _emit(_tensors_in("input", args) + _tensors_in("kwargs", kwargs), token, owner, path, False)
+
+
+def _after(token: Tensor, owner: int, path: str, module: nn.Module, args: Any, output: Any) -> None:
+    if is_compiling():
+        _emit(_tensors_in("output", output), token, owner, path, True)
+
+
+class CompiledTaps:
+    def __init__(self, tap: Tap) -> None:
+        self._tap = tap
+        self._number = next(_numbers)
+        self._sites: dict[str, tuple[str, str, str, str]] = {}
+        self._handles: list[Any] = []
+        self._open: list[tuple[str, int]] = []
+        """Each call's path, and the tap's depth inside it."""
+        self._has_fired = self._has_warned = False
+        _owners[self._number] = self
+
+    def attach(self, modules: Mapping[str, nn.Module], selected: Mapping[str, nn.Module]) -> None:
+        """It must come before the first compiled call: the compiler does not look for new hooks."""
+        regions = tuple(f"{path}." if path else "" for path, module in modules.items() if tree.is_compiled(module))
+        inside = {path: module for path, module in selected.items() if path and path.startswith(regions)}
+        if not (inside := {path: module for path, module in inside.items() if path not in self._sites}):
+            return
+        _library()
+        say(
+            "recording inside compiled code. That keeps values which the compiler might have fused away, and so may "
+            "change last bits; skip_compiled leaves the code alone"
+        )
+        devices = (parameter.device for module in inside.values() for parameter in module.parameters())
+        with torch.inference_mode(False):
+            token = torch.zeros(1, device=next(devices, "cpu"))
+        for path, module in inside.items():
+            before, after = (functools.partial(hook, token, self._number, path) for hook in (_before, _after))
+            self._handles += [
+                module.register_forward_pre_hook(before, with_kwargs=True),
+                module.register_forward_hook(after),
+            ]
+            self._sites[path] = ("module", path, type(module).__name__, tree.source_of(type(module)))
+
+    def record(self, path: str, values: dict[str, Tensor], ends: bool) -> None:
+        self._has_fired = True
+        if not ends and self._tap.recording:
+            self._tap.enter(self._sites[path], values)
+            self._open.append((path, self._tap.depth()))
+        # A break in the graph can leave one half of a call outside it.
+        elif ends and (path, self._tap.depth()) in self._open[-1:]:
+            self._open.pop()
+            self._tap.leave(values, None)
+
+    def finish_step(self) -> None:
+        if self._open:
+            self._tap.bypassed("compiled code that raised, or broke its graph")
+        self._open.clear()
+        if self._sites and not self._has_fired:
+            self._tap.bypassed("code that was compiled before recording began")
+            if not self._has_warned:
+                self._has_warned = True
+                say("WARNING: the model was compiled before recording began, so its insides are NOT RECORDED")
+
+    def release(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        _owners.pop(self._number, None)
