@@ -50,12 +50,17 @@ pub struct Options {
     /// Leaves tensor values, prompts and token ids out of the report.
     pub redact: bool,
     pub renames: align::renames::Renames,
+    /// A file of recipes, which win over those that are inferred.
+    pub mapping: Option<PathBuf>,
+    /// Inclusive ranges of the target's steps; empty for all.
+    pub steps: Vec<(u64, u64)>,
 }
 
 /// A report, and every measurement and assessment behind it.
 pub struct Comparison {
     /// The target, and the golden run as it was arranged to line up with it.
     pub dumps: [Dump; 2],
+    pub alignment: align::Alignment,
     pub report: Report,
     pub ranks: Vec<JudgedRank>,
 }
@@ -68,25 +73,31 @@ pub struct JudgedRank {
 
 pub fn compare([target, golden]: [Dump; 2], options: &Options, progress: Progress<'_>) -> Result<Comparison> {
     let golden = align::rename(&target, golden, &options.renames)?;
-    let dumps = [target, golden];
-    let [target, golden] = &dumps;
     let mut settings = Settings { precision: options.precision, thresholds: options.thresholds.clone(), noise: None };
     if let Some(path) = &options.noise {
         let second = import::open(path)?;
-        if second.is_same_run(target) {
+        if second.is_same_run(&target) {
             return Err(Error::Request(format!(
                 "{}: it is the target's own run, and would excuse anything",
                 path.display()
             )));
         }
-        let noise = Noise::new(&measure::measure(&second, golden, progress)?);
+        let ([second, arranged], _) = align::arrange([second, golden.clone()], None, &[])?;
+        let noise = Noise::new(&measure::measure(&second, &arranged, progress)?);
         if noise.is_empty() {
             let (noise, golden) = (path.display(), golden.path.display());
             return Err(Error::Request(format!("{noise}: it shares no tensor with {golden} to tell the noise by")));
         }
         settings.noise = Some(noise);
     }
+    let (dumps, alignment) = align::arrange([target, golden], options.mapping.as_deref(), &options.steps)?;
+    let [target, golden] = &dumps;
     let judge_rank = |measured| JudgedRank { judged: judge::judge(&measured, &settings), measured };
     let ranks: Vec<_> = measure::measure(target, golden, progress)?.into_iter().map(judge_rank).collect();
-    Ok(Comparison { report: report::build([target, golden], &ranks, &settings, options.redact)?, ranks, dumps })
+    Ok(Comparison {
+        report: report::build([target, golden], &ranks, &alignment, &settings, options.redact)?,
+        ranks,
+        alignment,
+        dumps,
+    })
 }

@@ -1,15 +1,27 @@
 //! Which call, slot and row of the target goes with which of the golden run.
 
+mod arrange;
 pub mod calls;
+mod candidates;
+pub mod forks;
+mod gather;
+mod infer;
+mod mirror;
+mod names;
 pub mod padding;
+pub mod recipe;
 pub mod renames;
+mod requests;
 pub mod scratch;
 pub mod slots;
+mod structure;
+pub mod tokens;
 
 use probe_core::dump::{Dump, Rank};
 
 use crate::measure::rank_pairs;
 use crate::{Result, import};
+pub use arrange::{Alignment, arrange};
 use renames::Renames;
 
 /// The golden run under the target's names. Two step folders of another tool's pair whatever their numbers.

@@ -3,7 +3,7 @@
 use probe_core::dump::{Call, Rank, Step};
 use probe_core::error::Result;
 use probe_core::format::record::CallKind;
-use probe_core::value::Layout;
+use probe_core::value::{Layout, Tensor};
 
 pub struct Padding {
     batch: usize,
@@ -12,18 +12,16 @@ pub struct Padding {
     padded: Vec<bool>,
 }
 
-/// The padding of one tensor's rows.
-#[derive(Clone, Copy)]
-pub struct RowMask<'a> {
-    padding: &'a Padding,
-    rows_per_sequence: usize,
-    rows_per_token: usize,
-}
+/// For each row of a tensor, whether it is left out.
+pub type RowMask<'a> = &'a [bool];
 
-impl RowMask<'_> {
-    pub fn is_padding(&self, row: usize) -> bool {
-        let Padding { length, padded, .. } = self.padding;
-        padded[row / self.rows_per_sequence * length + row / self.rows_per_token % length]
+/// The padding, and the rows that a rearranged golden tensor has nothing for.
+pub fn left_out(sides: [&Tensor; 2], padding: Option<&Padding>) -> Option<Vec<bool>> {
+    let layout = &sides[0].layout;
+    let absent = sides[1].absent_rows.as_deref().filter(|absent| absent.len() == layout.rows());
+    match (padding.and_then(|padding| padding.rows_of(layout)), absent) {
+        (Some(padded), Some(absent)) => Some(padded.iter().zip(absent).map(|(a, b)| a | b).collect()),
+        (padded, absent) => padded.or(absent.cloned()),
     }
 }
 
@@ -81,7 +79,7 @@ impl Padding {
     }
 
     /// Knows `[batch, tokens, …]`, `[batch, heads, tokens, …]` and `[batch × tokens, …]`.
-    pub fn rows_of(&self, layout: &Layout) -> Option<RowMask<'_>> {
+    fn rows_of(&self, layout: &Layout) -> Option<Vec<bool>> {
         let leading = &layout.shape[..layout.shape.len().checked_sub(1)?];
         let after = |axis: usize| leading[axis + 1..].iter().product::<usize>();
         let rows_per_token = match leading {
@@ -94,8 +92,20 @@ impl Padding {
                 after(token_axes.next().filter(|_| token_axes.next().is_none())?)
             }
             [tokens, ..] if *tokens == self.padded.len() => after(0),
+            [batch, length] if batch * length == self.padded.len() && self.batch == 1 => 1,
             _ => return None,
         };
-        Some(RowMask { padding: self, rows_per_sequence: layout.rows() / self.batch, rows_per_token })
+        let rows_per_sequence = layout.rows() / self.batch;
+        let is_padding =
+            |row: usize| self.padded[row / rows_per_sequence * self.length + row / rows_per_token % self.length];
+        Some((0..layout.rows()).map(is_padding).collect())
+    }
+
+    /// Leaves out these tokens too.
+    pub fn and(padding: Option<&Self>, tokens: &[bool]) -> Self {
+        match padding.filter(|padding| padding.padded.len() == tokens.len()) {
+            Some(it) => Self { padded: it.padded.iter().zip(tokens).map(|(a, b)| a | b).collect(), ..*it },
+            None => Self { batch: 1, length: tokens.len(), padded: tokens.to_vec() },
+        }
     }
 }

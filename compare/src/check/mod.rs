@@ -4,6 +4,7 @@ mod buffers;
 mod failures;
 mod integers;
 pub mod non_finite;
+mod replicas;
 
 use probe_core::dump::{Dump, Rank, Step};
 use rayon::prelude::*;
@@ -28,6 +29,7 @@ pub enum Kind {
     NonFinite,
     Raised,
     NeverReturned,
+    ReplicasDisagree,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -85,7 +87,7 @@ impl Finding {
             Kind::IndexOutOfRange => "has an index outside its table",
             Kind::NonFinite => "is the first to hold NaN or infinity",
             Kind::Raised => "raised an error",
-            Kind::ChangedBuffer | Kind::NeverReturned => "",
+            Kind::ChangedBuffer | Kind::NeverReturned | Kind::ReplicasDisagree => "",
         };
         if !what.is_empty() {
             self.message = format!("{} {what}", self.spot);
@@ -163,6 +165,7 @@ pub fn check(dump: &Dump, redact: bool, progress: Progress<'_>) -> Result<Checku
         all.notes.extend(seen.notes);
     }
     all.findings.extend(failures::never_returned(dump));
+    all.findings.extend(replicas::disagreements(dump)?);
     if redact {
         all.findings.iter_mut().for_each(Finding::redact);
         all.notes.iter_mut().for_each(|note| note.detail = format!("in {}", note.spot));

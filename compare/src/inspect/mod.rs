@@ -16,7 +16,7 @@ pub use map::Map;
 pub use worst::WorstElement;
 
 use crate::Result;
-use crate::align::padding::Padding;
+use crate::align::padding::{Padding, left_out};
 use crate::words::number;
 
 /// A longer row is read in parts of this many elements.
@@ -75,8 +75,8 @@ pub fn picture(sides: &Sides<'_>, padding: Option<&Padding>) -> Result<Picture> 
     let Some((_, first)) = sides.first().filter(|_| sides.iter().all(is_drawable)) else {
         return Ok(Picture::default());
     };
-    let (layout, mask) = (&first.layout, padding.and_then(|padding| padding.rows_of(&first.layout)));
-    let is_padding = |row: usize| mask.is_some_and(|mask| mask.is_padding(row));
+    let (layout, mask) = (&first.layout, left_out([first, sides[sides.len() - 1].1], padding));
+    let is_padding = |row: usize| mask.as_ref().is_some_and(|mask| mask[row]);
     let lines_up = sides.iter().all(|(_, tensor)| tensor.layout.elements() == layout.elements());
     let Some(loaded) = load(sides)? else {
         let groups = sides.iter().find_map(|(_, tensor)| match tensor.content {

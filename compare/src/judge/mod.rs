@@ -39,6 +39,8 @@ pub enum Kind {
     Input,
     Checksum,
     Raised,
+    /// The logits agree, and the token that was drawn from them is not the best.
+    Sampler,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -28,6 +28,8 @@ struct Scope {
     results: Vec<Operand>,
     /// Calls inside it that only one side made, whose rounding went unseen.
     unseen: u32,
+    /// The error of its inputs with the tokens counted that went to other experts. Attention spreads that.
+    with_rerouted: f32,
 }
 
 pub struct Upstream<'a> {
@@ -80,6 +82,12 @@ impl<'a> Upstream<'a> {
         self.scope(owner).signals
     }
 
+    pub fn through_rerouting(&self, owner: Option<u32>) -> f32 {
+        owner
+            .filter(|&owner| is_attention(&self.step.calls[owner as usize]))
+            .map_or(0.0, |owner| self.scopes[owner as usize].with_rerouted)
+    }
+
     pub fn unseen_calls(&self, owner: Option<u32>) -> u32 {
         self.scope(owner).unseen
     }
@@ -123,6 +131,7 @@ impl<'a> Upstream<'a> {
         if !is_output {
             self.scopes[call].signals = self.scopes[call].signals.max(metrics.signals);
             self.scopes[call].inputs.push(operand);
+            self.scopes[call].with_rerouted = self.scopes[call].with_rerouted.max(metrics.with_rerouted);
         }
         let around = self.step.calls[call].parent.map_or(&mut self.outside, |parent| &mut self.scopes[parent as usize]);
         around.signals = around.signals.max(metrics.signals);

@@ -47,6 +47,8 @@ struct StepState<'a> {
     judged: JudgedStep,
     /// Calls that were paired on a guess which turned out wrong.
     mispaired: Vec<bool>,
+    /// Calls that were handed floats which could not be lined up.
+    has_unseen_inputs: Vec<bool>,
     has_modules: bool,
     has_bare_modules: bool,
 }
@@ -89,6 +91,7 @@ impl<'a> Walk<'a> {
             upstream: Upstream::new(step),
             judged: JudgedStep { assessments: Vec::with_capacity(step.pairs.len()), findings: Vec::new() },
             mispaired: vec![false; step.calls.len()],
+            has_unseen_inputs: vec![false; step.calls.len()],
             has_bare_modules: step.calls.iter().any(|call| call.is_bare),
             has_modules: step.calls.iter().any(|call| call.kind != CallKind::Saved),
         };
@@ -113,7 +116,9 @@ impl<'a> Walk<'a> {
             step.calls.iter().enumerate().filter(|(_, call)| call.has_hidden_input || is_attention(call))
         {
             let cached = self.cached.entry(call.name.clone()).or_default();
-            *cached = cached.max(state.upstream.direct(Some(index as u32)).error);
+            *cached = cached
+                .max(state.upstream.direct(Some(index as u32)).error)
+                .max(state.upstream.through_rerouting(Some(index as u32)));
         }
         self.fed_back = self.fed_back.max(state.upstream.direct(None).error);
         state.judged
@@ -140,7 +145,14 @@ impl<'a> Walk<'a> {
             if let Status::Made(kind) = assessment.status {
                 let is_own = kind == Kind::Weight && !step.pairs[pair].is_weight;
                 let weight = self.weights_of(step, owner).differing.filter(|_| is_own).map(|(_, at)| at);
-                let owner = if step.pairs[pair].is_weight { Some(first.call) } else { owner };
+                let owner = match call.parent {
+                    _ if step.pairs[pair].is_weight => Some(first.call),
+                    // The fault may as well lie in what made those inputs.
+                    Some(parent) if first.is_output && state.has_unseen_inputs[index] && weight.is_none() => {
+                        Some(parent)
+                    }
+                    _ => owner,
+                };
                 state.judged.findings.push(Finding { kind, call: first.call, owner, pair: Some(pair), weight });
                 self.diverged = true;
             }
@@ -156,6 +168,13 @@ impl<'a> Walk<'a> {
             }
             if assessment.status == Status::Skipped(Skip::Saturated) {
                 state.upstream.add_unmeasured(first.call);
+            }
+            if matches!(assessment.status, Status::Skipped(Skip::Unaligned | Skip::Unsplittable))
+                && step.pairs[pair].is_float
+            {
+                state.has_unseen_inputs[index] |= !first.is_output;
+                let holders = [call.parent, (!first.is_output).then_some(first.call)];
+                holders.into_iter().flatten().for_each(|holder| state.upstream.add_unmeasured(holder));
             }
             self.all_identical &= matches!(assessment.status, Status::Identical | Status::Skipped(_));
             self.products_identical |= assessment.status == Status::Identical && first.is_output && is_product(call);
@@ -307,8 +326,13 @@ impl<'a> Walk<'a> {
             || step.call_of(pair).is_one_sided
             || (state.has_bare_modules && owner_call.is_none_or(|call| call.kind == CallKind::Module));
         let is_unrecorded = scope.is_none() && (self.rank.filtered || !state.has_modules);
+        let has_unseen_inputs = owner.is_some_and(|owner| state.has_unseen_inputs[owner as usize]);
         let allowances = [
             upstream.through_softmax(owner, rounding),
+            upstream.through_rerouting(owner),
+            owner_call
+                .filter(|_| has_unseen_inputs)
+                .map_or(0.0, |call| upstream.through_softmax(call.parent, rounding)),
             upstream.through_sum(owner, metrics.scale, rounding),
             upstream.direct(scope).error.max(rounding / 2.0) * self.history.cancellation(step, pair, metrics),
             rounding * (upstream.unseen_calls(scope) as f32).sqrt() / 2.0,

@@ -102,8 +102,7 @@ impl Pass<'_> {
     /// Returns how many elements were padding.
     fn clear_padding(&self, start: usize, target: &mut [f64], golden: &mut [f64]) -> usize {
         let (Some(mask), mut cleared) = (self.mask, 0) else { return 0 };
-        for row in (start / self.width..(start + target.len()).div_ceil(self.width)).filter(|&row| mask.is_padding(row))
-        {
+        for row in (start / self.width..(start + target.len()).div_ceil(self.width)).filter(|&row| mask[row]) {
             let range = (row * self.width).saturating_sub(start)..((row + 1) * self.width - start).min(target.len());
             cleared += range.len();
             target[range.clone()].fill(0.0);

@@ -62,6 +62,8 @@ pub struct Metrics {
     pub special_mismatches: u64,
     /// Both sides hold NaN or plus infinity.
     pub shares_nan_or_inf: bool,
+    /// The error with the tokens counted that were routed to other experts.
+    pub with_rerouted: f32,
     /// Another tool's checksums say so.
     pub bits_differ: bool,
     pub elements: Option<ElementMetrics>,

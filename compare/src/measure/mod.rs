@@ -3,6 +3,7 @@
 pub mod elements;
 mod masks;
 pub mod metrics;
+pub mod routing;
 mod sketches;
 mod statistics;
 pub mod step;
@@ -51,6 +52,8 @@ pub fn measure(target: &Dump, golden: &Dump, progress: Progress<'_>) -> Result<V
     let pairs = rank_pairs(target, golden);
     let total = pairs.iter().map(|&ranks| common_steps(ranks).len()).sum();
     let done = std::sync::atomic::AtomicUsize::new(0);
+    // In a pipeline only the first stage has the embedding.
+    let is_later_stage = |rank: &Rank| rank.tables.is_empty() && !target.ranks[0].tables.is_empty();
     let measure_rank = |&ranks: &[&Rank; 2]| {
         let measure_step = |number| {
             let step = step::measure(ranks, number)?;
@@ -67,7 +70,7 @@ pub fn measure(target: &Dump, golden: &Dump, progress: Progress<'_>) -> Result<V
                 .filter(|&p| p > Precision::Fp32)
                 .unwrap_or_default(),
             convolutions: setting("fp32_conv").filter(|&p| p > Precision::Fp32).unwrap_or_default(),
-            filtered: ranks.iter().any(|rank| !rank.manifest.modules.is_empty()),
+            filtered: is_later_stage(ranks[0]) || ranks.iter().any(|rank| !rank.manifest.modules.is_empty()),
         })
     };
     pairs.par_iter().map(measure_rank).collect()

@@ -11,7 +11,7 @@ pub fn measure(sketches: [&Sketch; 2], stats: [Stats; 2], layout: &Layout, mask:
     let [target, golden] = sketches;
     // Folded rows cannot be told apart again.
     let mask = mask.filter(|_| golden.groups() == layout.rows());
-    let kept: Vec<usize> = (0..golden.groups()).filter(|&row| !mask.is_some_and(|mask| mask.is_padding(row))).collect();
+    let kept: Vec<usize> = (0..golden.groups()).filter(|&row| !mask.is_some_and(|mask| mask[row])).collect();
     let sums_of = |groups: &[usize]| {
         let mut sums = RowSums { row: groups[0], ..RowSums::default() };
         for &group in groups {
@@ -33,8 +33,7 @@ pub fn measure(sketches: [&Sketch; 2], stats: [Stats; 2], layout: &Layout, mask:
     let mut special_mismatches = counts.into_iter().fold(0, u64::saturating_add);
     // NaNs that fill the padding rows, as a fully masked softmax gives, leave those rows with a norm of zero.
     if let Some(mask) = mask {
-        let emptied =
-            |sketch: &Sketch| (0..sketch.groups()).filter(|&r| mask.is_padding(r) && sketch.group(r).0 == 0.0).count();
+        let emptied = |sketch: &Sketch| (0..sketch.groups()).filter(|&r| mask[r] && sketch.group(r).0 == 0.0).count();
         let in_padding = |sketch: &Sketch, stats: Stats| stats.nan == (emptied(sketch) * layout.width()) as u64;
         if [(target, t), (golden, g)].iter().all(|&(sketch, stats)| stats.nan == 0 || in_padding(sketch, stats)) {
             special_mismatches -= counts[0];

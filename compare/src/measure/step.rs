@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::routing::{self, Flip, Routing};
 use super::values::{self, Difference, Skip};
 use crate::align::calls::{self, Partner};
 use crate::align::padding::Padding;
@@ -68,6 +69,7 @@ pub struct Pair {
     pub call: u32,
     pub is_output: bool,
     pub is_tensor: bool,
+    pub is_float: bool,
     /// It comes from a checkpoint, so no more than a cast may set the sides apart.
     pub is_weight: bool,
     /// The target's name for it, if the target has it.
@@ -97,6 +99,7 @@ pub struct MeasuredStep {
     pub pairs: Vec<Pair>,
     pub gaps: [u64; 2],
     pub padding_left_out: bool,
+    pub flips: Vec<Flip>,
 }
 
 impl MeasuredStep {
@@ -135,6 +138,8 @@ struct Job<'a> {
     values: [&'a Value; 2],
     kind: CallKind,
     padding: Option<usize>,
+    /// Where rerouted tokens are left out too, the padding without them.
+    plain_padding: Option<Option<usize>>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -148,7 +153,14 @@ enum Identity<'a> {
 struct Listing<'a> {
     ranks: [&'a Rank; 2],
     steps: &'a [Step; 2],
-    paddings: Vec<Option<usize>>,
+    paddings: Vec<Padding>,
+    /// For each call, an index into the paddings.
+    chosen: Vec<Option<usize>>,
+    /// The padding with the tokens that have gone to other experts.
+    rerouted: Option<usize>,
+    /// The latest choice of experts that differed, and the padding for the lists of experts and their weights.
+    routing: Option<(Routing, usize)>,
+    flips: Vec<Flip>,
     scratch: Scratch,
     saturations: [Saturation; 2],
     seen: FxHashMap<Identity<'a>, usize>,
@@ -163,27 +175,97 @@ pub fn measure(ranks: [&Rank; 2], number: u64) -> Result<MeasuredStep> {
     let (paddings, chosen) = Padding::of_calls(ranks[0], target)?;
     let (scratch, seen) = Default::default();
     let saturations = steps.each_ref().map(Saturation::of);
-    let mut listing =
-        Listing { ranks, steps: &steps, paddings: chosen, scratch, saturations, seen, pairs: vec![], jobs: vec![] };
-    for &(call, side) in &target.timeline {
+    let padding_left_out = !paddings.is_empty();
+    let (pairs, jobs, flips) = Default::default();
+    let mut listing = Listing {
+        ranks,
+        steps: &steps,
+        paddings,
+        chosen,
+        rerouted: None,
+        routing: None,
+        flips,
+        scratch,
+        saturations,
+        seen,
+        pairs,
+        jobs,
+    };
+    for (position, &(call, side)) in target.timeline.iter().enumerate() {
         listing.scratch.advance(target, call, side);
+        listing.follow_routing(&calls, position)?;
         listing.add(call, &calls[call], side)?;
+        // Only now, so that the scores beside the choice were measured in full.
+        if let Some((_, lists)) = listing.routing.as_ref().filter(|(routing, _)| routing.flipped.contains(&true)) {
+            listing.rerouted = Some(lists - 1);
+        }
     }
     for (index, call) in calls.iter().enumerate().skip(target.calls.len()) {
         listing.add(index, call, Side::Inputs)?;
         listing.add(index, call, Side::Outputs)?;
     }
-    let Listing { mut pairs, jobs, .. } = listing;
-    let run = |job: &Job<'_>| values::compare(ranks, job.values, job.kind, job.padding.map(|index| &paddings[index]));
+    let Listing { mut pairs, jobs, paddings, flips, .. } = listing;
+    let run = |job: &Job<'_>| {
+        let compare = |padding: Option<usize>| {
+            values::compare(ranks, job.values, job.kind, padding.map(|index| &paddings[index]))
+        };
+        let mut difference = compare(job.padding)?;
+        if let (Some(Difference::Floats(metrics)), Some(padding)) = (&mut difference, job.plain_padding) {
+            metrics.with_rerouted =
+                compare(padding)?.as_ref().and_then(Difference::metrics).map_or(0.0, |all| all.signals.error);
+        }
+        Ok::<_, probe_core::error::Error>(difference)
+    };
     for (job, difference) in jobs.iter().zip(jobs.par_iter().map(run).collect::<Vec<_>>()) {
         pairs[job.pair].found = Found::New(difference?.unwrap_or(Difference::Equal));
     }
     pairs.shrink_to_fit();
-    let (gaps, padding_left_out) = ([target.gaps(), golden.gaps()], !paddings.is_empty());
-    Ok(MeasuredStep { step: number, rank: ranks[0].number(), calls, pairs, gaps, padding_left_out })
+    let gaps = [target.gaps(), golden.gaps()];
+    Ok(MeasuredStep { step: number, rank: ranks[0].number(), calls, pairs, gaps, padding_left_out, flips })
 }
 
 impl<'a> Listing<'a> {
+    fn follow_routing(&mut self, calls: &[MeasuredCall], position: usize) -> Result<()> {
+        let call = self.steps[0].timeline[position].0;
+        self.routing.take_if(|(routing, _)| routing.block == call);
+        let before = self.rerouted.or(self.chosen[call]).map(|index| &self.paddings[index]);
+        if self.routing.is_none()
+            && let Some(routing) = routing::find(self.ranks, self.steps, calls, position, before)?
+        {
+            let [flipped, reordered] =
+                [&routing.flipped, &routing.reordered].map(|tokens| Padding::and(before, tokens));
+            self.paddings.extend([flipped, reordered]);
+            let tokens = routing.flipped.len() as u32;
+            let rows: Vec<u32> = (0..tokens).filter(|&row| routing.flipped[row as usize]).collect();
+            self.flips.extend((!rows.is_empty()).then_some(Flip {
+                call: call as u32,
+                rows,
+                margin: routing.margin as f32,
+                tokens,
+            }));
+            self.routing = Some((routing, self.paddings.len() - 1));
+        }
+        Ok(())
+    }
+
+    /// Inside a block of experts that routes differently, `None` for a tensor that has no row for each token.
+    fn padding_for(&self, call: usize, tensor: Option<&Tensor>) -> Option<Option<usize>> {
+        let plain = self.chosen.get(call).copied().flatten();
+        match (&self.routing, tensor.map(|tensor| &tensor.layout)) {
+            (Some((routing, _)), Some(layout))
+                if layout.rows() != routing.flipped.len() || self.is_in_an_expert(call, routing) =>
+            {
+                None
+            }
+            (Some((routing, lists)), Some(layout)) if layout.width() == routing.chosen => Some(Some(*lists)),
+            _ => Some(self.rerouted.or(plain)),
+        }
+    }
+
+    fn is_in_an_expert(&self, call: usize, routing: &Routing) -> bool {
+        self.steps[0].calls.get(call).is_none_or(|call| call.parent != Some(routing.block))
+    }
+
     fn add(&mut self, index: usize, call: &MeasuredCall, side: Side) -> Result<()> {
         let sides = [0, 1].map(|run| call.indexes[run].map(|index| &self.steps[run].calls[index as usize]));
         let lists = sides.map(|call| call.map_or(&[][..], |call| call.slots(side)));
@@ -193,12 +275,17 @@ impl<'a> Listing<'a> {
             let tensors = slots.map(|slot| slot.and_then(|slot| slot.value.tensor()).filter(|t| !t.is_layout_only()));
             let is_tensor = tensors.iter().any(Option::is_some);
             let is_scratch = sides[0].zip(slots[0]).is_some_and(|(call, slot)| self.scratch.holds(call, slot));
+            let padding = self.padding_for(index, tensors[0].or(tensors[1]));
             let found = match slots {
+                _ if padding.is_none() => Some(skipped(Skip::Rerouted)),
                 [Some(_), Some(_)] if is_tensor && (is_scratch || is_arbitrary(slot, side)) => {
                     Some(skipped(Skip::Arbitrary))
                 }
                 [Some(t), Some(g)] if self.overflows_harmlessly([t, g]) => Some(skipped(Skip::Saturated)),
-                [Some(t), Some(g)] => self.find([&t.value, &g.value], call.kind, side, self.paddings[index])?,
+                [Some(t), Some(g)] => {
+                    self.find([&t.value, &g.value], call.kind, side, [padding.flatten(), self.chosen[index]])?
+                }
+                _ if sides[1].is_some_and(|call| call.stands_for.is_some()) && !is_tensor => None,
                 _ => match absence(self.ranks, self.steps[0].number, sides, side, usize::from(slots[0].is_some())) {
                     Skip::TargetOnly | Skip::GoldenOnly if call.kind == CallKind::Saved && !sides.contains(&None) => {
                         Some(Found::New(Difference::Shape))
@@ -212,6 +299,7 @@ impl<'a> Listing<'a> {
                 call: index as u32,
                 is_output: side == Side::Outputs,
                 is_tensor,
+                is_float: tensors[0].is_some_and(|tensor| tensor.layout.dtype.is_float()),
                 is_weight: sides[0].zip(slots[0]).is_some_and(|(call, slot)| operators::is_weight(call, slot)),
                 slot: slot.name.clone(),
                 indexes: [t, g].map(|index| index.and_then(|index| u16::try_from(index).ok())),
@@ -234,7 +322,7 @@ impl<'a> Listing<'a> {
         values: [&'a Value; 2],
         kind: CallKind,
         side: Side,
-        padding: Option<usize>,
+        [padding, plain]: [Option<usize>; 2],
     ) -> Result<Option<Found>> {
         let next = self.pairs.len();
         let stored = |tensor: &'a Tensor| {
@@ -245,7 +333,13 @@ impl<'a> Listing<'a> {
                 let identity = stored(target).zip(stored(golden)).map(|both| Identity::Tensors(both.into(), padding));
                 let first = identity.map_or(next, |identity| *self.seen.entry(identity).or_insert(next));
                 if first == next {
-                    self.jobs.push(Job { pair: next, values, kind, padding });
+                    self.jobs.push(Job {
+                        pair: next,
+                        values,
+                        kind,
+                        padding,
+                        plain_padding: self.rerouted.map(|_| plain),
+                    });
                 }
                 return Ok(Some(Found::Again(first as u32)));
             }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::elements::{self, Elements};
 use super::metrics::{Element, Metrics};
 use super::{masks, sketches, statistics};
-use crate::align::padding::{Padding, RowMask};
+use crate::align::padding::{Padding, RowMask, left_out};
 
 /// Why two values could not be compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -19,6 +19,14 @@ use crate::align::padding::{Padding, RowMask};
 pub enum Skip {
     TargetOnly,
     GoldenOnly,
+    /// No golden value was found to hold the same thing.
+    Unaligned,
+    /// The golden run has it only for other tokens.
+    NoRows,
+    /// It would have to be cut from a sketch, or joined from several.
+    Unsplittable,
+    /// An expert's share of the tokens, which is not the same on both sides.
+    Rerouted,
     /// The recorder had no room for it, or its bytes are lost.
     NotRecorded,
     /// A tensor on one side, and None or an object on the other.
@@ -43,7 +51,19 @@ pub enum Skip {
 
 impl Skip {
     pub fn is_unmatched(self) -> bool {
-        matches!(self, Self::TargetOnly | Self::GoldenOnly | Self::OtherCall)
+        matches!(self, Self::TargetOnly | Self::GoldenOnly | Self::OtherCall | Self::Unaligned)
+    }
+
+    /// What stands in a rearranged step for a value that it lacks for this reason.
+    pub fn as_value(self) -> Value {
+        Value::Opaque(self.reason().into())
+    }
+
+    fn of_value(value: &Value) -> Option<Self> {
+        let Value::Opaque(text) = value else { return None };
+        [Self::Unaligned, Self::NoRows, Self::Unsplittable, Self::NotRecorded]
+            .into_iter()
+            .find(|why| why.reason() == text)
     }
 
     pub fn is_lost(self) -> bool {
@@ -59,6 +79,10 @@ impl Skip {
             Self::OtherLayout => "laid out in other shapes",
             Self::OtherCall => "called another number of times, or with other inputs",
             Self::RawBytes => "checksums that differ, with no way to tell by how much",
+            Self::Unaligned => "nothing in the golden run holds the same thing",
+            Self::NoRows => "the golden run has no rows for these tokens",
+            Self::Unsplittable => "fused or split, which summaries cannot follow",
+            Self::Rerouted => "an expert was given other tokens",
             Self::NoFigures => "listed without elements, statistics or a checksum",
             Self::Arbitrary => "not expected to agree",
             Self::Drowned => "a huge fill value drowns its sketch",
@@ -117,7 +141,9 @@ pub fn compare(
             (target.layout.elements() != golden.layout.elements()).then_some(Difference::Shape)
         }
         [Value::Tensor(target), Value::Tensor(golden)] => Some(compare_tensors(ranks, [target, golden], padding)?),
-        [Value::Tensor(_), _] | [_, Value::Tensor(_)] => Some(unless_saved(Difference::Skipped(Skip::OtherKind))),
+        [Value::Tensor(_), other] | [other, Value::Tensor(_)] => {
+            Some(Skip::of_value(other).map_or(unless_saved(Difference::Skipped(Skip::OtherKind)), Difference::Skipped))
+        }
         [Value::None | Value::Opaque(_), Value::None | Value::Opaque(_)] => None,
         [Value::Int(target), Value::Int(golden)] => verdict(target == golden, Difference::Scalar),
         [Value::Bool(target), Value::Bool(golden)] if kind == CallKind::Module => {
@@ -211,7 +237,8 @@ pub fn compare_tensors(ranks: [&Rank; 2], sides: [&Tensor; 2], padding: Option<&
             None => Difference::Skipped(if same_dtype { Skip::NotRecorded } else { Skip::RawBytes }),
         });
     }
-    let mask = padding.and_then(|padding| padding.rows_of(&target.layout));
+    let mask = left_out(sides, padding);
+    let mask = mask.as_deref();
     if let Some(counts) = blocked {
         let disagreements = masks::disagreements(ranks, sides, counts)?;
         return Ok(if disagreements == 0 { Difference::Equal } else { Difference::Mask { disagreements } });
@@ -271,7 +298,7 @@ fn with_exact_count(
     }
     let mut differing = (0..t.len())
         .filter(|&index| t.dtype.integer_at(t.bytes, index) != g.dtype.integer_at(g.bytes, index))
-        .filter(|&index| !mask.is_some_and(|mask| mask.is_padding(index / width)));
+        .filter(|&index| !mask.is_some_and(|mask| mask[index / width]));
     if let (Some(elements), Some(first)) = (&mut metrics.elements, differing.next()) {
         let (target, golden) = (t.dtype.float_at(t.bytes, first), g.dtype.float_at(g.bytes, first));
         elements.worst = Element { position: first as u64, target, golden };

@@ -83,7 +83,7 @@ impl Coverage {
 
     fn count(&mut self, status: Status) {
         match status {
-            Status::Skipped(Skip::TargetOnly) => self.target_only += 1,
+            Status::Skipped(Skip::TargetOnly | Skip::Unaligned) => self.target_only += 1,
             Status::Skipped(Skip::GoldenOnly) => self.golden_only += 1,
             Status::Skipped(Skip::NotRecorded) => self.not_recorded += 1,
             Status::Skipped(_) => self.not_comparable += 1,
@@ -102,7 +102,10 @@ pub fn survey(dumps: [&Dump; 2], ranks: &[JudgedRank]) -> Survey {
             let status = view.judged.assessments[index].status;
             survey.coverage.count(status);
             let call = &view.measured.calls[pair.call as usize];
-            if call.kind == CallKind::Module && !is_bare {
+            if call.kind == CallKind::Module
+                && !is_bare
+                && !matches!(status, Status::Skipped(Skip::NoRows | Skip::Rerouted))
+            {
                 of_modules.count(status);
             }
             let metrics = view.measured.difference(index).metrics();
@@ -146,8 +149,7 @@ fn unchecked_result(view: StepView<'_>) -> Option<String> {
             && call.parent.is_none()
             && call.kind != CallKind::Operator
             && !call.indexes.contains(&None);
-        let is_unchecked =
-            |status| matches!(status, Status::Skipped(why) if !matches!(why, Skip::Ignored | Skip::NotRecorded));
+        let is_unchecked = |status| matches!(status, Status::Skipped(why) if !matches!(why, Skip::Ignored | Skip::NotRecorded | Skip::NoRows));
         let mut tensors = group.iter().zip(statuses).filter(|(pair, _)| pair.is_tensor).peekable();
         if is_result && tensors.peek().is_some() && tensors.all(|(_, assessment)| is_unchecked(assessment.status)) {
             return Some(format!("no tensor that {} gives in step {} could be compared", call.label(), step.step));

@@ -9,6 +9,7 @@ use super::figures::{Figures, Number};
 use super::recorded::Recorded;
 use super::{Divergence, Line, Place, SIDES, StepView};
 use crate::Result;
+use crate::align::Alignment;
 use crate::judge::{Assessment, Finding, Kind, Signal, Status};
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::step::MeasuredStep;
@@ -32,7 +33,13 @@ struct Case<'a> {
 }
 
 /// The sentence has no full stop, and does not say the step.
-pub fn explain(dumps: [&Dump; 2], view: StepView<'_>, finding: &Finding, redact: bool) -> Result<(String, Divergence)> {
+pub fn explain(
+    dumps: [&Dump; 2],
+    alignment: &Alignment,
+    view: StepView<'_>,
+    finding: &Finding,
+    redact: bool,
+) -> Result<(String, Divergence)> {
     let step = view.measured;
     let case = Case { view, step, finding, recorded: Recorded::load(dumps, step)?, redact };
     let place = Place {
@@ -43,8 +50,18 @@ pub fn explain(dumps: [&Dump; 2], view: StepView<'_>, finding: &Finding, redact:
         slot: finding.pair.map(|pair| step.pairs[pair].slot.clone()),
     };
     let figures = |pair| Figures::of(step.difference(pair), case.recorded.layout(step, pair), redact);
+    let token = finding.pair.and_then(|pair| {
+        let (layout, metrics) = (case.recorded.layout(step, pair)?, step.difference(pair).metrics()?);
+        let special = metrics
+            .elements
+            .filter(|_| metrics.special_mismatches > 0)
+            .map(|found| found.worst.position as usize / layout.width());
+        alignment.tokens.steps.get(&step.step)?.token_at(layout, special.unwrap_or(metrics.worst_row as usize))
+    });
     let divergence = Divergence {
         place,
+        request: token.map(|token| alignment.tokens.requests[token.request as usize].name.clone()),
+        position: token.map(|token| token.position),
         kind: finding.kind,
         metrics: finding.pair.and_then(figures),
         explained: case.assessment().filter(|a| a.explained > 0.0).map(|a| Number(a.explained.into())),
@@ -112,6 +129,12 @@ impl Case<'_> {
             }
             None => format!("the runs were given different inputs: {slot} of {subject} {how}"),
             Some(_) if self.step.calls[call as usize].kind == CallKind::Saved => format!("{subject} {how}"),
+            Some(owner) if owner != call && self.step.pairs[pair].is_output => {
+                format!(
+                    "{subject} makes the error, in {} or in what leads to it, which could not be lined up: its {slot} {how}",
+                    self.child(call)
+                )
+            }
             Some(owner) if owner != call => {
                 let child = self.child(call);
                 let fault =
@@ -188,7 +211,10 @@ impl Case<'_> {
             Difference::Mask { disagreements } => format!("masks other places, at least {}", grouped(*disagreements)),
             Difference::Checksum => "has another checksum, in runs that were bit-identical until then".into(),
             Difference::Skipped(Skip::NotRecorded) => "was not recorded".into(),
-            Difference::Skipped(Skip::Arbitrary | Skip::RawBytes) => "was not compared".into(),
+            Difference::Skipped(Skip::Unaligned) => "has no counterpart".into(),
+            Difference::Skipped(
+                Skip::Arbitrary | Skip::RawBytes | Skip::NoRows | Skip::Unsplittable | Skip::Rerouted | Skip::NoFigures,
+            ) => "was not compared".into(),
             _ if self.redact && target == golden => "has another value".into(),
             _ => format!("is {target}, where the golden run has {golden}"),
         }

@@ -1,5 +1,6 @@
 //! What a comparison found, as plain data. Its serialised form is `--json`, whose keys scripts rely on.
 
+mod alignment;
 mod coverage;
 pub mod csv;
 mod explain;
@@ -9,7 +10,7 @@ pub mod msprobe_csv;
 mod notes;
 pub mod recorded;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use probe_core::dump::Dump;
 use probe_core::value::Name;
@@ -18,6 +19,8 @@ use serde::Serialize;
 pub use coverage::Coverage;
 use figures::{Figures, Number};
 
+use crate::align::Alignment;
+use crate::align::forks::Fork;
 use crate::judge::{Finding, JudgedStep, Kind, Settings};
 use crate::measure::step::MeasuredStep;
 use crate::place::Place;
@@ -39,6 +42,9 @@ pub struct Divergence {
     #[serde(flatten)]
     pub place: Place,
     pub kind: Kind,
+    /// The request and the position of the token that is furthest off, where rows are tokens.
+    pub request: Option<Name>,
+    pub position: Option<u32>,
     pub metrics: Option<Figures>,
     /// The largest relative error that rounding would have explained.
     pub explained: Option<Number>,
@@ -73,6 +79,9 @@ pub struct Report {
     /// One sentence, which starts with the verdict's word.
     pub summary: String,
     pub first_divergence: Option<Divergence>,
+    pub forks: Vec<Fork>,
+    /// The recipes that are more than a value's own name.
+    pub mapping: BTreeMap<String, String>,
     pub gaps: u64,
     pub coverage: Coverage,
     pub notes: Vec<String>,
@@ -104,20 +113,33 @@ pub fn first_finding(ranks: &[JudgedRank]) -> Option<(StepView<'_>, &Finding)> {
     })
 }
 
-pub fn build(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings, redact: bool) -> Result<Report> {
-    let survey = coverage::survey(dumps, ranks);
-    let explained =
-        first_finding(ranks).map(|(view, finding)| explain::explain(dumps, view, finding, redact)).transpose()?;
+pub fn build(
+    dumps: [&Dump; 2],
+    ranks: &[JudgedRank],
+    alignment: &Alignment,
+    settings: &Settings,
+    redact: bool,
+) -> Result<Report> {
+    let mut survey = coverage::survey(dumps, ranks);
+    let explain = |(view, finding)| explain::explain(dumps, alignment, view, finding, redact);
+    let explained = first_finding(ranks).map(explain).transpose()?;
+    let forks = alignment::forks(alignment, explained.as_ref().map(|(_, divergence)| divergence.place.step), redact);
+    let explained = alignment::faulty_fork(&forks, explained);
+    alignment::add_to_survey(&mut survey, alignment, &forks, ranks, redact);
     let (mut doubts, mut notes) = (survey.doubts, Vec::new());
     let (verdict, summary, first_divergence) = match explained {
         Some((sentence, divergence)) if !survey.unrelated => {
             let place = &divergence.place;
             let rank =
                 if dumps[0].ranks.len() > 1 || place.rank > 0 { format!(", rank {}", place.rank) } else { "".into() };
+            let token = divergence.request.as_ref().zip(divergence.position).filter(|_| alignment.is_by_token);
+            let token = token
+                .map(|(request, position)| format!(" (request {request}, position {position})"))
+                .unwrap_or_default();
             if survey.first_loss.is_some_and(|step| step <= place.step) {
                 notes.push("Records are missing at or before this step, so the divergence may start earlier.".into());
             }
-            (Verdict::Diverged, format!("diverged at step {}{rank}: {sentence}.", place.step), Some(divergence))
+            (Verdict::Diverged, format!("diverged at step {}{rank}{token}: {sentence}.", place.step), Some(divergence))
         }
         _ if doubts.is_empty() => (Verdict::Match, match_sentence(ranks, &survey.coverage), None),
         explained => {
@@ -134,6 +156,13 @@ pub fn build(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings, redac
         verdict,
         summary,
         first_divergence,
+        forks,
+        mapping: alignment
+            .mapping
+            .iter()
+            .flat_map(|mapping| mapping.surprises())
+            .map(|(name, recipe)| (name.clone(), recipe.to_string()))
+            .collect(),
         gaps,
         coverage,
         notes,
@@ -170,5 +199,10 @@ fn differing_settings(dumps: [&Dump; 2]) -> Vec<SettingDifference> {
         target: target.get(name).cloned(),
         golden: golden.get(name).cloned(),
     };
-    names.into_iter().map(describe).filter(|setting| setting.target != setting.golden).collect()
+    names
+        .into_iter()
+        .filter(|name| *name != probe_core::format::manifest::REPLAY_OF)
+        .map(describe)
+        .filter(|setting| setting.target != setting.golden)
+        .collect()
 }

@@ -29,6 +29,9 @@ pub struct Arguments {
     /// Write every pair of values, with its metrics, as CSV
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
+    /// Write the mapping that was used, to read or to edit
+    #[arg(long, value_name = "FILE")]
+    write_mapping: Option<PathBuf>,
     #[command(flatten)]
     msprobe: msprobe::Flags,
 }
@@ -46,23 +49,38 @@ pub(crate) struct Judging {
     /// Judge these ops by a fixed relative L2 error instead, as in '*.mlp=2%'; 'inf' ignores them. May be repeated
     #[arg(long, value_name = "[PATTERN=]LIMIT")]
     threshold: Vec<Threshold>,
+    /// Only these steps of the target, as in 0,4-6
+    #[arg(long, value_delimiter = ',', value_parser = crate::selection::range)]
+    step: Vec<(u64, u64)>,
+    /// A YAML file that says which golden values a target's value is compared with. It wins over what is inferred
+    #[arg(long, value_name = "FILE")]
+    mapping: Option<PathBuf>,
 }
 
 impl Judging {
     pub fn compare(self, dumps: [Dump; 2], options: Options) -> Result<Comparison> {
-        let options = Options { precision: self.precision, thresholds: self.threshold, noise: self.noise, ..options };
+        let options = Options {
+            precision: self.precision,
+            thresholds: self.threshold,
+            noise: self.noise,
+            steps: self.step,
+            mapping: self.mapping.or(options.mapping),
+            ..options
+        };
         Ok(terminal::with_progress("comparing", |progress| probe_compare::compare(dumps, &options, progress))?)
     }
 }
 
-pub fn run(Arguments { target, golden, judging, reports, csv, msprobe }: Arguments) -> Result<Exit> {
-    files::check(&[&reports.json, &reports.html, &csv])?;
+pub fn run(Arguments { target, golden, judging, reports, csv, write_mapping, msprobe }: Arguments) -> Result<Exit> {
+    files::check(&[&reports.json, &reports.html, &csv, &write_mapping])?;
     let [target, golden] = msprobe.paths(target, golden)?;
     let options = Options { redact: reports.redact, renames: msprobe.renames()?, ..Options::default() };
     let comparison = judging.compare([import::open(&target)?, import::open(&golden)?], options)?;
     page(&comparison.report).print()?;
     files::write_json(reports.json.as_ref(), &comparison.report)?;
     files::write(csv.as_ref(), |out| Ok(report::csv::write(&comparison, out)??))?;
+    let mapping = comparison.alignment.mapping.clone().unwrap_or_default();
+    files::write(write_mapping.as_ref(), |out| Ok(out.write_all(mapping.to_yaml().as_bytes())?))?;
     msprobe.write_results(&comparison)?;
     let exit = match comparison.report.verdict {
         Verdict::Match => Exit::Fine,

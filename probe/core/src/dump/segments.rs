@@ -5,18 +5,23 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use memmap2::Mmap;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::error::{Error, Result};
 use crate::format::segment_name;
 use crate::value::{Blob, content_hash};
 
+const REMEMBERED_BYTES: usize = 64 << 10;
+
 struct Segment {
     path: PathBuf,
     len: u64,
     map: Option<Mmap>,
+    /// The offsets and hashes of large blobs that have passed their checksum, since rows may be taken from one many times.
+    verified: Mutex<FxHashSet<(u64, u64)>>,
 }
 
 pub struct Segments(FxHashMap<u32, Segment>);
@@ -34,7 +39,7 @@ impl Segments {
             let len = file.metadata().map_err(Error::io(&path))?.len();
             // SAFETY: no writer touches a finished dump, and every read is checked against `len` and its hash.
             let map = if finished { unsafe { Mmap::map(&file) }.ok() } else { None };
-            segments.insert(number, Segment { path, len, map });
+            segments.insert(number, Segment { path, len, map, verified: Mutex::default() });
         }
         Ok(Self(segments))
     }
@@ -54,11 +59,19 @@ impl Segments {
             Some(bytes) => Cow::Borrowed(bytes),
             None => Cow::Owned(read_at(&open_regular(&segment.path)?, &segment.path, blob.offset, len)?),
         };
+        let verified = || segment.verified.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_remembered = len >= REMEMBERED_BYTES && segment.map.is_some();
+        if is_remembered && verified().contains(&(blob.offset, blob.hash)) {
+            return Ok(bytes);
+        }
         if content_hash(&bytes) != blob.hash {
             return Err(Error::damaged(
                 &segment.path,
                 format!("the {len} bytes at offset {start} fail their checksum"),
             ));
+        }
+        if is_remembered {
+            verified().insert((blob.offset, blob.hash));
         }
         Ok(bytes)
     }

@@ -1,0 +1,203 @@
+//! The recipes that could give one value of the target, and how well each does on a few of its rows.
+
+use probe_core::dtype::Dtype;
+use probe_core::dump::Side;
+use probe_core::error::Result;
+use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
+use probe_core::value::Layout;
+
+use super::gather::{Runs, Wanted};
+use super::names::{Named, Pattern};
+use super::recipe::{Join, Recipe, Share};
+use super::structure::{Expectation, Trees};
+
+const SAMPLED_ROWS: usize = 12;
+const MOST_RANKS_TRIED: usize = 8;
+
+/// One value of the target, in one layer, step and rank.
+pub struct Instance<'a> {
+    runs: &'a Runs,
+    pub named: &'a Named,
+    pub value: usize,
+    wanted: Wanted<'a>,
+    sample: Option<Sample>,
+}
+
+enum Sample {
+    Integers(Vec<i128>),
+    Floats(Sketch),
+}
+
+impl<'a> Instance<'a> {
+    pub fn new(runs: &'a Runs, rank: usize, named: &'a Named, value: usize) -> Result<Option<Self>> {
+        let Some(mut wanted) = runs.wanted(rank, named, value) else { return Ok(None) };
+        // The last rows: the first token's huge values look alike everywhere, and no rotation moves it.
+        wanted.rows =
+            (0..wanted.count).rev().filter(|&row| runs.source_of(&wanted, row).is_some()).take(SAMPLED_ROWS).collect();
+        let (tensor, rank) = (named.tensor(value), &runs.dumps[0].ranks[rank]);
+        let (dtype, width) = (&tensor.layout.dtype, wanted.width);
+        let sample = match rank.elements(tensor)?.filter(|_| dtype.is_numeric()) {
+            Some(bytes) => {
+                let rows = wanted.rows.iter().map(|row| &bytes[row * width * dtype.size()..][..width * dtype.size()]);
+                Some(Sample::of(dtype, tensor.layout.width(), &rows.collect::<Vec<_>>().concat()))
+            }
+            None => rank
+                .sketch(tensor, ACTIVATION_GROUPS)?
+                .filter(|sketch| sketch.groups() == tensor.layout.rows())
+                .map(|sketch| {
+                    let stride = sketch.values.len() / wanted.count;
+                    let values =
+                        wanted.rows.iter().flat_map(|row| &sketch.values[row * stride..][..stride]).copied().collect();
+                    Sample::Floats(Sketch { values, ..sketch })
+                }),
+        };
+        Ok(Some(Self { runs, named, value, wanted, sample }))
+    }
+
+    pub fn layer(&self) -> Option<i64> {
+        self.wanted.path.layer
+    }
+
+    pub fn width(&self) -> usize {
+        self.wanted.width
+    }
+
+    pub fn is_float(&self) -> bool {
+        self.named.tensor(self.value).layout.dtype.is_float()
+    }
+
+    /// The root mean square of the rows' relative errors; for integers, 0 or 1. `None` if there is no telling.
+    pub fn error(&self, recipe: &Recipe) -> Result<Option<f32>> {
+        let Some((gathering, ours)) = self.runs.plan(recipe, &self.wanted)?.zip(self.sample.as_ref()) else {
+            return Ok(None);
+        };
+        let last = self.named.tensor(self.value).layout.width();
+        let theirs = match gathering.dtype().filter(Dtype::is_numeric) {
+            _ if gathering.is_empty() => None,
+            Some(dtype) => Some(Sample::of(&dtype, last, &gathering.elements(&self.runs.dumps, &dtype)?)),
+            None => gathering.sketch(&self.runs.dumps, last)?.map(Sample::Floats),
+        };
+        let is_there = |index: usize, of: usize| !gathering.absent[index * gathering.absent.len() / of];
+        Ok(match (ours, theirs) {
+            (Sample::Integers(ours), Some(Sample::Integers(theirs))) => {
+                Some(u8::from((0..ours.len()).any(|at| is_there(at, ours.len()) && ours[at] != theirs[at])).into())
+            }
+            (Sample::Floats(ours), Some(Sample::Floats(theirs))) => {
+                let square = |group: usize| {
+                    let ((our_norm, ours), (norm, theirs)) = (ours.group(group), theirs.group(group));
+                    let apart: f32 = ours.iter().zip(theirs).map(|(a, b)| (a - b).powi(2)).sum();
+                    if apart == 0.0 { 0.0 } else { (apart / (our_norm * norm)).min(4.0) }
+                };
+                let squares: Vec<f32> =
+                    (0..ours.groups()).filter(|&group| is_there(group, ours.groups())).map(square).collect();
+                Some((squares.iter().sum::<f32>() / squares.len() as f32).sqrt())
+            }
+            _ => None,
+        })
+    }
+
+    /// All ways to make this value of these golden ones, the plainest first.
+    pub fn recipes(&self, golden: &Named, Expectation { terms, part }: &Expectation) -> Result<Vec<Recipe>> {
+        let widths: Option<Vec<usize>> = terms.iter().map(|&term| self.runs.width_of(1, golden, term)).collect();
+        let Some(width) = widths.map(|widths| widths.iter().sum::<usize>()) else { return Ok(Vec::new()) };
+        let holders = self.runs.holders(1, golden.step.number, &golden.values[terms[0]].path.to_string())?;
+        let peers = self.runs.stages[self.runs.stage_of(self.wanted.rank)].len();
+        let mut joins = vec![(Join::Own, width)];
+        if holders.iter().any(|(_, tensor)| tensor.hash.is_none() || tensor.hash != holders[0].1.hash)
+            && holders.len() > 1
+        {
+            joins.extend([(Join::Split, width * holders.len()), (Join::Sum, width)]);
+            joins.extend((1..holders.len().min(MOST_RANKS_TRIED)).map(|number| (Join::Rank(number), width)));
+        }
+        let shares = [(Share::All, 1), (Share::Shard, peers), (Share::Partial, 1)];
+        let patterns: Vec<Pattern> =
+            terms.iter().map(|&term| golden.values[term].path.seen_from(self.layer())).collect();
+        let mut recipes = Vec::new();
+        for (join, whole) in joins {
+            for (share, factor) in shares.into_iter().take(if peers > 1 { 3 } else { 1 }) {
+                let (own, plain) = (self.width() * factor, Recipe { join, share, ..Recipe::of(patterns.clone()) });
+                if let Some((widths, index)) = part {
+                    let sections: Vec<usize> = widths.iter().map(|width| width * factor).collect();
+                    recipes.extend((sections.iter().sum::<usize>() == whole).then_some(Recipe {
+                        sections,
+                        pick: Some(*index),
+                        ..plain
+                    }));
+                    continue;
+                }
+                recipes.extend((own == whole).then(|| plain.clone()));
+                let is_cut = join == Join::Split || share == Share::Shard;
+                for sections in self.section_lists(golden, whole).into_iter().filter(|_| terms.len() == 1) {
+                    recipes.extend(
+                        (own == whole && is_cut).then(|| Recipe { sections: sections.clone(), ..plain.clone() }),
+                    );
+                    let picks = (0..sections.len()).filter(|&index| sections[index] == own && share != Share::Partial);
+                    recipes.extend(picks.map(|index| Recipe {
+                        sections: sections.clone(),
+                        pick: Some(index),
+                        ..plain.clone()
+                    }));
+                }
+            }
+        }
+        Ok(recipes)
+    }
+
+    /// Gate and up; q, k and v alike; or a q as wide as some other value of the layer, with a narrower k and v.
+    fn section_lists(&self, golden: &Named, whole: usize) -> Vec<Vec<usize>> {
+        let mut lists: Vec<Vec<usize>> = [2, 3]
+            .into_iter()
+            .filter(|&parts| whole.is_multiple_of(parts))
+            .map(|parts| vec![whole / parts; parts])
+            .collect();
+        let near = (0..golden.values.len())
+            .filter(|&value| golden.values[value].path.layer == self.layer() && self.layer().is_some());
+        let mut widths: Vec<usize> = near.filter_map(|value| self.runs.width_of(1, golden, value)).collect();
+        widths.sort_unstable();
+        widths.dedup();
+        let widths = widths.iter().flat_map(|&width| [width, width * self.runs.dumps[1].ranks.len()]);
+        for q in widths.filter(|&q| {
+            q < whole && 3 * q > whole && (whole - q).is_multiple_of(2) && q.is_multiple_of((whole - q) / 2)
+        }) {
+            let list = vec![q, (whole - q) / 2, (whole - q) / 2];
+            lists.extend((!lists.contains(&list)).then_some(list));
+        }
+        lists
+    }
+
+    /// From any golden value nearby, taking the first of those that hold the same elements.
+    pub fn other_recipes(&self, golden: &Named, originals: &[usize], trees: &Trees<'_>) -> Result<Vec<Recipe>> {
+        let own = &self.named.values[self.value];
+        // A module's result cannot be what its partner was handed: that would excuse a module that does nothing.
+        let is_result =
+            own.side == Side::Outputs && self.named.values_of(own.call, Side::Outputs).next() == Some(self.value);
+        let handed = trees.partners[own.call]
+            .filter(|_| is_result)
+            .and_then(|partner| golden.values_of(partner, Side::Inputs).last());
+        let mut recipes = Vec::new();
+        for term in (handed.map_or(0, |last| last + 1)..golden.values.len()).filter(|&term| originals[term] == term) {
+            let is_near = golden.values[term]
+                .path
+                .layer
+                .zip(self.layer())
+                .is_none_or(|(theirs, ours)| theirs.abs_diff(ours) <= 1);
+            if is_near && golden.tensor(term).layout.dtype.is_float() == self.is_float() {
+                recipes.extend(self.recipes(golden, &Expectation { terms: vec![term], part: None })?);
+            }
+        }
+        Ok(recipes)
+    }
+}
+
+impl Sample {
+    fn of(dtype: &Dtype, last: usize, bytes: &[u8]) -> Self {
+        let count = bytes.len() / dtype.size();
+        match dtype.is_float() {
+            true => Self::Floats(
+                summary::summarize(&Layout::contiguous(dtype.clone(), &[count / last, last]), bytes, ACTIVATION_GROUPS)
+                    .sketch,
+            ),
+            false => Self::Integers((0..count).map(|at| dtype.integer_at(bytes, at)).collect()),
+        }
+    }
+}

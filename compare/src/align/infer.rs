@@ -1,0 +1,368 @@
+//! Chooses a recipe for each value of the target. The trees propose, and the values of several layers decide.
+//!
+//! A recipe that the trees do not expect must fit as closely as the values around it do, in more than one layer. One
+//! that they do expect stays even if it fits badly, so that a fault is compared and not explained away.
+
+use std::sync::Arc;
+
+use probe_core::dump::Side;
+use probe_core::error::Result;
+use rayon::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::candidates::Instance;
+use super::gather::Runs;
+use super::names::{Named, Path};
+use super::recipe::{Mapping, Recipe};
+use super::structure::Trees;
+use super::tokens::Unit;
+use crate::precision::Precision;
+
+/// Beyond this error, two values are not taken to be the same thing.
+const UNRELATED: f32 = 0.3;
+/// The first layers have the least noise, and come before any fault that a later one has.
+const LAYERS_TRIED: usize = 4;
+const RANKS_TRIED: usize = 2;
+const STEPS_LOOKED_AT: usize = 16;
+
+pub struct Inferred {
+    pub mapping: Mapping,
+    /// Values bear out a recipe that pairing by name and rank would not have found.
+    pub is_needed: bool,
+}
+
+/// A step of one target rank, and the step of each golden rank that has its last row.
+struct Scene {
+    rank: usize,
+    named: Arc<Named>,
+    goldens: Vec<Arc<Named>>,
+}
+
+/// The same value in several layers, steps and ranks.
+#[derive(Default)]
+struct Group {
+    /// Scene and value.
+    members: Vec<(usize, usize)>,
+    /// Some member has rows that cannot be paired, so the others' can only by chance.
+    is_ragged: bool,
+}
+
+struct Scored {
+    recipe: Recipe,
+    is_expected: bool,
+    errors: Vec<Option<f32>>,
+}
+
+struct Evidence {
+    layers: Vec<Option<i64>>,
+    candidates: Vec<Scored>,
+    rounding: f32,
+    is_forced: bool,
+}
+
+fn scenes(runs: &Runs) -> Result<Vec<Scene>> {
+    let last_source = |step: u64| match &runs.pairing {
+        None => runs.dumps[1].ranks[0].has_step(step).then_some((step, 0)),
+        Some(pairing) => {
+            let rows = pairing.tokens[0]
+                .steps
+                .get(&step)?
+                .rows(Unit::Token)
+                .iter()
+                .filter_map(|token| pairing.golden((*token)?));
+            rows.enumerate().last().map(|(count, (_, row))| (row.step, count))
+        }
+    };
+    let paired: Vec<_> = runs.dumps[0].ranks[0]
+        .steps
+        .iter()
+        .filter_map(|&step| Some((step, last_source(step)?)))
+        .take(STEPS_LOOKED_AT)
+        .collect();
+    // The fullest step shows shapes best, and a later one has logits where a first chunk of a prompt has none.
+    let mut chosen: Vec<_> =
+        [paired.iter().rev().max_by_key(|(_, (_, rows))| *rows), paired.last()].into_iter().flatten().collect();
+    chosen.dedup();
+    let mut scenes = Vec::new();
+    for &(step, (source, _)) in chosen {
+        let goldens = (0..runs.dumps[1].ranks.len()).filter(|&rank| runs.dumps[1].ranks[rank].has_step(source));
+        let mut goldens = goldens.map(|rank| runs.named(1, rank, source)).collect::<Result<Vec<_>>>()?;
+        goldens.dedup_by(|a, b| a.calls == b.calls);
+        for &rank in runs.stages.iter().flat_map(|ranks| ranks.iter().take(RANKS_TRIED)) {
+            scenes.push(Scene { rank, named: runs.named(0, rank, step)?, goldens: goldens.clone() });
+        }
+    }
+    Ok(scenes)
+}
+
+/// In the order of execution. A layer whose call has other slots or widths than most gets a group of its own.
+fn groups(runs: &Runs, scenes: &[Scene]) -> Vec<Group> {
+    let (mut groups, mut places, mut ragged) = (Vec::<Group>::new(), FxHashMap::default(), FxHashSet::default());
+    let pattern = |scene: &Scene, value: usize| {
+        let path = &scene.named.values[value].path;
+        (path.layer.is_none().then(|| runs.stage_of(scene.rank)), path.seen_from(path.layer))
+    };
+    for (index, scene) in scenes.iter().enumerate() {
+        for (value, named) in scene.named.values.iter().enumerate() {
+            let Some(width) = runs.width_of(0, &scene.named, value) else {
+                ragged.insert(pattern(scene, value));
+                continue;
+            };
+            let tensors = scene.named.step.calls[named.call]
+                .all_slots()
+                .filter(|slot| slot.value.tensor().is_some_and(|t| t.layout.dtype.is_float()));
+            let place = *places.entry((pattern(scene, value), width, tensors.count())).or_insert(groups.len());
+            groups.resize_with(groups.len().max(place + 1), Group::default);
+            groups[place].members.push((index, value));
+        }
+    }
+    for group in &mut groups {
+        let (scene, value) = (&scenes[group.members[0].0], group.members[0].1);
+        group.is_ragged = ragged.contains(&pattern(scene, value)) || scene.named.slot(value).name.contains("mask");
+    }
+    groups
+}
+
+struct Study<'a> {
+    runs: &'a Runs,
+    scenes: &'a [Scene],
+    /// For each scene and each of its golden steps.
+    trees: Vec<Vec<(Trees<'a>, Vec<usize>)>>,
+    originals: Vec<Vec<usize>>,
+}
+
+impl Study<'_> {
+    fn path(&self, (scene, value): (usize, usize)) -> &Path {
+        &self.scenes[scene].named.values[value].path
+    }
+
+    fn evidence(&self, group: &Group) -> Result<Evidence> {
+        let mut layers: Vec<_> = group.members.iter().map(|&member| self.path(member).layer).collect();
+        layers.sort_unstable();
+        layers.dedup();
+        layers.truncate(LAYERS_TRIED);
+        let (mut instances, mut expected, mut others, mut is_forced) = (Vec::new(), Vec::new(), Vec::new(), false);
+        let mut is_unknowable = false;
+        for &(index, value) in
+            group.members.iter().filter(|&&member| layers.contains(&self.path(member).layer) && !group.is_ragged)
+        {
+            let Scene { rank, named, goldens } = &self.scenes[index];
+            let Some(instance) = Instance::new(self.runs, *rank, named, value)? else { continue };
+            // Where it is handed on unchanged, the trees may know it by that later place.
+            let places =
+                (value..named.values.len()).filter(|&later| later == value || self.originals[index][later] == value);
+            for (golden, (trees, originals)) in goldens.iter().zip(&self.trees[index]) {
+                for expectation in places.clone().filter_map(|place| trees.expectation(place)) {
+                    let recipes = instance.recipes(golden, &expectation)?;
+                    let is_found = !recipes.is_empty();
+                    expected.extend(recipes);
+                    if is_found {
+                        break;
+                    }
+                }
+                others.extend(instance.other_recipes(golden, originals, trees)?);
+            }
+            let own = &named.values[value];
+            let is_whole_model = self.runs.stages.len() == 1 && goldens.len() == 1;
+            is_forced |= own.side == Side::Outputs && named.step.calls[own.call].parent.is_none() && is_whole_model;
+            let mut floats =
+                named.values_of(own.call, Side::Inputs).filter(|&input| named.tensor(input).layout.dtype.is_float());
+            is_unknowable |= floats.next() == Some(value)
+                && floats.count() >= 2
+                && self.trees[index].iter().all(|(trees, _)| trees.is_lone(own.call));
+            instances.push(instance);
+        }
+        // What a kernel that only the target has should be given, such as a rotated q, the golden run cannot say.
+        if is_unknowable {
+            (expected, others, is_forced) = (vec![Recipe::of(Vec::new())], Vec::new(), true);
+        }
+        is_forced &= !expected.is_empty();
+        let mut seen = FxHashSet::default();
+        let all = expected
+            .into_iter()
+            .map(|recipe| (recipe, true))
+            .chain(others.into_iter().filter(|_| !is_forced).map(|recipe| (recipe, false)));
+        let score = |(recipe, is_expected): (Recipe, bool)| {
+            let errors = instances.iter().map(|instance| instance.error(&recipe)).collect::<Result<_>>()?;
+            Ok(Scored { recipe, is_expected, errors })
+        };
+        let candidates = all.filter(|(recipe, _)| seen.insert(recipe.clone())).map(score).collect::<Result<_>>()?;
+        let golden = self.scenes[0]
+            .goldens
+            .iter()
+            .flat_map(|golden| (0..golden.values.len()).map(|value| &golden.tensor(value).layout.dtype))
+            .find(|dtype| dtype.is_float());
+        let dtypes = instances
+            .iter()
+            .filter(|instance| instance.is_float())
+            .flat_map(|instance| golden.into_iter().chain([&instance.named.tensor(instance.value).layout.dtype]));
+        let rounding = dtypes
+            .filter_map(Precision::of_float)
+            .max()
+            .map_or(0.0, |precision| precision.max(Precision::Fp32).rounding() as f32);
+        Ok(Evidence { layers: instances.iter().map(Instance::layer).collect(), candidates, rounding, is_forced })
+    }
+}
+
+impl Evidence {
+    /// The candidate that fits best where the fit is closest, and in how many layers it fits.
+    fn winner(&self, noise: &FxHashMap<Option<i64>, f32>) -> Option<(&Scored, usize)> {
+        let best = |instance: usize| {
+            self.candidates.iter().filter_map(|candidate| candidate.errors[instance]).fold(f32::MAX, f32::min)
+        };
+        let best: Vec<f32> = (0..self.layers.len()).map(best).collect();
+        let fitting = |candidate: &Scored| -> Vec<usize> {
+            let fits = |&instance: &usize| {
+                let around = noise.get(&self.layers[instance]).copied().unwrap_or(0.0);
+                let limit = if candidate.is_expected {
+                    UNRELATED
+                } else {
+                    (8.0 * self.rounding).max(5.0 * around).min(UNRELATED)
+                };
+                candidate.errors[instance]
+                    .is_some_and(|error| error <= limit && error <= 2.0 * best[instance] + self.rounding)
+            };
+            (0..best.len()).filter(fits).collect()
+        };
+        let vote = |candidate: &Scored| {
+            let sum: f32 = fitting(candidate).into_iter().map(|instance| 1.0 / (best[instance] + 1e-3)).sum();
+            if candidate.is_expected { 2.0 * sum } else { sum }
+        };
+        let winner = self
+            .candidates
+            .iter()
+            .rev()
+            .max_by(|a, b| vote(a).total_cmp(&vote(b)))
+            .filter(|winner| vote(winner) > 0.0)?;
+        // The first layer is often a special case, in which several fit.
+        let fits = fitting(winner);
+        let wider =
+            self.candidates.iter().rev().filter(|other| fits.iter().all(|instance| fitting(other).contains(instance)));
+        let winner = wider
+            .max_by_key(|other| fitting(other).len())
+            .filter(|other| fitting(other).len() > fits.len())
+            .unwrap_or(winner);
+        let layers: FxHashSet<_> = fitting(winner).into_iter().map(|instance| self.layers[instance]).collect();
+        // A fit in one later layer alone is a sign of a fault there.
+        (winner.is_expected || layers.len() > 1 || layers.contains(&self.layers[0])).then_some((winner, layers.len()))
+    }
+
+    fn nearest_expected(&self) -> Option<&Scored> {
+        let total = |candidate: &Scored| candidate.errors.iter().map(|error| error.unwrap_or(2.0)).sum::<f32>();
+        self.candidates.iter().filter(|candidate| candidate.is_expected).min_by(|a, b| total(a).total_cmp(&total(b)))
+    }
+}
+
+pub fn infer(runs: &Runs) -> Result<Inferred> {
+    let scenes = scenes(runs)?;
+    let trees_of = |scene: &'_ Scene| {
+        let shards = [
+            runs.stages[runs.stage_of(scene.rank)].len(),
+            (runs.dumps[1].ranks.len() / scene.goldens.len().max(1)).max(1),
+        ];
+        (0..scene.goldens.len()).map(move |golden| (golden, shards)).collect::<Vec<_>>()
+    };
+    let trees = scenes.par_iter().map(|scene| {
+        let pair = |(golden, shards): (usize, _)| {
+            (Trees::new(runs, [&scene.named, &scene.goldens[golden]], shards), scene.goldens[golden].originals())
+        };
+        trees_of(scene).into_iter().map(pair).collect()
+    });
+    let study = Study {
+        runs,
+        scenes: &scenes,
+        trees: trees.collect(),
+        originals: scenes.iter().map(|scene| scene.named.originals()).collect(),
+    };
+    let groups = groups(runs, &scenes);
+    let evidence = groups.par_iter().map(|group| study.evidence(group)).collect::<Result<Vec<_>>>()?;
+    let group_of: FxHashMap<_, _> = groups
+        .iter()
+        .enumerate()
+        .flat_map(|(index, group)| group.members.iter().map(move |&member| (member, index)))
+        .collect();
+    let (mut chosen, is_needed) = choose(&study, &groups, &evidence, &group_of);
+
+    // What is far off in every layer, inside a module whose result is right, is another thing under the same name.
+    let first_error = |choice: Option<&Scored>| choice?.errors.iter().find_map(|error| *error);
+    let before = chosen.clone();
+    for (index, group) in groups.iter().enumerate().filter(|(index, _)| !evidence[*index].is_forced) {
+        let (scene, value) = group.members[0];
+        let named = &scenes[scene].named;
+        let result = named.step.calls[named.values[value].call]
+            .parent
+            .and_then(|parent| named.values_of(parent, Side::Outputs).next());
+        let of_result =
+            result.and_then(|result| first_error(before[*group_of.get(&(scene, study.originals[scene][result]))?]));
+        let is_far =
+            before[index].is_some_and(|choice| choice.errors.iter().flatten().all(|&error| error >= UNRELATED));
+        if is_far && first_error(before[index]).zip(of_result).is_some_and(|(own, result)| result < own.min(1.0) / 20.0)
+        {
+            chosen[index] = None;
+        }
+    }
+    Ok(Inferred { mapping: as_mapping(&study, &groups, &chosen), is_needed })
+}
+
+fn choose<'a>(
+    study: &Study<'_>,
+    groups: &[Group],
+    evidence: &'a [Evidence],
+    group_of: &FxHashMap<(usize, usize), usize>,
+) -> (Vec<Option<&'a Scored>>, bool) {
+    let (mut chosen, mut noise, mut is_needed) = (Vec::<Option<&Scored>>::new(), FxHashMap::default(), false);
+    for (group, evidence) in groups.iter().zip(evidence) {
+        let is_known = |&(scene, value): &(usize, usize)| {
+            let (named, original) = (&study.scenes[scene].named, study.originals[scene][value]);
+            let own = &named.values[value];
+            // A module that gives back what it was handed may have failed to run.
+            let is_result = own.side == Side::Outputs && named.values_of(own.call, Side::Outputs).next() == Some(value);
+            let did_nothing = is_result && named.values_of(own.call, Side::Inputs).any(|input| original <= input);
+            original != value
+                && !did_nothing
+                && group_of.get(&(scene, original)).is_some_and(|&group| chosen.get(group).is_none_or(Option::is_some))
+        };
+        let is_repeat = group.members.iter().all(is_known) && !evidence.is_forced;
+        let needed = evidence.layers.iter().collect::<FxHashSet<_>>().len().min(2);
+        let winner = evidence.winner(&noise);
+        let choice = match winner {
+            Some((winner, layers)) if winner.is_expected || layers >= needed => Some(winner),
+            _ if is_repeat => None,
+            _ => evidence.nearest_expected().or(winner.map(|(winner, _)| winner)),
+        };
+        if let Some((winner, _)) = winner.filter(|_| evidence.rounding > 0.0) {
+            let path = study.path(group.members[0]);
+            is_needed |=
+                winner.is_expected && winner.recipe != Recipe::of(vec![path.seen_from(path.layer)]) && !is_repeat;
+            for (&layer, error) in evidence.layers.iter().zip(&winner.errors) {
+                for place in [layer, None] {
+                    let level: &mut f32 = noise.entry(place).or_default();
+                    *level = level.max(error.filter(|&error| error < UNRELATED).unwrap_or(0.0));
+                }
+            }
+        }
+        chosen.push(choice);
+    }
+    (chosen, is_needed)
+}
+
+/// The largest group of a pattern gets the pattern, and the others a line for each layer.
+fn as_mapping(study: &Study<'_>, groups: &[Group], chosen: &[Option<&Scored>]) -> Mapping {
+    let mut order: Vec<usize> = (0..groups.len()).collect();
+    order.sort_by_key(|&index| std::cmp::Reverse(groups[index].members.len()));
+    let mut mapping = Mapping::default();
+    for index in order {
+        let keys = |&member: &(usize, usize)| {
+            Mapping::keys(study.runs.stage_of(study.scenes[member.0].rank), study.path(member))
+        };
+        let [_, pattern] = keys(&groups[index].members[0]);
+        let names = match study.path(groups[index].members[0]).layer.is_some() && !mapping.0.contains_key(&pattern) {
+            true => vec![pattern],
+            false => groups[index].members.iter().map(|member| keys(member)[0].clone()).collect(),
+        };
+        for name in names {
+            mapping.0.entry(name).or_insert_with(|| chosen[index].map(|choice| choice.recipe.clone()));
+        }
+    }
+    mapping
+}

@@ -1,0 +1,185 @@
+//! Names for the values of a step that hold across steps, and patterns of them that hold across layers.
+
+use std::fmt;
+
+use probe_core::dump::{Side, Step};
+use probe_core::format::record::CallKind;
+use probe_core::value::{Slot, Tensor};
+use rustc_hash::FxHashMap;
+
+/// A name such as `model.layers.7.mlp:output.0`, split around its layer's number.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Path {
+    /// All of it, outside any layer.
+    pub before: String,
+    pub layer: Option<i64>,
+    pub after: String,
+}
+
+impl Path {
+    fn of_module(path: &str) -> Self {
+        let mut start = 0;
+        for part in path.split('.') {
+            if let Some(layer) = part.parse::<u32>().ok().filter(|layer| layer.to_string() == part) {
+                return Self {
+                    before: path[..start].into(),
+                    layer: Some(layer.into()),
+                    after: path[start + part.len()..].into(),
+                };
+            }
+            start += part.len() + 1;
+        }
+        Self { before: path.into(), ..Self::default() }
+    }
+
+    fn extended(&self, more: &str) -> Self {
+        let mut path = self.clone();
+        if path.layer.is_some() { &mut path.after } else { &mut path.before }.push_str(more);
+        path
+    }
+
+    /// Its layer counted from `layer`, if both are in one.
+    pub fn seen_from(&self, layer: Option<i64>) -> Pattern {
+        match self.layer.zip(layer) {
+            Some((own, from)) => Pattern(Self { layer: Some(own - from), ..self.clone() }),
+            None => Pattern(Self { before: self.to_string(), ..Self::default() }),
+        }
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}{}", self.before, self.layer.map(|layer| layer.to_string()).unwrap_or_default(), self.after)
+    }
+}
+
+/// `model.layers.{i-1}.mlp:output.0`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Pattern(Path);
+
+impl Pattern {
+    pub fn at(&self, layer: Option<i64>) -> Option<String> {
+        let Path { before, after, .. } = &self.0;
+        Some(match self.0.layer {
+            Some(offset) => format!("{before}{}{after}", layer?.checked_add(offset)?),
+            None => before.clone(),
+        })
+    }
+
+    pub fn in_own_layer(&self) -> Self {
+        Self(Path { layer: self.0.layer.map(|_| 0), ..self.0.clone() })
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let Some((before, rest)) = text.split_once("{i") else {
+            return Some(Self(Path { before: text.into(), ..Path::default() }));
+        };
+        let (offset, after) = rest.split_once('}')?;
+        let layer = Some(if offset.is_empty() { 0 } else { offset.parse().ok()? });
+        Some(Self(Path { before: before.into(), layer, after: after.into() }))
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Path { before, layer, after } = &self.0;
+        match layer {
+            None => f.write_str(before),
+            Some(0) => write!(f, "{before}{{i}}{after}"),
+            Some(offset) => write!(f, "{before}{{i{offset:+}}}{after}"),
+        }
+    }
+}
+
+pub struct NamedValue {
+    pub path: Path,
+    pub call: usize,
+    pub side: Side,
+    pub slot: usize,
+}
+
+/// A step whose modules and saved values can be found by name. Operators have none.
+pub struct Named {
+    pub step: Step,
+    pub calls: Vec<Option<Path>>,
+    /// The tensors, in the order of execution.
+    pub values: Vec<NamedValue>,
+    by_name: FxHashMap<String, usize>,
+}
+
+impl Named {
+    pub fn new(step: Step) -> Self {
+        let (mut calls, mut repeats) = (Vec::<Option<Path>>::new(), FxHashMap::<Path, usize>::default());
+        for (index, call) in step.calls.iter().enumerate() {
+            let own = Path::of_module(&call.site.name);
+            // A module that layers share has its first layer's path, and belongs to whichever calls it.
+            let around = step
+                .lineage(index)
+                .skip(1)
+                .find_map(|outer| calls[outer].as_ref())
+                .filter(|around| around.layer.is_some());
+            let path = match around {
+                Some(around) if own.layer.is_some() && own.before == around.before => {
+                    Path { layer: around.layer, ..own }
+                }
+                Some(around) => Path { after: format!(".{own}"), ..around.clone() },
+                None => own,
+            };
+            let repeat = *repeats.entry(path.clone()).and_modify(|count| *count += 1).or_default();
+            let path = if repeat > 0 { path.extended(&format!("#{repeat}")) } else { path };
+            calls.push((call.site.kind != CallKind::Operator).then_some(path));
+        }
+        let mut values = Vec::new();
+        for &(call, side) in &step.timeline {
+            let Some(path) = &calls[call] else { continue };
+            let tensors =
+                step.calls[call].slots(side).iter().enumerate().filter(|(_, slot)| slot.value.tensor().is_some());
+            values.extend(tensors.map(|(slot, Slot { name, .. })| NamedValue {
+                path: path.extended(&format!(":{name}")),
+                call,
+                side,
+                slot,
+            }));
+        }
+        let by_name = values.iter().enumerate().map(|(index, value)| (value.path.to_string(), index)).collect();
+        Self { step, calls, values, by_name }
+    }
+
+    pub fn find(&self, name: &str) -> Option<usize> {
+        self.by_name.get(name).copied()
+    }
+
+    pub fn slot(&self, value: usize) -> &Slot {
+        let NamedValue { call, side, slot, .. } = self.values[value];
+        &self.step.calls[call].slots(side)[slot]
+    }
+
+    pub fn tensor(&self, value: usize) -> &Tensor {
+        self.slot(value).value.tensor().expect("only tensors are named")
+    }
+
+    pub fn values_of(&self, call: usize, side: Side) -> impl Iterator<Item = usize> + '_ {
+        let names = self.calls[call].iter().flat_map(move |path| {
+            self.step.calls[call].slots(side).iter().map(move |slot| format!("{path}:{}", slot.name))
+        });
+        names.filter_map(|name| self.find(&name))
+    }
+
+    /// For each value, the first that holds the same elements.
+    pub fn originals(&self) -> Vec<usize> {
+        let mut seen = FxHashMap::default();
+        let original = |value: usize| {
+            let tensor = self.tensor(value);
+            let summary = tensor.stats.map(|stats| [stats.min, stats.max, stats.mean, stats.norm].map(f64::to_bits));
+            // Other tools and devices give no hash.
+            let likeness = (
+                tensor.hash,
+                summary.filter(|_| tensor.hash.is_none()),
+                &tensor.layout.dtype,
+                tensor.layout.elements(),
+            );
+            if tensor.hash.is_none() && summary.is_none() { value } else { *seen.entry(likeness).or_insert(value) }
+        };
+        (0..self.values.len()).map(original).collect()
+    }
+}

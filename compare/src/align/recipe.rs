@@ -1,0 +1,156 @@
+//! How a value of the target is made from values of the golden run, and the mapping file that lists such recipes.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path as FilePath;
+
+use super::names::{Path, Pattern};
+use crate::{Error, Result, text_file};
+
+const NOTHING: &str = "nothing";
+
+/// How the golden ranks that hold a value make up the whole of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Join {
+    /// The rank that stands where the target's does, if there are as many; or else the first.
+    Own,
+    /// Counted among those that hold it.
+    Rank(usize),
+    Split,
+    Sum,
+}
+
+/// What each rank of the target holds of the whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Share {
+    All,
+    Shard,
+    /// A term of a sum over ranks.
+    Partial,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Recipe {
+    /// Side by side. With none, the value is not compared at all.
+    pub terms: Vec<Pattern>,
+    pub join: Join,
+    /// The widths of the parts that a lone term was fused from. Ranks split each part by itself.
+    pub sections: Vec<usize>,
+    /// Only this part.
+    pub pick: Option<usize>,
+    pub share: Share,
+}
+
+impl Recipe {
+    pub fn of(terms: Vec<Pattern>) -> Self {
+        Self { terms, join: Join::Own, sections: Vec::new(), pick: None, share: Share::All }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        if text.trim() == NOTHING {
+            return Some(Self::of(Vec::new()));
+        }
+        let mut clauses = text.split(';').map(str::trim);
+        let mut recipe =
+            Self::of(clauses.next()?.split(" + ").map(|term| Pattern::parse(term.trim())).collect::<Option<_>>()?);
+        for clause in clauses {
+            match clause.split_whitespace().collect::<Vec<_>>()[..] {
+                ["split"] => recipe.join = Join::Split,
+                ["summed"] => recipe.join = Join::Sum,
+                ["rank", number] => recipe.join = Join::Rank(number.parse().ok()?),
+                ["parts", ref widths @ ..] => {
+                    recipe.sections = widths
+                        .iter()
+                        .map(|width| width.parse::<u32>().ok().map(|w| w as usize))
+                        .collect::<Option<_>>()?
+                }
+                ["take", part] => recipe.pick = Some(part.parse().ok()?),
+                ["shard"] => recipe.share = Share::Shard,
+                ["partial"] => recipe.share = Share::Partial,
+                _ => return None,
+            }
+        }
+        Some(recipe)
+    }
+}
+
+impl fmt::Display for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.terms.is_empty() {
+            return f.write_str(NOTHING);
+        }
+        f.write_str(&self.terms.iter().map(Pattern::to_string).collect::<Vec<_>>().join(" + "))?;
+        match self.join {
+            Join::Own => {}
+            Join::Rank(number) => write!(f, "; rank {number}")?,
+            Join::Split => f.write_str("; split")?,
+            Join::Sum => f.write_str("; summed")?,
+        }
+        if !self.sections.is_empty() {
+            write!(f, "; parts {}", self.sections.iter().map(usize::to_string).collect::<Vec<_>>().join(" "))?;
+        }
+        self.pick.iter().try_for_each(|part| write!(f, "; take {part}"))?;
+        f.write_str(match self.share {
+            Share::All => "",
+            Share::Shard => "; shard",
+            Share::Partial => "; partial",
+        })
+    }
+}
+
+/// By the target's names and patterns. A value with no recipe is not compared, unless an earlier one has its bytes.
+#[derive(Clone, Debug, Default)]
+pub struct Mapping(pub BTreeMap<String, Option<Recipe>>);
+
+/// Stages of a pipeline may use one name for different things.
+pub fn staged(stage: usize, name: &str) -> String {
+    if stage == 0 { name.into() } else { format!("stage{stage}/{name}") }
+}
+
+impl Mapping {
+    pub fn read(path: &FilePath) -> Result<Self> {
+        let lines: BTreeMap<String, Option<String>> =
+            text_file::read(path, "lines of `\"target value\": \"golden value\"`")?;
+        let parse = |(name, text): (String, Option<String>)| {
+            let wrong = || {
+                Error::Request(format!(
+                    "{}: the line for {name:?} is no recipe; --write-mapping shows how they look",
+                    path.display()
+                ))
+            };
+            let recipe = text.map(|text| Recipe::parse(&text).ok_or_else(wrong)).transpose()?;
+            Ok((name, recipe))
+        };
+        Ok(Self(lines.into_iter().map(parse).collect::<Result<_>>()?))
+    }
+
+    pub fn to_yaml(&self) -> String {
+        let line = |(name, recipe): (&String, &Option<Recipe>)| {
+            format!("{}: {}\n", serde_json::json!(name), serde_json::json!(recipe.as_ref().map(Recipe::to_string)))
+        };
+        "# Each value of the target, and the golden values that it is compared with.\n".to_owned()
+            + &self.0.iter().map(line).collect::<String>()
+    }
+
+    /// The names that an entry for this value may go by, the most specific first.
+    pub fn keys(stage: usize, path: &Path) -> [String; 2] {
+        let name = path.to_string();
+        [if path.layer.is_none() { staged(stage, &name) } else { name }, path.seen_from(path.layer).to_string()]
+    }
+
+    pub fn entry(&self, stage: usize, path: &Path) -> Option<Option<&Recipe>> {
+        Self::keys(stage, path)
+            .iter()
+            .take(1 + usize::from(path.layer.is_some()))
+            .find_map(|key| self.0.get(key))
+            .map(Option::as_ref)
+    }
+
+    /// The entries that are more than a value's own name.
+    pub fn surprises(&self) -> impl Iterator<Item = (&String, &Recipe)> {
+        self.0
+            .iter()
+            .filter_map(|(name, recipe)| Some((name, recipe.as_ref()?)))
+            .filter(|(name, recipe)| !recipe.terms.is_empty() && **name != recipe.to_string())
+    }
+}

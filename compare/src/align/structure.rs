@@ -1,0 +1,249 @@
+//! What the two module trees say about which values belong together, before any value is looked at.
+
+use probe_core::dump::Side;
+use probe_core::format::record::CallKind;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::gather::Runs;
+use super::names::{Named, Path};
+
+const MOST_FUSED: usize = 4;
+
+/// A step of one rank of the target, beside a golden step that has some of its rows.
+pub struct Trees<'a> {
+    runs: &'a Runs,
+    named: [&'a Named; 2],
+    /// How many ranks a whole may be split over, on each side.
+    shards: [usize; 2],
+    /// For each call of the target.
+    pub partners: Vec<Option<usize>>,
+    taken: Vec<bool>,
+    fusions: FxHashMap<usize, Fusion>,
+    /// On each side, the modules that have weights.
+    weighted: [FxHashSet<&'a str>; 2],
+}
+
+enum Fusion {
+    /// The golden calls that this one does the work of.
+    From(Vec<usize>),
+    /// The golden call that does the work of these calls, this among them.
+    Into(usize, Vec<usize>),
+}
+
+/// Golden values that a value of the target should be made of, going by the trees.
+pub struct Expectation {
+    pub terms: Vec<usize>,
+    /// If the golden value is fused: the widths of the target's parts, and which this is.
+    pub part: Option<(Vec<usize>, usize)>,
+}
+
+/// The lists of layers, in the order in which they first run.
+fn stacks(named: &Named) -> Vec<&str> {
+    let mut stacks = Vec::new();
+    for path in named.calls.iter().flatten().filter(|path| path.layer.is_some()) {
+        if !stacks.contains(&&path.before[..]) {
+            stacks.push(&path.before[..]);
+        }
+    }
+    stacks
+}
+
+fn is_leaf(named: &Named, call: usize) -> bool {
+    let mut inside =
+        (call + 1..named.calls.len()).take_while(|&later| named.step.lineage(later).any(|outer| outer == call));
+    inside.all(|inner| named.step.calls[inner].site.kind != CallKind::Module)
+}
+
+impl<'a> Trees<'a> {
+    pub fn new(runs: &'a Runs, named: [&'a Named; 2], shards: [usize; 2]) -> Self {
+        let (partners, taken) = (vec![None; named[0].calls.len()], vec![false; named[1].calls.len()]);
+        let weighted = runs
+            .dumps
+            .each_ref()
+            .map(|dump| dump.ranks.iter().flat_map(|rank| &rank.weights).map(|weight| &weight.module[..]).collect());
+        let mut trees = Self { runs, named, shards, partners, taken, fusions: FxHashMap::default(), weighted };
+        let [ours, theirs] = named.map(stacks);
+        // A prefix is no part of a name: stacks go by their order, and other modules by their last part.
+        let plain = |side: usize, path: &Path| match path.layer {
+            None => path.before.rsplit('.').next().unwrap_or_default().to_owned(),
+            Some(layer) => format!(
+                "{:?} {layer}{}",
+                [&ours, &theirs][side].iter().position(|stack| *stack == path.before),
+                path.after
+            ),
+        };
+        trees.pair_by(|_, path| path.to_string());
+        trees.pair_by(plain);
+        (0..named[0].calls.len()).for_each(|call| trees.pair_by_place(call));
+        trees
+    }
+
+    fn pair_by(&mut self, key: impl Fn(usize, &Path) -> String) {
+        let open = self.named[1].calls.iter().enumerate().rev().filter(|(call, _)| !self.taken[*call]);
+        let mut theirs: FxHashMap<String, usize> =
+            open.filter_map(|(call, path)| Some((key(1, path.as_ref()?), call))).collect();
+        for (call, path) in self.named[0].calls.iter().enumerate() {
+            if let Some(partner) =
+                path.as_ref().filter(|_| self.partners[call].is_none()).and_then(|path| theirs.remove(&key(0, path)))
+            {
+                (self.partners[call], self.taken[partner]) = (Some(partner), true);
+            }
+        }
+    }
+
+    /// The first float tensor on one side of a call, and its width.
+    fn main_value(&self, run: usize, call: usize, side: Side) -> Option<(usize, usize)> {
+        let named = self.named[run];
+        let value = named.values_of(call, side).find(|&value| named.tensor(value).layout.dtype.is_float())?;
+        Some((value, self.runs.width_of(run, named, value)?))
+    }
+
+    fn widths_fit(&self, ours: usize, theirs: usize) -> bool {
+        [1, self.shards[0]].into_iter().any(|a| [1, self.shards[1]].into_iter().any(|b| ours * a == theirs * b))
+    }
+
+    fn sides_fit(&self, call: usize, other: usize, side: Side) -> bool {
+        match (self.main_value(0, call, side), self.main_value(1, other, side)) {
+            (Some((_, ours)), Some((_, theirs))) => self.widths_fit(ours, theirs),
+            (ours, theirs) => side == Side::Inputs && ours.is_none() == theirs.is_none(),
+        }
+    }
+
+    /// The golden calls without a partner that stand where this call does.
+    fn free_near(&self, call: usize) -> impl Iterator<Item = usize> + '_ {
+        let [ours, theirs] = self.named;
+        let layer = ours.calls[call].as_ref().and_then(|path| path.layer);
+        let around = ours.step.calls[call].parent.and_then(|parent| self.partners[parent]);
+        (0..theirs.calls.len()).filter(move |&other| {
+            let is_module = theirs.step.calls[other].site.kind == CallKind::Module;
+            let is_near = theirs.calls[other].as_ref().is_some_and(|path| path.layer == layer);
+            !self.taken[other] && is_module && is_near && (layer.is_none() || theirs.step.calls[other].parent == around)
+        })
+    }
+
+    /// A module that was fused or only renamed has the same place, and widths that add up or are the same.
+    fn pair_by_place(&mut self, call: usize) {
+        if !self.is_lone(call) {
+            return;
+        }
+        let is_in_a_layer = self.named[0].calls[call].as_ref().is_some_and(|path| path.layer.is_some());
+        let is_alike = |&other: &usize| {
+            let weights = self.has_weights(0, call).zip(self.has_weights(1, other)).filter(|_| is_in_a_layer);
+            let (ours, theirs) =
+                weights.unwrap_or_else(|| (is_leaf(self.named[0], call), is_leaf(self.named[1], other)));
+            ours == theirs && [Side::Outputs, Side::Inputs].into_iter().all(|side| self.sides_fit(call, other, side))
+        };
+        let alike = self.free_near(call).find(is_alike);
+        let is_first = |other: usize| alike.is_none_or(|alike| other < alike);
+        if let Some(parts) = self.fused_from(call).filter(|parts| is_first(parts[0])) {
+            parts.iter().for_each(|&part| self.taken[part] = true);
+            self.fusions.insert(call, Fusion::From(parts));
+        } else if let Some((other, parts)) = self.fused_into(call).filter(|(other, _)| is_first(*other)) {
+            self.taken[other] = true;
+            self.fusions.extend(parts.iter().map(|&part| (part, Fusion::Into(other, parts.clone()))));
+        } else if let Some(other) = alike {
+            (self.partners[call], self.taken[other]) = (Some(other), true);
+        }
+    }
+
+    /// `None` if that run recorded no weights at all.
+    fn has_weights(&self, run: usize, call: usize) -> Option<bool> {
+        (!self.weighted[run].is_empty())
+            .then(|| self.weighted[run].contains(&self.named[run].step.calls[call].site.name[..]))
+    }
+
+    /// Whether the golden run has nothing like this module.
+    pub fn is_lone(&self, call: usize) -> bool {
+        self.partners[call].is_none()
+            && !self.fusions.contains_key(&call)
+            && self.named[0].step.calls[call].site.kind == CallKind::Module
+    }
+
+    fn lone_siblings(&self, call: usize) -> Vec<usize> {
+        let calls = &self.named[0].step.calls;
+        (0..calls.len()).filter(|&other| calls[other].parent == calls[call].parent && self.is_lone(other)).collect()
+    }
+
+    /// The first few of `calls` that were all handed the same tensor, and whose outputs' widths add up.
+    fn adding_up(&self, run: usize, calls: &[usize], fits: impl Fn(usize) -> bool) -> Option<Vec<usize>> {
+        let handed = |call| {
+            self.main_value(run, call, Side::Inputs)
+                .map(|(value, _)| self.named[run].tensor(value).stats.map(|s| s.norm.to_bits()))
+        };
+        let sum = |parts: &[usize]| {
+            parts.iter().map(|&part| Some(self.main_value(run, part, Side::Outputs)?.1)).sum::<Option<usize>>()
+        };
+        calls.iter().find_map(|&first| {
+            let alike: Vec<usize> =
+                calls.iter().copied().filter(|&call| call >= first && handed(call) == handed(first)).collect();
+            (2..=alike.len().min(MOST_FUSED))
+                .map(|count| &alike[..count])
+                .find(|parts| sum(parts).is_some_and(&fits))
+                .map(<[_]>::to_vec)
+        })
+    }
+
+    fn fused_from(&self, call: usize) -> Option<Vec<usize>> {
+        let (_, width) =
+            self.main_value(0, call, Side::Outputs).filter(|_| self.has_weights(0, call) != Some(false))?;
+        let free: Vec<usize> =
+            self.free_near(call).filter(|&other| self.sides_fit(call, other, Side::Inputs)).collect();
+        self.adding_up(1, &free, |sum| self.widths_fit(width, sum))
+    }
+
+    fn fused_into(&self, call: usize) -> Option<(usize, Vec<usize>)> {
+        let siblings = self.lone_siblings(call);
+        self.free_near(call).filter(|&other| self.sides_fit(call, other, Side::Inputs)).find_map(|other| {
+            let (_, width) = self.main_value(1, other, Side::Outputs)?;
+            let parts = self.adding_up(0, &siblings, |sum| self.widths_fit(sum, width))?;
+            parts.contains(&call).then_some((other, parts))
+        })
+    }
+
+    pub fn expectation(&self, value: usize) -> Option<Expectation> {
+        let [ours, theirs] = self.named;
+        let (call, side) = (ours.values[value].call, ours.values[value].side);
+        let main = |other: usize| Some(self.main_value(1, other, side)?.0);
+        if let Some(other) = self.partners[call] {
+            // Under one name, a module that takes another width is another function, as a fused activation is.
+            let takes_alike = self.main_value(0, call, Side::Inputs).is_none()
+                || self.main_value(1, other, Side::Inputs).is_none()
+                || self.sides_fit(call, other, Side::Inputs);
+            let is_renamed = ours.step.calls[call].site.class != theirs.step.calls[other].site.class;
+            return self
+                .same_slot(value, other)
+                .filter(|_| takes_alike || !is_renamed)
+                .map(|term| Expectation { terms: vec![term], part: None });
+        }
+        self.main_value(0, call, side).filter(|(main, _)| *main == value)?;
+        let (other, parts) = match self.fusions.get(&call)? {
+            Fusion::From(parts) => {
+                let terms =
+                    parts.iter().take(if side == Side::Inputs { 1 } else { MOST_FUSED }).map(|&part| main(part));
+                return Some(Expectation { terms: terms.collect::<Option<_>>()?, part: None });
+            }
+            Fusion::Into(other, parts) => (*other, parts),
+        };
+        let widths =
+            parts.iter().map(|&part| Some(self.main_value(0, part, Side::Outputs)?.1)).collect::<Option<_>>()?;
+        let part =
+            parts.iter().position(|&part| part == call).filter(|_| side == Side::Outputs).map(|index| (widths, index));
+        Some(Expectation { terms: vec![main(other)?], part })
+    }
+
+    /// By name, or else the first float for the first float.
+    fn same_slot(&self, value: usize, other: usize) -> Option<usize> {
+        let [ours, theirs] = self.named;
+        let (call, side) = (ours.values[value].call, ours.values[value].side);
+        let is_float = |named: &Named, value: usize| named.tensor(value).layout.dtype.is_float();
+        let is_named_so = |&theirs_value: &usize| {
+            theirs.slot(theirs_value).name == ours.slot(value).name
+                && is_float(theirs, theirs_value) == is_float(ours, value)
+        };
+        let is_main = self.main_value(0, call, side).is_some_and(|(main, _)| main == value);
+        theirs
+            .values_of(other, side)
+            .find(is_named_so)
+            .or_else(|| Some(self.main_value(1, other, side).filter(|_| is_main)?.0))
+    }
+}
