@@ -18,6 +18,10 @@ export HF_HUB_DISABLE_TELEMETRY=1
 
 cargo fmt --all --check
 cargo clippy --workspace --all-targets --locked -- -D warnings
+for apart in fixtures/candle fixtures/fuzz; do
+    cargo fmt --manifest-path $apart/Cargo.toml --check
+    cargo clippy --manifest-path $apart/Cargo.toml --locked -- -D warnings
+done
 ruff format --check
 ruff check
 mypy

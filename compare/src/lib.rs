@@ -14,9 +14,11 @@ pub mod pattern;
 pub mod place;
 pub mod precision;
 pub mod preflight;
+pub mod replay;
 pub mod report;
 mod saturation;
 pub mod select;
+mod symptom;
 pub mod text_file;
 pub mod trace;
 pub mod words;
@@ -82,7 +84,7 @@ pub fn compare([target, golden]: [Dump; 2], options: &Options, progress: Progres
                 path.display()
             )));
         }
-        let ([second, arranged], _) = align::arrange([second, golden.clone()], None, &[])?;
+        let ([second, arranged], _) = align::arrange([second, golden.clone()], align::Wishes::default())?;
         let noise = Noise::new(&measure::measure(&second, &arranged, progress)?);
         if noise.is_empty() {
             let (noise, golden) = (path.display(), golden.path.display());
@@ -90,10 +92,14 @@ pub fn compare([target, golden]: [Dump; 2], options: &Options, progress: Progres
         }
         settings.noise = Some(noise);
     }
-    let (dumps, alignment) = align::arrange([target, golden], options.mapping.as_deref(), &options.steps)?;
+    let mapping = options.mapping.clone().or_else(|| replay::mapping_file(&golden));
+    replay::check_pair(&target, &golden)?;
+    let wishes = align::Wishes { given: mapping.as_deref(), steps: &options.steps, only_confirmed: false };
+    let (dumps, alignment) = align::arrange([target, golden], wishes)?;
     let [target, golden] = &dumps;
     let judge_rank = |measured| JudgedRank { judged: judge::judge(&measured, &settings), measured };
     let ranks: Vec<_> = measure::measure(target, golden, progress)?.into_iter().map(judge_rank).collect();
+    replay::check_model_and_inputs(&dumps, &ranks, &settings)?;
     Ok(Comparison {
         report: report::build([target, golden], &ranks, &alignment, &settings, options.redact)?,
         ranks,

@@ -118,6 +118,8 @@ impl Overview {
             Verdict::Inconclusive => (Tone::Unsure, "inconclusive"),
         };
         self.evidence = report.first_divergence.iter().flat_map(|divergence| divergence.evidence.clone()).collect();
+        self.evidence
+            .extend(report.faults.iter().filter(|_| report.faults.len() > 1).map(|fault| ("faults", fault.line())));
         (self.settings, self.coverage) = (report.differing_settings.clone(), Some(report.coverage.sentence()));
 
         let link = |(view, finding): (StepView<'_>, &Finding)| {

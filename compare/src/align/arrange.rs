@@ -27,6 +27,8 @@ pub struct Alignment {
     pub is_by_token: bool,
     /// `None` where steps, ranks and names pair as they are.
     pub mapping: Option<Mapping>,
+    /// A mapping was looked for, and no float of the target was found in the golden run.
+    pub is_unrelated: bool,
     pub forks: Vec<Fork>,
     /// Clauses, each of which rules out a match.
     pub doubts: Vec<String>,
@@ -44,8 +46,21 @@ fn is_whole(dump: &Dump) -> bool {
     dump.ranks.len() >= dump.ranks[0].manifest.world_size as usize
 }
 
-/// Returns the two dumps to measure. `steps` narrows the target.
-pub fn arrange(mut dumps: [Dump; 2], given: Option<&Path>, steps: &[(u64, u64)]) -> Result<([Dump; 2], Alignment)> {
+#[derive(Clone, Copy, Default)]
+pub struct Wishes<'a> {
+    /// A mapping file.
+    pub given: Option<&'a Path>,
+    /// Of the target; empty for all.
+    pub steps: &'a [(u64, u64)],
+    /// Leaves out the recipes that are only guesses.
+    pub only_confirmed: bool,
+}
+
+/// Returns the two dumps to measure.
+pub fn arrange(
+    mut dumps: [Dump; 2],
+    Wishes { given, steps, only_confirmed }: Wishes<'_>,
+) -> Result<([Dump; 2], Alignment)> {
     let given_mapping = given.map(Mapping::read).transpose()?;
     let pairing = Pairing::new([Tokens::of(&dumps[0])?, Tokens::of(&dumps[1])?]);
     let mut alignment =
@@ -60,13 +75,17 @@ pub fn arrange(mut dumps: [Dump; 2], given: Option<&Path>, steps: &[(u64, u64)])
     }
     let runs = Arc::new(Runs::new(dumps.clone(), alignment.is_by_token.then_some(pairing))?);
     let inferred = infer(&runs)?;
+    alignment.is_unrelated = !inferred.has_agreeing_floats;
     let is_pipeline =
         is_resharded && (runs.stages.len() > 1 || modules(&dumps[1].ranks[dumps[1].ranks.len() - 1])? != theirs);
     let is_reshaped = inferred.is_needed || is_pipeline || given.is_some();
     if !(alignment.is_by_token || is_reshaped) {
         return Ok((dumps, alignment));
     }
-    let mappings = Arc::new(Mappings { given: given_mapping.unwrap_or_default(), inferred: inferred.mapping });
+    let mappings = Arc::new(Mappings {
+        given: given_mapping.unwrap_or_default(),
+        inferred: if only_confirmed { inferred.confirmed } else { inferred.mapping },
+    });
     if let Some(file) = given {
         check_names(&runs, &mappings.given, file)?;
     }

@@ -169,10 +169,9 @@ impl<'a> Instance<'a> {
     pub fn other_recipes(&self, golden: &Named, originals: &[usize], trees: &Trees<'_>) -> Result<Vec<Recipe>> {
         let own = &self.named.values[self.value];
         // A module's result cannot be what its partner was handed: that would excuse a module that does nothing.
-        let is_result =
-            own.side == Side::Outputs && self.named.values_of(own.call, Side::Outputs).next() == Some(self.value);
+
         let handed = trees.partners[own.call]
-            .filter(|_| is_result)
+            .filter(|_| self.named.is_result(self.value))
             .and_then(|partner| golden.values_of(partner, Side::Inputs).last());
         let mut recipes = Vec::new();
         for term in (handed.map_or(0, |last| last + 1)..golden.values.len()).filter(|&term| originals[term] == term) {

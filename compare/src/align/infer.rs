@@ -17,6 +17,7 @@ use super::recipe::{Mapping, Recipe};
 use super::structure::Trees;
 use super::tokens::Unit;
 use crate::precision::Precision;
+use crate::replay::is_replay;
 
 /// Beyond this error, two values are not taken to be the same thing.
 const UNRELATED: f32 = 0.3;
@@ -29,6 +30,9 @@ pub struct Inferred {
     pub mapping: Mapping,
     /// Values bear out a recipe that pairing by name and rank would not have found.
     pub is_needed: bool,
+    /// Without the guesses that no value bears out, unless they are for the result of an innermost module.
+    pub confirmed: Mapping,
+    pub has_agreeing_floats: bool,
 }
 
 /// A step of one target rank, and the step of each golden rank that has its last row.
@@ -165,6 +169,8 @@ impl Study<'_> {
             let own = &named.values[value];
             let is_whole_model = self.runs.stages.len() == 1 && goldens.len() == 1;
             is_forced |= own.side == Side::Outputs && named.step.calls[own.call].parent.is_none() && is_whole_model;
+            // A replay holds copies of the target's own values, which would fit whatever they are.
+            is_forced |= is_replay(&self.runs.dumps[1]) && named.is_result(value) && named.is_leaf(own.call);
             let mut floats =
                 named.values_of(own.call, Side::Inputs).filter(|&input| named.tensor(input).layout.dtype.is_float());
             is_unknowable |= floats.next() == Some(value)
@@ -281,7 +287,7 @@ pub fn infer(runs: &Runs) -> Result<Inferred> {
         .enumerate()
         .flat_map(|(index, group)| group.members.iter().map(move |&member| (member, index)))
         .collect();
-    let (mut chosen, is_needed) = choose(&study, &groups, &evidence, &group_of);
+    let Choices { mut chosen, borne_out, is_needed } = choose(&study, &groups, &evidence, &group_of);
 
     // What is far off in every layer, inside a module whose result is right, is another thing under the same name.
     let first_error = |choice: Option<&Scored>| choice?.errors.iter().find_map(|error| *error);
@@ -292,6 +298,7 @@ pub fn infer(runs: &Runs) -> Result<Inferred> {
         let result = named.step.calls[named.values[value].call]
             .parent
             .and_then(|parent| named.values_of(parent, Side::Outputs).next());
+        let result = result.filter(|&result| study.originals[scene][result] > value);
         let of_result =
             result.and_then(|result| first_error(before[*group_of.get(&(scene, study.originals[scene][result]))?]));
         let is_far =
@@ -301,7 +308,27 @@ pub fn infer(runs: &Runs) -> Result<Inferred> {
             chosen[index] = None;
         }
     }
-    Ok(Inferred { mapping: as_mapping(&study, &groups, &chosen), is_needed })
+    let is_sure = |index: usize| {
+        let (named, value) = (&scenes[groups[index].members[0].0].named, groups[index].members[0].1);
+        borne_out[index]
+            || evidence[index].is_forced
+            || (named.is_result(value) && named.is_leaf(named.values[value].call))
+    };
+    let sure: Vec<_> = (0..groups.len()).map(|index| chosen[index].filter(|_| is_sure(index))).collect();
+    let has_agreeing_floats = (0..groups.len()).any(|index| borne_out[index] && evidence[index].rounding > 0.0);
+    Ok(Inferred {
+        mapping: as_mapping(&study, &groups, &chosen),
+        is_needed,
+        confirmed: as_mapping(&study, &groups, &sure),
+        has_agreeing_floats,
+    })
+}
+
+/// For each group.
+struct Choices<'a> {
+    chosen: Vec<Option<&'a Scored>>,
+    borne_out: Vec<bool>,
+    is_needed: bool,
 }
 
 fn choose<'a>(
@@ -309,15 +336,15 @@ fn choose<'a>(
     groups: &[Group],
     evidence: &'a [Evidence],
     group_of: &FxHashMap<(usize, usize), usize>,
-) -> (Vec<Option<&'a Scored>>, bool) {
+) -> Choices<'a> {
+    let mut borne_out = Vec::new();
     let (mut chosen, mut noise, mut is_needed) = (Vec::<Option<&Scored>>::new(), FxHashMap::default(), false);
     for (group, evidence) in groups.iter().zip(evidence) {
         let is_known = |&(scene, value): &(usize, usize)| {
             let (named, original) = (&study.scenes[scene].named, study.originals[scene][value]);
-            let own = &named.values[value];
             // A module that gives back what it was handed may have failed to run.
-            let is_result = own.side == Side::Outputs && named.values_of(own.call, Side::Outputs).next() == Some(value);
-            let did_nothing = is_result && named.values_of(own.call, Side::Inputs).any(|input| original <= input);
+            let did_nothing = named.is_result(value)
+                && named.values_of(named.values[value].call, Side::Inputs).any(|input| original <= input);
             original != value
                 && !did_nothing
                 && group_of.get(&(scene, original)).is_some_and(|&group| chosen.get(group).is_none_or(Option::is_some))
@@ -341,9 +368,10 @@ fn choose<'a>(
                 }
             }
         }
+        borne_out.push(winner.zip(choice).is_some_and(|((winner, _), choice)| winner.recipe == choice.recipe));
         chosen.push(choice);
     }
-    (chosen, is_needed)
+    Choices { chosen, borne_out, is_needed }
 }
 
 /// The largest group of a pattern gets the pattern, and the others a line for each layer.

@@ -21,7 +21,7 @@ use probe_core::dump::{Dump, Rank};
 
 use crate::measure::rank_pairs;
 use crate::{Result, import};
-pub use arrange::{Alignment, arrange};
+pub use arrange::{Alignment, Wishes, arrange};
 use renames::Renames;
 
 /// The golden run under the target's names. Two step folders of another tool's pair whatever their numbers.

@@ -165,6 +165,18 @@ impl Named {
         names.filter_map(|name| self.find(&name))
     }
 
+    /// Whether it is the first tensor that its call returns.
+    pub fn is_result(&self, value: usize) -> bool {
+        self.values_of(self.values[value].call, Side::Outputs).next() == Some(value)
+    }
+
+    /// Whether no module runs inside it.
+    pub fn is_leaf(&self, call: usize) -> bool {
+        let mut inside =
+            (call + 1..self.calls.len()).take_while(|&later| self.step.lineage(later).any(|outer| outer == call));
+        inside.all(|inner| self.step.calls[inner].site.kind != CallKind::Module)
+    }
+
     /// For each value, the first that holds the same elements.
     pub fn originals(&self) -> Vec<usize> {
         let mut seen = FxHashMap::default();

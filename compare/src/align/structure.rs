@@ -48,12 +48,6 @@ fn stacks(named: &Named) -> Vec<&str> {
     stacks
 }
 
-fn is_leaf(named: &Named, call: usize) -> bool {
-    let mut inside =
-        (call + 1..named.calls.len()).take_while(|&later| named.step.lineage(later).any(|outer| outer == call));
-    inside.all(|inner| named.step.calls[inner].site.kind != CallKind::Module)
-}
-
 impl<'a> Trees<'a> {
     pub fn new(runs: &'a Runs, named: [&'a Named; 2], shards: [usize; 2]) -> Self {
         let (partners, taken) = (vec![None; named[0].calls.len()], vec![false; named[1].calls.len()]);
@@ -129,12 +123,11 @@ impl<'a> Trees<'a> {
         let is_in_a_layer = self.named[0].calls[call].as_ref().is_some_and(|path| path.layer.is_some());
         let is_alike = |&other: &usize| {
             let weights = self.has_weights(0, call).zip(self.has_weights(1, other)).filter(|_| is_in_a_layer);
-            let (ours, theirs) =
-                weights.unwrap_or_else(|| (is_leaf(self.named[0], call), is_leaf(self.named[1], other)));
+            let (ours, theirs) = weights.unwrap_or_else(|| (self.named[0].is_leaf(call), self.named[1].is_leaf(other)));
             ours == theirs && [Side::Outputs, Side::Inputs].into_iter().all(|side| self.sides_fit(call, other, side))
         };
         let alike = self.free_near(call).find(is_alike);
-        let is_first = |other: usize| alike.is_none_or(|alike| other < alike);
+        let is_first = |other: usize| alike.is_none_or(|alike| other <= alike);
         if let Some(parts) = self.fused_from(call).filter(|parts| is_first(parts[0])) {
             parts.iter().for_each(|&part| self.taken[part] = true);
             self.fusions.insert(call, Fusion::From(parts));

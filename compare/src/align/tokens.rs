@@ -27,7 +27,7 @@ pub struct Request {
     /// Where the tokens begin that were fed one at a time, or sampled.
     pub generated_from: Option<usize>,
     /// How many have been fed.
-    fed: usize,
+    pub fed: usize,
 }
 
 /// What a tensor has a row for.

@@ -13,8 +13,13 @@ use crate::select::Selection;
 
 /// Types that safetensors lacks become uint8, with one more axis for the bytes of an element.
 pub fn safetensors(dump: &Dump, selection: &Selection, out: &Path) -> Result<Exported> {
+    let (items, exported) = items(dump, selection)?;
+    write(&items, out)?;
+    Ok(Exported { converted: items.iter().filter(|item| !item.tensor.layout.dtype.is_numeric()).count(), ..exported })
+}
+
+pub(super) fn write(items: &[Item<'_>], out: &Path) -> Result<()> {
     use safetensors::Dtype as Stored;
-    let (items, mut exported) = items(dump, selection)?;
     let payloads = items.iter().map(Item::bytes).collect::<Result<Vec<_>>>()?;
     let failure = |cause: safetensors::SafeTensorError| DumpError::io(out)(io::Error::other(cause.to_string()));
     let mut views = Vec::new();
@@ -38,7 +43,6 @@ pub fn safetensors(dump: &Dump, selection: &Selection, out: &Path) -> Result<Exp
             Dtype::Bool => Stored::BOOL,
             Dtype::Other { size, .. } => {
                 shape.push(usize::from(*size));
-                exported.converted += 1;
                 Stored::U8
             }
         };
@@ -46,5 +50,5 @@ pub fn safetensors(dump: &Dump, selection: &Selection, out: &Path) -> Result<Exp
     }
     new_file(out)?;
     safetensors::serialize_to_file(views, None, out).map_err(failure).inspect_err(|_| _ = fs::remove_file(out))?;
-    Ok(exported)
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod bundle;
 mod numpy;
+mod reproducer;
 mod summaries;
 
 use std::borrow::Cow;
@@ -16,6 +17,7 @@ use probe_core::value::{Content, Tensor};
 
 pub use bundle::safetensors;
 pub use numpy::{for_numpy, npy};
+pub use reproducer::reproducer;
 pub use summaries::summaries;
 
 use crate::select::Selection;

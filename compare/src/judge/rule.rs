@@ -32,6 +32,13 @@ const ERROR_MARGIN: f32 = 4.0;
 const ROW_MARGIN: f32 = 10.0;
 const CHANNEL_MARGIN: f32 = 12.0;
 const GAIN_MARGIN: f32 = 5.0;
+/// For an op on its own: its error and its gain in roundings, and its worst row and channel against that error.
+const ALONE_MARGIN: f32 = 3.0;
+const ALONE_GAIN_MARGIN: f32 = 1.75;
+const ALONE_ROW_MARGIN: f32 = 5.0;
+const ALONE_CHANNEL_MARGIN: f32 = 10.0;
+/// In float32, a sum of tens of thousands of terms may be this far off by its order alone.
+const LONG_SUM_ERROR: f32 = 4e-6;
 /// A channel may be off by this many roundings, up to this share of its size. Less than that is left to the error.
 const CHANNEL_ROUNDINGS: f32 = 128.0;
 const CHANNEL_SHARE: f32 = 0.3;
@@ -107,13 +114,23 @@ impl Context {
             (Signal::WorstChannel, self.channel_limit(metrics, channel.max(error))),
             (Signal::Gain, self.gain_limit(metrics)),
         ];
-        let ruling = |(signal, limit): (Signal, f32)| Ruling { signal, observed: signal.of(metrics), limit, explained };
-        // The overall error makes the plainest sentence, so it is named if it is over at all.
-        let is_nearer = |next: &Ruling, best: &Ruling| {
-            best.observed <= best.limit && next.observed / next.limit > best.observed / best.limit
-        };
-        let nearest = |best, next| if is_nearer(&next, &best) { next } else { best };
-        limits.map(ruling).into_iter().fold(ruling((Signal::Error, explained)), nearest)
+        nearest(metrics, explained, limits)
+    }
+
+    /// In a replay, where an op's inputs are exact. `softmax` is what large scores may add to its rounding.
+    pub fn rule_alone(&self, metrics: &Metrics, softmax: f32) -> Ruling {
+        let expected = self.rounding.max(self.allowance.error).max(LONG_SUM_ERROR);
+        let explained = (ALONE_MARGIN * expected).max(softmax);
+        let is_mostly_gain = 2.0 * metrics.signals.gain.powi(2) > metrics.signals.median.powi(2);
+        let limits = [
+            (Signal::WorstRow, ALONE_ROW_MARGIN * explained),
+            (Signal::WorstChannel, ALONE_CHANNEL_MARGIN * explained * if has_few_rows(metrics) { 4.0 } else { 1.0 }),
+            (
+                Signal::Gain,
+                if is_mostly_gain && !has_few_rows(metrics) { ALONE_GAIN_MARGIN * expected } else { f32::INFINITY },
+            ),
+        ];
+        nearest(metrics, if has_few_rows(metrics) { 2.0 * explained } else { explained }, limits)
     }
 
     fn channel_limit(&self, metrics: &Metrics, expected: f32) -> f32 {
@@ -148,4 +165,14 @@ impl Context {
         }
         peers
     }
+}
+
+/// The overall error makes the plainest sentence, so it is named if it is over at all.
+fn nearest(metrics: &Metrics, explained: f32, limits: [(Signal, f32); 3]) -> Ruling {
+    let ruling = |(signal, limit): (Signal, f32)| Ruling { signal, observed: signal.of(metrics), limit, explained };
+    let is_nearer = |next: &Ruling, best: &Ruling| {
+        best.observed <= best.limit && next.observed / next.limit > best.observed / best.limit
+    };
+    let nearer = |best, next| if is_nearer(&next, &best) { next } else { best };
+    limits.map(ruling).into_iter().fold(ruling((Signal::Error, explained)), nearer)
 }

@@ -12,6 +12,7 @@ const WINDOW: usize = 20;
 /// Attention turns an absolute error in its scores into a relative one. That error is about this share of
 /// `size of q × size of k × their relative error`.
 const SCORE_SHARE: f32 = 0.3;
+const ATTENTION_ROUNDINGS: f32 = 4.5;
 
 #[derive(Clone, Copy)]
 struct Operand {
@@ -108,6 +109,23 @@ impl<'a> Upstream<'a> {
         let second = operands.get(1).copied().unwrap_or(first);
         let size = if is_softmax { first.scale } else { SCORE_SHARE * first.scale * second.scale };
         (size * first.error.max(second.error).max(rounding / 2.0)).max(2.0 * rounding)
+    }
+
+    /// The same, where the only error is the rounding of q and k on their way to the scores.
+    pub fn softmax_alone(&self, owner: Option<u32>, rounding: f32) -> f32 {
+        let attention = owner
+            .into_iter()
+            .flat_map(|owner| self.step.lineage(owner).take(2))
+            .filter(|&call| is_attention(&self.step.calls[call as usize]));
+        let is_inside = owner.is_some_and(|owner| is_attention(&self.step.calls[owner as usize]));
+        let scales = attention
+            .filter(|_| is_inside)
+            .flat_map(|call| &self.scopes[call as usize].results)
+            .map(|operand| operand.scale);
+        let mut scales: Vec<f32> = scales.collect();
+        scales.sort_by(|a, b| b.total_cmp(a));
+        let size = scales.first().map_or(0.0, |first| first * scales.get(1).unwrap_or(first));
+        if is_inside { rounding * size.max(ATTENTION_ROUNDINGS) } else { 0.0 }
     }
 
     /// The error of a sum's largest term, against the size of the result.

@@ -36,6 +36,7 @@ pub struct Walk<'a> {
     /// The level of noise just before the first finding.
     healthy_error: f32,
     diverged: bool,
+    has_met_non_finite: bool,
     all_identical: bool,
     /// A matrix product has given the same bits, which two kinds of hardware would not.
     products_identical: bool,
@@ -80,6 +81,7 @@ impl<'a> Walk<'a> {
             fed_back: 0.0,
             healthy_error: 0.0,
             diverged: false,
+            has_met_non_finite: false,
             all_identical: true,
             products_identical: false,
         }
@@ -155,6 +157,7 @@ impl<'a> Walk<'a> {
                 };
                 state.judged.findings.push(Finding { kind, call: first.call, owner, pair: Some(pair), weight });
                 self.diverged = true;
+                self.has_met_non_finite |= kind == Kind::NonFinite;
             }
             if let Difference::Floats(metrics) = step.difference(pair) {
                 state.upstream.add(pair, metrics, is_new);
@@ -254,7 +257,7 @@ impl<'a> Walk<'a> {
         };
         let status = match &self.settings.noise {
             Some(noise) if noise.excuses(step, pair) => Status::Skipped(Skip::Arbitrary),
-            _ if self.diverged && !step.call_of(pair).loose => Status::Inherited,
+            _ if self.diverged && !step.call_of(pair).loose && !self.rank.is_replay => Status::Inherited,
             _ => Status::Made(kind),
         };
         (Assessment::plain(status), None)
@@ -283,7 +286,10 @@ impl<'a> Walk<'a> {
         let owner = owner_of(state.step, pair);
         let precision = self.precision_at(state.step, pair, metrics);
         let context = self.context(state, pair, metrics, precision.rounding() as f32);
-        let mut ruling = context.rule(metrics);
+        let mut ruling = match self.rank.is_replay {
+            true => context.rule_alone(metrics, state.upstream.softmax_alone(owner, context.rounding)),
+            false => context.rule(metrics),
+        };
         if let Some(limit) = threshold {
             (ruling.signal, ruling.observed) = (Signal::Threshold, metrics.relative_l2 as f32);
             (ruling.limit, ruling.explained) = (limit as f32, limit as f32);
@@ -291,9 +297,16 @@ impl<'a> Walk<'a> {
         let is_over = ruling.observed > ruling.limit;
         let is_beyond_noise = metrics.signals.error > 1.5 * self.healthy_error.max(context.rounding);
         let status = match metrics.special_mismatches {
-            1.. if self.diverged => Status::Inherited,
+            1.. if self.has_met_non_finite || (self.diverged && !self.rank.is_replay) => Status::Inherited,
             1.. if owner.is_some() => Status::Made(Kind::NonFinite),
             1.. => Status::Made(own_kind),
+            0 if self.rank.is_replay => {
+                if is_over {
+                    Status::Made(own_kind)
+                } else {
+                    Status::Rounding
+                }
+            }
             0 if is_over && self.history.is_passing_spike(state.step, pair, metrics, &ruling) => Status::Spike,
             0 if is_over && !(self.diverged && threshold.is_some()) => Status::Made(own_kind),
             0 if is_over || (self.diverged && is_beyond_noise) => Status::Inherited,
@@ -346,7 +359,10 @@ impl<'a> Walk<'a> {
             },
             if is_unrecorded { (UNRECORDED_ROUNDINGS * rounding).max(UNRECORDED_ERROR) } else { 0.0 },
         ];
-        let allowance = Signals::uniform(allowances.into_iter().fold(0.0, f32::max));
+        // Of a replay's values, only those that could not be replaced bring error with them.
+        let unreplaced = if has_unseen_inputs { rounding } else { 0.0 };
+        let allowance =
+            Signals::uniform(if self.rank.is_replay { unreplaced } else { allowances.into_iter().fold(0.0, f32::max) });
         let noise = self.settings.noise.as_ref().and_then(|noise| noise.level(step, pair));
         Context {
             rounding,

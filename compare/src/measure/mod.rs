@@ -34,6 +34,8 @@ pub struct MeasuredRank {
     pub convolutions: Precision,
     /// A module filter hides what ran between the outermost calls.
     pub filtered: bool,
+    /// Each golden value was made from the target's own inputs, so no error is handed on.
+    pub is_replay: bool,
 }
 
 /// Ranks go by number, except that a lone rank on each side is a pair whatever its number.
@@ -70,6 +72,7 @@ pub fn measure(target: &Dump, golden: &Dump, progress: Progress<'_>) -> Result<V
                 .filter(|&p| p > Precision::Fp32)
                 .unwrap_or_default(),
             convolutions: setting("fp32_conv").filter(|&p| p > Precision::Fp32).unwrap_or_default(),
+            is_replay: crate::replay::is_replay(golden),
             filtered: is_later_stage(ranks[0]) || ranks.iter().any(|rank| !rank.manifest.modules.is_empty()),
         })
     };

@@ -56,6 +56,7 @@ pub fn faulty_fork(forks: &[Fork], explained: Option<(String, Divergence)>) -> O
             kind,
             request,
             position,
+            looks_like: None,
             metrics: None,
             explained: None,
             evidence: vec![],

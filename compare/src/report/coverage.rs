@@ -15,7 +15,7 @@ use crate::measure::metrics::Basis;
 use crate::measure::rank_pairs;
 use crate::measure::values::Skip;
 use crate::words::{counted, grouped, numbered, share, some_of};
-use crate::{JudgedRank, import};
+use crate::{JudgedRank, import, replay};
 
 /// A match needs this share of each side's tensors to have been compared.
 const ENOUGH: f64 = 0.5;
@@ -123,7 +123,10 @@ pub fn survey(dumps: [&Dump; 2], ranks: &[JudgedRank]) -> Survey {
         survey.add_losses(dumps[side], SIDES[side], step_gaps[side]);
     }
     survey.add_absent_steps_and_ranks(dumps);
-    survey.doubts.extend(steps(ranks).find_map(unchecked_result));
+    match replay::is_of_operators(dumps[1]) {
+        true => survey.doubts.extend(dumps[1].ranks[0].manifest.settings.get(replay::NOT_REPLAYED).cloned()),
+        false => survey.doubts.extend(steps(ranks).find_map(unchecked_result)),
+    }
     let unpaired = survey.coverage.target_only + survey.coverage.golden_only;
     if unpaired > 0 && dumps.iter().all(|dump| import::origin(dump) == Some(import::CHECKPOINT)) {
         survey.doubts.push(format!(

@@ -58,14 +58,26 @@ pub fn explain(
             .map(|found| found.worst.position as usize / layout.width());
         alignment.tokens.steps.get(&step.step)?.token_at(layout, special.unwrap_or(metrics.worst_row as usize))
     });
+    let symptom =
+        finding.pair.filter(|&pair| matches!(step.difference(pair), Difference::Floats(_)) && finding.weight.is_none());
+    let looks_like = symptom
+        .map(|pair| case.recorded.symptom(dumps, step, pair))
+        .transpose()?
+        .flatten()
+        .filter(|found| !(redact && found.shows_values()));
+    let mut evidence = case.evidence();
+    let place_for_it =
+        evidence.iter().position(|(label, _)| *label == "came out").map_or(evidence.len(), |line| line + 1);
+    looks_like.iter().for_each(|found| evidence.insert(place_for_it, ("looks like", found.text.clone())));
     let divergence = Divergence {
+        looks_like,
         place,
         request: token.map(|token| alignment.tokens.requests[token.request as usize].name.clone()),
         position: token.map(|token| token.position),
         kind: finding.kind,
         metrics: finding.pair.and_then(figures),
         explained: case.assessment().filter(|a| a.explained > 0.0).map(|a| Number(a.explained.into())),
-        evidence: case.evidence(),
+        evidence,
         context: finding.pair.map(|pair| case.context(pair)).unwrap_or_default(),
     };
     Ok((case.sentence(), divergence))
@@ -260,11 +272,9 @@ impl Case<'_> {
             (self.step.difference(pair), self.recorded.layout(self.step, pair))
         {
             if assessment.signal != Signal::Threshold && assessment.explained > 0.0 && metrics.special_mismatches == 0 {
+                let so_far = if self.view.rank.measured.is_replay { "" } else { " and the error so far" };
                 let (precision, explained) = (assessment.precision, share(assessment.explained));
-                lines.push((
-                    "rounding",
-                    format!("{precision} and the error so far would explain up to {explained} overall"),
-                ));
+                lines.push(("rounding", format!("{precision}{so_far} would explain up to {explained} overall")));
             }
             lines.extend(
                 metric_lines(metrics, layout, self.redact)

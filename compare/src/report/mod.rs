@@ -4,6 +4,7 @@ mod alignment;
 mod coverage;
 pub mod csv;
 mod explain;
+mod faults;
 pub mod figures;
 pub mod losses;
 pub mod msprobe_csv;
@@ -17,6 +18,7 @@ use probe_core::value::Name;
 use serde::Serialize;
 
 pub use coverage::Coverage;
+pub use faults::Fault;
 use figures::{Figures, Number};
 
 use crate::align::Alignment;
@@ -45,6 +47,7 @@ pub struct Divergence {
     /// The request and the position of the token that is furthest off, where rows are tokens.
     pub request: Option<Name>,
     pub position: Option<u32>,
+    pub looks_like: Option<crate::symptom::Symptom>,
     pub metrics: Option<Figures>,
     /// The largest relative error that rounding would have explained.
     pub explained: Option<Number>,
@@ -79,6 +82,8 @@ pub struct Report {
     /// One sentence, which starts with the verdict's word.
     pub summary: String,
     pub first_divergence: Option<Divergence>,
+    /// Of a replay: each op at fault, the worst first.
+    pub faults: Vec<Fault>,
     pub forks: Vec<Fork>,
     /// The recipes that are more than a value's own name.
     pub mapping: BTreeMap<String, String>,
@@ -155,6 +160,7 @@ pub fn build(
     Ok(Report {
         verdict,
         summary,
+        faults: faults::of_replay(dumps, ranks, alignment, redact)?,
         first_divergence,
         forks,
         mapping: alignment
@@ -188,6 +194,7 @@ fn match_sentence(ranks: &[JudgedRank], coverage: &Coverage) -> String {
         _ => format!("{} rounding", assessment.precision),
     };
     let warning = if error > notes::LOUD_NOISE { ", which is enough to hide a fault" } else { "" };
+    let bound = if view.rank.measured.is_replay { format!("{bound}, each op on its own") } else { bound };
     format!("match within {bound}: over {scope}, the error peaks at {} in {op}{warning}.", share(error))
 }
 
@@ -199,9 +206,10 @@ fn differing_settings(dumps: [&Dump; 2]) -> Vec<SettingDifference> {
         target: target.get(name).cloned(),
         golden: golden.get(name).cloned(),
     };
+    // A replay is meant to run elsewhere and otherwise.
     names
         .into_iter()
-        .filter(|name| *name != probe_core::format::manifest::REPLAY_OF)
+        .filter(|_| !crate::replay::is_replay(dumps[1]))
         .map(describe)
         .filter(|setting| setting.target != setting.golden)
         .collect()

@@ -14,7 +14,7 @@ use crate::measure::metrics::Basis;
 use crate::measure::step::MeasuredCall;
 use crate::measure::values::{Difference, Skip};
 use crate::words::{counted, share, some_of};
-use crate::{JudgedRank, import};
+use crate::{JudgedRank, import, replay};
 
 /// With this much error from rounding alone, a jump to several times as much is no longer possible.
 pub const LOUD_NOISE: f32 = 0.35;
@@ -42,9 +42,9 @@ pub fn gather(dumps: [&Dump; 2], ranks: &[JudgedRank], settings: &Settings, verd
     notes.extend(padded.then(|| "Rows that the attention mask marks as padding were left out.".into()));
     notes.extend(trust(dumps, ranks));
     notes.extend(not_comparable(ranks));
-    notes.extend(weights(ranks, settings));
+    notes.extend(weights(ranks, settings).into_iter().filter(|_| !replay::is_of_operators(dumps[1])));
     match verdict {
-        Verdict::Diverged => notes.extend(later_findings(ranks)),
+        Verdict::Diverged => notes.extend(later_findings(ranks).filter(|_| !replay::is_replay(dumps[1]))),
         _ => notes.extend(
             [spikes, narrowing, shared_non_finite, shared_exception, hidden_result, texts]
                 .iter()

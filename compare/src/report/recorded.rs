@@ -4,8 +4,10 @@ use probe_core::dump::{Call, Dump, Step};
 use probe_core::value::{Layout, Value};
 
 use crate::Result;
+use crate::align::padding::Padding;
 use crate::measure::rank_pairs;
 use crate::measure::step::MeasuredStep;
+use crate::symptom::{self, Symptom};
 
 pub struct Recorded(pub [Step; 2]);
 
@@ -29,6 +31,15 @@ impl Recorded {
             let slots = if pair.is_output { &call.outputs } else { &call.inputs };
             Some(&slots.get(usize::from(pair.indexes[side]?))?.value)
         })
+    }
+
+    pub fn symptom(&self, dumps: [&Dump; 2], measured: &MeasuredStep, pair: usize) -> Result<Option<Symptom>> {
+        let ranks = rank_pairs(dumps[0], dumps[1]).into_iter().find(|pair| pair[0].number() == measured.rank);
+        let [target, golden] = self.values(measured, pair).map(|value| value?.tensor());
+        let Some((ranks, sides)) = ranks.zip(target.zip(golden)) else { return Ok(None) };
+        let (paddings, chosen) = Padding::of_calls(ranks[0], &self.0[0])?;
+        let padding = chosen[measured.pairs[pair].call as usize].map(|index| &paddings[index]);
+        Ok(symptom::describe(ranks, sides.into(), padding)?)
     }
 
     pub fn layout(&self, measured: &MeasuredStep, pair: usize) -> Option<&Layout> {

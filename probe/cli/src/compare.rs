@@ -3,16 +3,18 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use probe_compare::import;
 use probe_compare::judge::Threshold;
 use probe_compare::precision::Precision;
 use probe_compare::report::{self, Report, Verdict};
 use probe_compare::{Comparison, Options};
+use probe_compare::{export, import};
 use probe_core::dump::Dump;
 use probe_viewer::Study;
 
 use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE, header};
 use crate::{Exit, files, msprobe};
+
+const MOST_FAULTS: usize = 10;
 
 /// Name the first op where the target run diverges from the golden run
 #[derive(clap::Args)]
@@ -25,15 +27,25 @@ pub struct Arguments {
     #[command(flatten)]
     judging: Judging,
     #[command(flatten)]
-    reports: files::Reports,
+    results: Results,
+    #[command(flatten)]
+    msprobe: msprobe::Flags,
+}
+
+/// The files that `compare` and `replay` can write.
+#[derive(clap::Args)]
+pub(crate) struct Results {
+    #[command(flatten)]
+    pub reports: files::Reports,
     /// Write every pair of values, with its metrics, as CSV
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
     /// Write the mapping that was used, to read or to edit
     #[arg(long, value_name = "FILE")]
     write_mapping: Option<PathBuf>,
-    #[command(flatten)]
-    msprobe: msprobe::Flags,
+    /// Write a new folder with the faulty op's tensors, and a script that runs it
+    #[arg(long, value_name = "DIR", conflicts_with = "redact")]
+    reproducer: Option<PathBuf>,
 }
 
 /// The flags that `compare` and `view` share.
@@ -51,7 +63,7 @@ pub(crate) struct Judging {
     threshold: Vec<Threshold>,
     /// Only these steps of the target, as in 0,4-6
     #[arg(long, value_delimiter = ',', value_parser = crate::selection::range)]
-    step: Vec<(u64, u64)>,
+    pub step: Vec<(u64, u64)>,
     /// A YAML file that says which golden values a target's value is compared with. It wins over what is inferred
     #[arg(long, value_name = "FILE")]
     mapping: Option<PathBuf>,
@@ -71,23 +83,40 @@ impl Judging {
     }
 }
 
-pub fn run(Arguments { target, golden, judging, reports, csv, write_mapping, msprobe }: Arguments) -> Result<Exit> {
-    files::check(&[&reports.json, &reports.html, &csv, &write_mapping])?;
+pub fn run(Arguments { target, golden, judging, results, msprobe }: Arguments) -> Result<Exit> {
+    results.check()?;
     let [target, golden] = msprobe.paths(target, golden)?;
-    let options = Options { redact: reports.redact, renames: msprobe.renames()?, ..Options::default() };
+    let options = Options { redact: results.reports.redact, renames: msprobe.renames()?, ..Options::default() };
     let comparison = judging.compare([import::open(&target)?, import::open(&golden)?], options)?;
     page(&comparison.report).print()?;
-    files::write_json(reports.json.as_ref(), &comparison.report)?;
-    files::write(csv.as_ref(), |out| Ok(report::csv::write(&comparison, out)??))?;
-    let mapping = comparison.alignment.mapping.clone().unwrap_or_default();
-    files::write(write_mapping.as_ref(), |out| Ok(out.write_all(mapping.to_yaml().as_bytes())?))?;
     msprobe.write_results(&comparison)?;
-    let exit = match comparison.report.verdict {
-        Verdict::Match => Exit::Fine,
-        Verdict::Diverged => Exit::Finding,
-        Verdict::Inconclusive => Exit::Inconclusive,
-    };
-    reports.write_html(comparison.dumps.to_vec(), Study::Comparison(comparison)).map(|()| exit)
+    results.write(comparison, None)
+}
+
+impl Results {
+    pub fn check(&self) -> Result<()> {
+        files::check(&[&self.reports.json, &self.reports.html, &self.csv, &self.write_mapping])
+    }
+
+    /// `model` is where a reproducer can load its module from.
+    pub fn write(&self, comparison: Comparison, model: Option<&str>) -> Result<Exit> {
+        files::write_json(self.reports.json.as_ref(), &comparison.report)?;
+        files::write(self.csv.as_ref(), |out| Ok(report::csv::write(&comparison, out)??))?;
+        let mapping = comparison.alignment.mapping.clone().unwrap_or_default();
+        files::write(self.write_mapping.as_ref(), |out| Ok(out.write_all(mapping.to_yaml().as_bytes())?))?;
+        let exit = match comparison.report.verdict {
+            Verdict::Match => Exit::Fine,
+            Verdict::Diverged => Exit::Finding,
+            Verdict::Inconclusive => Exit::Inconclusive,
+        };
+        let reproduced = self
+            .reproducer
+            .as_ref()
+            .filter(|_| exit == Exit::Finding)
+            .map(|folder| export::reproducer(&comparison, model, folder));
+        self.reports.write_html(comparison.dumps.to_vec(), Study::Comparison(comparison))?;
+        Ok(reproduced.transpose().map(|_| exit)?)
+    }
 }
 
 /// What the command prints, without colour.
@@ -119,6 +148,11 @@ pub(crate) fn page(report: &Report) -> Page {
             (style, cells.into())
         });
         page.table([header(&["  op", "slot", "error", "explained", "status"])].into_iter().chain(rows));
+        page.gap();
+    }
+    if report.faults.len() > 1 {
+        page.line(&format!("There are {} independent faults, the worst first:", report.faults.len()));
+        report.faults.iter().take(MOST_FAULTS).for_each(|fault| page.line(&format!("  {}", fault.line())));
         page.gap();
     }
     page.line(&report.coverage.sentence());

@@ -8,6 +8,7 @@ mod export;
 mod files;
 mod msprobe;
 mod preflight;
+mod replay;
 mod run;
 mod selection;
 mod show;
@@ -45,6 +46,7 @@ enum Command {
     Run(Box<run::Arguments>),
     Control(control::Arguments),
     Compare(Box<compare::Arguments>),
+    Replay(Box<replay::Arguments>),
     Check(check::Arguments),
     Trace(trace::Arguments),
     Show(show::Arguments),
@@ -64,6 +66,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<OsStrin
             Err(error) => Err(error),
         },
         Ok(Command::Control(arguments)) => control::run(arguments),
+        Ok(Command::Replay(arguments)) => replay::run(*arguments, python),
         Ok(Command::Check(arguments)) => check::run(arguments),
         Ok(Command::Trace(arguments)) => trace::run(arguments),
         Ok(Command::Preflight(arguments)) => preflight::run(arguments, python),

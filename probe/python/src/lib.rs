@@ -5,6 +5,7 @@ mod dlpack;
 mod intercept;
 mod operators;
 mod read;
+mod replay;
 mod tap;
 mod tensor;
 mod walk;
@@ -27,5 +28,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<read::StoredTensor>()?;
     module.add_function(wrap_pyfunction!(read::compare, module)?)?;
     module.add_function(wrap_pyfunction!(read::run_command, module)?)?;
+    module.add("NOT_REPLAYED", probe_compare::replay::NOT_REPLAYED)?;
+    module.add_function(wrap_pyfunction!(replay::sequences, module)?)?;
+    module.add_function(wrap_pyfunction!(replay::prepare_replay, module)?)?;
+    module.add_function(wrap_pyfunction!(replay::keep_mapping, module)?)?;
     Ok(())
 }

@@ -61,7 +61,9 @@ pub fn compare(
         ..Options::default()
     };
     let work = || probe_compare::compare([import::open(&dumps[0])?, import::open(&dumps[1])?], &options, &|_, _| ());
-    let report = on_own_threads(py, work)?.map_err(raise)?.report;
+    let refusal =
+        |error| if let Error::Request(message) = error { PyValueError::new_err(message) } else { raise(error) };
+    let report = on_own_threads(py, work)?.map_err(refusal)?.report;
     let json = serde_json::to_string(&report).map_err(|cause| PyRuntimeError::new_err(cause.to_string()))?;
     Ok((json, probe_cli::plain_text(&report)))
 }
@@ -129,6 +131,10 @@ impl OpenDump {
         (manifest.run.clone(), manifest.task == Task::Tensor)
     }
 
+    fn setting(&self, name: &str) -> Option<String> {
+        self.0.ranks[0].manifest.settings.get(name).cloned()
+    }
+
     fn calls(this: &Bound<'_, Self>, step: u64, rank: u32) -> PyResult<Vec<StoredCall>> {
         let Some(found) = this.get().0.rank(rank).filter(|rank| rank.has_step(step)) else { return Ok(Vec::new()) };
         let named = |slots: Vec<Slot>| {
@@ -143,13 +149,6 @@ impl OpenDump {
             Ok((site, call.parent, named(call.inputs)?, named(call.outputs)?))
         };
         on_own_threads(this.py(), || found.step(step))?.map_err(raise)?.calls.into_iter().map(stored).collect()
-    }
-
-    /// Each weight's module, name and tensor.
-    fn weights(this: &Bound<'_, Self>, rank: u32) -> Vec<(String, String, StoredTensor)> {
-        let stored = |tensor: &Tensor| StoredTensor { dump: this.clone().unbind(), rank, tensor: tensor.clone() };
-        let weights = this.get().0.rank(rank).into_iter().flat_map(|rank| &rank.weights);
-        weights.map(|weight| (weight.module.to_string(), weight.name.to_string(), stored(&weight.tensor))).collect()
     }
 }
 

@@ -26,7 +26,7 @@ def probe(tmp_path):
     def run(command, *arguments):
         report = tmp_path / "report.json"
         report.unlink(missing_ok=True)
-        extra = ["--json", report] if command in ("compare", "check", "trace", "preflight") else []
+        extra = ["--json", report] if command in ("compare", "replay", "check", "trace", "preflight") else []
         words = [sys.executable, "-m", "precision_probe", command, *map(str, [*arguments, *extra])]
         done = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path, timeout=300)
         assert "panicked" not in done.stderr

@@ -37,6 +37,8 @@ def test_an_engine_matches_transformers_both_ways(tmp_path, golden, options):
     for report in (compare(tmp_path, golden), compare(golden, tmp_path)):
         assert report, report
         assert report.to_dict()["coverage"]["compared"] > 20 * LAYERS
+    mapping = compare(tmp_path, golden).to_dict()["mapping"]
+    assert [mapping[f"blocks.{{i}}.{name}:output.0"].count(" + ") for name in ("mixer.fused", "ffn.both")] == [2, 1]
 
 
 def double(module):

@@ -1,0 +1,65 @@
+//! Every independent fault that a replay shows.
+
+use probe_core::dump::Dump;
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use super::{Divergence, StepView, explain, steps};
+use crate::align::Alignment;
+use crate::judge::Finding;
+use crate::words::counted;
+use crate::{JudgedRank, Result};
+
+const MOST_FAULTS: usize = 100;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Fault {
+    /// Where it first shows.
+    #[serde(flatten)]
+    pub first: Divergence,
+    pub summary: String,
+    /// In how many steps it shows.
+    pub steps: usize,
+}
+
+impl Fault {
+    pub fn line(&self) -> String {
+        let looks = self.first.looks_like.as_ref().map(|found| format!("; {}", found.text)).unwrap_or_default();
+        format!("{} (from step {}, in {}){looks}", self.summary, self.first.place.step, counted(self.steps, "step"))
+    }
+}
+
+struct Sightings<'a> {
+    first: (StepView<'a>, &'a Finding),
+    steps: Vec<u64>,
+    /// How many times its limit it reaches.
+    excess: f32,
+}
+
+pub fn of_replay(dumps: [&Dump; 2], ranks: &[JudgedRank], alignment: &Alignment, redact: bool) -> Result<Vec<Fault>> {
+    let (mut all, mut places) = (Vec::<Sightings<'_>>::new(), FxHashMap::default());
+    for view in steps(ranks).filter(|view| view.rank.measured.is_replay) {
+        for finding in &view.judged.findings {
+            let call = finding.owner.unwrap_or(finding.call);
+            let culprit =
+                (view.measured.module_of(call).map(|module| &module.name), &view.measured.calls[call as usize].name);
+            let place = *places.entry(culprit).or_insert(all.len());
+            all.extend((place == all.len()).then(|| Sightings {
+                first: (view, finding),
+                steps: Vec::new(),
+                excess: 0.0,
+            }));
+            let assessment = finding.pair.map(|pair| view.judged.assessments[pair]).filter(|it| it.observed > it.limit);
+            all[place].excess = all[place].excess.max(assessment.map_or(f32::INFINITY, |it| it.observed / it.limit));
+            all[place].steps.push(view.measured.step);
+        }
+    }
+    all.sort_by(|a, b| b.excess.total_cmp(&a.excess));
+    let fault = |Sightings { first: (view, finding), mut steps, .. }: Sightings<'_>| {
+        let (summary, first) = explain::explain(dumps, alignment, view, finding, redact)?;
+        steps.sort_unstable();
+        steps.dedup();
+        Ok(Fault { first, summary, steps: steps.len() })
+    };
+    all.into_iter().take(MOST_FAULTS).map(fault).collect()
+}

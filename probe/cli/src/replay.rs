@@ -1,0 +1,63 @@
+//! `probe replay`. Python runs the reference, and the rest is a comparison.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use probe_compare::{Options, import};
+
+use crate::Exit;
+use crate::compare::{Judging, Results, page};
+
+/// Judge each op of one dump on its own, against a run on this CPU in higher precision
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  probe replay npu --model HuggingFaceTB/SmolLM2-135M-Instruct\n  probe replay npu-operators"
+)]
+pub struct Arguments {
+    /// A dump of tensors
+    dump: PathBuf,
+    /// A Transformers model. Without it, the dump's operators are run again one by one
+    #[arg(long, value_name = "NAME_OR_DIR")]
+    model: Option<String>,
+    /// Keep the replay's own dump in this folder
+    #[arg(long, value_name = "DIR")]
+    dump_path: Option<PathBuf>,
+    /// The Python that has precision-probe and torch [default: the one that probe is installed in, or python3]
+    #[arg(long, value_name = "PROGRAM")]
+    python: Option<OsString>,
+    #[command(flatten)]
+    judging: Judging,
+    #[command(flatten)]
+    results: Results,
+}
+
+pub fn run(
+    Arguments { dump, model, dump_path, python, judging, results }: Arguments,
+    own_python: Option<OsString>,
+) -> Result<Exit> {
+    results.check()?;
+    let (target, scratch) = (import::open(&dump)?, tempfile::Builder::new().prefix("probe-replay-").tempdir()?);
+    let python = python.or(own_python).unwrap_or_else(|| "python3".into());
+    let (wanted, answer) = (dump_path.unwrap_or(scratch.path().join("replay")), scratch.path().join("answer"));
+    let mut command = Command::new(&python);
+    command
+        .args(["-m", "precision_probe._replay"])
+        .args([&dump, &wanted, scratch.path()])
+        .arg(serde_json::to_string(&judging.step)?)
+        .args(&model);
+    let status = command
+        .env_remove("PROBE_DUMP_PATH")
+        .stdout(Stdio::null())
+        .status()
+        .with_context(|| format!("cannot run {}", python.display()))?;
+    let answer = std::fs::read_to_string(answer).unwrap_or(format!("{} could not run the replay", python.display()));
+    if !status.success() {
+        bail!(answer);
+    }
+    let options = Options { redact: results.reports.redact, ..Options::default() };
+    let comparison = judging.compare([target, import::open(answer.as_ref())?], options)?;
+    page(&comparison.report).print()?;
+    results.write(comparison, model.as_deref())
+}
