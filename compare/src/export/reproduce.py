@@ -42,7 +42,7 @@ def arguments(device: str) -> tuple[list[Any], dict[str, Any]]:
 def build_module(model: str | None) -> Any:
     weights = {name.removeprefix("weights."): tensor for name, tensor in TENSORS.items() if name.startswith("weights.")}
     if CASE["class"] == "Linear" and weights:
-        module = torch.nn.Linear(*weights["weight"].shape[::-1], bias="bias" in weights)
+        module = torch.nn.Linear(weights["weight"].shape[1], weights["weight"].shape[0], "bias" in weights)
         module.load_state_dict(weights)
         return module
     if model:

@@ -24,12 +24,20 @@ fn gains(pair: &Pair<'_>, axis: usize) -> (Array1<f64>, Array1<f64>) {
     ((&weighted * &pair.target).sum_axis(Axis(axis)), (&weighted * &pair.golden).sum_axis(Axis(axis)))
 }
 
+/// Where the rows are all alike, any error at all is the same in each.
+fn has_unlike_rows(pair: &Pair<'_>) -> bool {
+    let mean = pair.golden.mean_axis(Axis(0));
+    mean.as_ref()
+        .and_then(|mean| mean.broadcast(pair.golden.dim()))
+        .is_some_and(|mean| pair.distance(pair.golden.view(), mean) > 0.2)
+}
+
 /// A factor for each row (axis 1) or channel, and the golden tensor times those.
 fn fitted(pair: &Pair<'_>, axis: usize) -> Option<(Array1<f64>, Array2<f64>)> {
     let (along, squares) = gains(pair, axis);
     let gains = (along / squares).mapv(|gain| if gain.is_finite() { gain } else { 1.0 });
     let guess = &pair.golden * &gains.view().insert_axis(Axis(axis));
-    (pair.golden.len_of(Axis(axis)) >= ENOUGH_VALUES).then_some((gains, guess))
+    (pair.golden.len_of(Axis(axis)) >= ENOUGH_VALUES && (axis == 1 || has_unlike_rows(pair))).then_some((gains, guess))
 }
 
 pub fn gain(pair: &Pair<'_>) -> Option<Symptom> {
@@ -70,9 +78,8 @@ pub fn offset(pair: &Pair<'_>) -> Option<Symptom> {
     if pair.is_explained_by(&(&pair.golden + common)) {
         return Symptom::new(Kind::Offset, format!("a constant offset of {}", short(common)));
     }
-    // Where the rows are all alike, any error at all is the same in each.
-    let varying = pair.distance(pair.golden.view(), pair.golden.mean_axis(Axis(0))?.broadcast(pair.golden.dim())?);
-    let is_sure = pair.rows.len() >= ENOUGH_VALUES && varying > 0.2 && pair.is_explained_by(&(&pair.golden + &offsets));
+    let is_sure =
+        pair.rows.len() >= ENOUGH_VALUES && has_unlike_rows(pair) && pair.is_explained_by(&(&pair.golden + &offsets));
     Symptom::new(Kind::ChannelOffset, "each channel is off by the same amount in every row, as with a wrong bias")
         .filter(|_| is_sure)
 }

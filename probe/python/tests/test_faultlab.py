@@ -1,5 +1,6 @@
 """The quick part of the fault lab, on pretrained models. docs/figures.md has the whole."""
 
+import describe
 import pytest
 import score
 import torch
@@ -13,6 +14,11 @@ from workload import WORKLOADS, load, steps
 def test_the_lab_passes(monkeypatch, task, workload):
     monkeypatch.setattr("sys.argv", ["score.py", "--workload", workload, "--task", task])
     assert score.main(WORKLOADS, FAULTS) == 0
+
+
+def test_the_lab_passes_on_replays_and_no_description_is_wrong(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["score.py", "--workload", "bert", "--replay"])
+    assert (score.main(WORKLOADS, FAULTS), describe.main(["bert"])) == (0, 0)
 
 
 @pytest.mark.parametrize(("level", "task"), [("L0", "tensor"), ("L1", "statistics"), ("mix", "tensor")])

@@ -83,7 +83,7 @@ def test_workers_without_ranks_share_one_dump(tmp_path, probe, method):
 def test_generate_is_recorded_under_the_whole_models_paths(tmp_path):
     source = """
         import torch, transformers
-        config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=16, num_layers=1, decoder_start_token_id=0)
+        config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=4, num_layers=1, decoder_start_token_id=0)
         model = transformers.T5ForConditionalGeneration(config).eval()
         model.generate(torch.tensor([[3, 4]]), min_new_tokens=3, max_new_tokens=3)
     """
@@ -288,7 +288,8 @@ PADDLE_MODEL = """
 """
 
 PADDLE_PREDICTOR = """
-    paddle.jit.save(paddle.jit.to_static(model, input_spec=[paddle.static.InputSpec([2, 12], "int64")], full_graph=True), "m/m")
+    inputs = [paddle.static.InputSpec([2, 12], "int64")]
+    paddle.jit.save(paddle.jit.to_static(model, input_spec=inputs, full_graph=True), "m/m")
     config = paddle.inference.Config("m/m.json", "m/m.pdiparams")
     config.switch_ir_optim(False), config.disable_onednn(), config.disable_glog_info()
     predictor = paddle.inference.create_predictor(config)

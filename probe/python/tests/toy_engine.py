@@ -188,4 +188,5 @@ def serve(path, prompts, *, dtype=torch.float32, ranks=1, chunk=100, new=3, plan
         return sequences
 
     with ThreadPoolExecutor(ranks) as pool:
-        return list(pool.map(run_rank, range(ranks)))[0]
+        sequences, *_ = pool.map(run_rank, range(ranks))
+    return sequences

@@ -53,7 +53,7 @@ def _refuse_other_inputs(target: OpenDump, config: Config) -> None:
 
 def _load(name: str, target: OpenDump) -> Any:
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         config = transformers.AutoConfig.from_pretrained(name)
         # The class that the target ran, if it is of this family; or else the checkpoint's own.

@@ -60,7 +60,7 @@ def replay(target: OpenDump, config: Config, steps: Ranges) -> Path:
             folder = session.root
     if not ran:
         raise ConfigError(
-            f'{config.replay}: it holds no standard operator with its inputs; name a --model, or record with level="mix"'
+            f'{config.replay}: it holds no operator to run again; name a --model, or record with level="mix"'
         )
     return folder
 
