@@ -99,8 +99,14 @@ fn scenes(runs: &Runs) -> Result<Vec<Scene>> {
     Ok(scenes)
 }
 
-/// In the order of execution. A layer whose call has other slots or widths than most gets a group of its own.
-fn groups(runs: &Runs, scenes: &[Scene]) -> Vec<Group> {
+fn float_slots(named: &Named, call: usize) -> usize {
+    let tensors = named.step.calls[call].all_slots().filter_map(|slot| slot.value.tensor());
+    tensors.filter(|tensor| tensor.layout.dtype.is_float()).count()
+}
+
+/// In the order of execution. A layer whose call, or its partner, has other slots or widths than most gets a group of
+/// its own: a first layer has no residual to hand on.
+fn groups(&Study { runs, scenes, ref trees, .. }: &Study<'_>) -> Vec<Group> {
     let (mut groups, mut places, mut ragged) = (Vec::<Group>::new(), FxHashMap::default(), FxHashSet::default());
     let pattern = |scene: &Scene, value: usize| {
         let path = &scene.named.values[value].path;
@@ -112,10 +118,11 @@ fn groups(runs: &Runs, scenes: &[Scene]) -> Vec<Group> {
                 ragged.insert(pattern(scene, value));
                 continue;
             };
-            let tensors = scene.named.step.calls[named.call]
-                .all_slots()
-                .filter(|slot| slot.value.tensor().is_some_and(|t| t.layout.dtype.is_float()));
-            let place = *places.entry((pattern(scene, value), width, tensors.count())).or_insert(groups.len());
+            let mut partners = scene.goldens.iter().zip(&trees[index]);
+            let of_partner =
+                partners.find_map(|(golden, (trees, _))| Some(float_slots(golden, trees.partners[named.call]?)));
+            let slots = (float_slots(&scene.named, named.call), of_partner);
+            let place = *places.entry((pattern(scene, value), width, slots)).or_insert(groups.len());
             groups.resize_with(groups.len().max(place + 1), Group::default);
             groups[place].members.push((index, value));
         }
@@ -280,7 +287,7 @@ pub fn infer(runs: &Runs) -> Result<Inferred> {
         trees: trees.collect(),
         originals: scenes.iter().map(|scene| scene.named.originals()).collect(),
     };
-    let groups = groups(runs, &scenes);
+    let groups = groups(&study);
     let evidence = groups.par_iter().map(|group| study.evidence(group)).collect::<Result<Vec<_>>>()?;
     let group_of: FxHashMap<_, _> = groups
         .iter()
