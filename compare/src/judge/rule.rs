@@ -52,6 +52,10 @@ pub fn has_few_rows(metrics: &Metrics) -> bool {
     metrics.rows < ENOUGH_ROWS
 }
 
+fn is_mostly_gain(metrics: &Metrics) -> bool {
+    2.0 * metrics.signals.gain.powi(2) > metrics.signals.median.powi(2)
+}
+
 /// What earlier calls of the same op, in other layers and steps, did to the error that they were given.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Peers {
@@ -121,14 +125,12 @@ impl Context {
     pub fn rule_alone(&self, metrics: &Metrics, softmax: f32) -> Ruling {
         let expected = self.rounding.max(self.allowance.error).max(LONG_SUM_ERROR);
         let explained = (ALONE_MARGIN * expected).max(softmax);
-        let is_mostly_gain = 2.0 * metrics.signals.gain.powi(2) > metrics.signals.median.powi(2);
+        // Where most attention goes to one token, the rounding of that token's score scales every row alike.
+        let shows_gain = is_mostly_gain(metrics) && !has_few_rows(metrics) && softmax == 0.0;
         let limits = [
             (Signal::WorstRow, ALONE_ROW_MARGIN * explained),
             (Signal::WorstChannel, ALONE_CHANNEL_MARGIN * explained * if has_few_rows(metrics) { 4.0 } else { 1.0 }),
-            (
-                Signal::Gain,
-                if is_mostly_gain && !has_few_rows(metrics) { ALONE_GAIN_MARGIN * expected } else { f32::INFINITY },
-            ),
+            (Signal::Gain, if shows_gain { ALONE_GAIN_MARGIN * expected } else { f32::INFINITY }),
         ];
         nearest(metrics, if has_few_rows(metrics) { 2.0 * explained } else { explained }, limits)
     }
@@ -145,8 +147,7 @@ impl Context {
 
     /// Noise that is alike in all rows, as that of rounded weights is, can pass for a gain up to its own size.
     fn gain_limit(&self, metrics: &Metrics) -> f32 {
-        let is_mostly_gain = 2.0 * metrics.signals.gain.powi(2) > metrics.signals.median.powi(2);
-        if has_few_rows(metrics) || self.peers.gain_count < FEWEST_PEERS || !is_mostly_gain {
+        if has_few_rows(metrics) || self.peers.gain_count < FEWEST_PEERS || !is_mostly_gain(metrics) {
             return f32::INFINITY;
         }
         let noise = self.direct.error.max(2.0 * self.allowance.error).max(2.5 * self.rounding);
