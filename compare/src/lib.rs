@@ -9,11 +9,13 @@ pub mod import;
 pub mod inspect;
 pub mod judge;
 pub mod measure;
+pub mod node;
 mod operators;
 pub mod pattern;
 pub mod place;
 pub mod precision;
 pub mod preflight;
+pub mod remote;
 pub mod replay;
 pub mod report;
 mod saturation;
@@ -26,6 +28,7 @@ pub mod words;
 use std::path::PathBuf;
 
 use probe_core::dump::Dump;
+use rayon::prelude::*;
 
 use judge::{JudgedStep, Noise, Settings, Threshold};
 use measure::{MeasuredRank, Progress};
@@ -56,6 +59,8 @@ pub struct Options {
     pub mapping: Option<PathBuf>,
     /// Inclusive ranges of the target's steps; empty for all.
     pub steps: Vec<(u64, u64)>,
+    /// Measures no further than it takes to be sure of the first divergence.
+    pub stops_at_first: bool,
 }
 
 /// A report, and every measurement and assessment behind it.
@@ -85,7 +90,7 @@ pub fn compare([target, golden]: [Dump; 2], options: &Options, progress: Progres
             )));
         }
         let ([second, arranged], _) = align::arrange([second, golden.clone()], align::Wishes::default())?;
-        let noise = Noise::new(&measure::measure(&second, &arranged, progress)?);
+        let noise = Noise::new(&measure::measure([&second, &arranged], progress, None)?);
         if noise.is_empty() {
             let (noise, golden) = (path.display(), golden.path.display());
             return Err(Error::Request(format!("{noise}: it shares no tensor with {golden} to tell the noise by")));
@@ -95,10 +100,16 @@ pub fn compare([target, golden]: [Dump; 2], options: &Options, progress: Progres
     let mapping = options.mapping.clone().or_else(|| replay::mapping_file(&golden));
     replay::check_pair(&target, &golden)?;
     let wishes = align::Wishes { given: mapping.as_deref(), steps: &options.steps, only_confirmed: false };
-    let (dumps, alignment) = align::arrange([target, golden], wishes)?;
+    let (dumps, mut alignment) = align::arrange([target, golden], wishes)?;
     let [target, golden] = &dumps;
+    let suffices = |ranks: &[MeasuredRank]| ranks.iter().any(|rank| judge::has_sure_finding(rank, &settings));
+    let measured = measure::measure([target, golden], progress, options.stops_at_first.then_some(&suffices))?;
+    if measured.iter().any(|rank| rank.steps.len() < rank.step_count) {
+        let last = measured.iter().filter_map(|rank| rank.steps.last()).map(|step| step.step).max().unwrap_or(0);
+        alignment.doubts.push(format!("the steps after {last} were not compared, as --first asks"));
+    }
     let judge_rank = |measured| JudgedRank { judged: judge::judge(&measured, &settings), measured };
-    let ranks: Vec<_> = measure::measure(target, golden, progress)?.into_iter().map(judge_rank).collect();
+    let ranks: Vec<_> = measured.into_par_iter().map(judge_rank).collect();
     replay::check_model_and_inputs(&dumps, &ranks, &settings)?;
     Ok(Comparison {
         report: report::build([target, golden], &ranks, &alignment, &settings, options.redact)?,

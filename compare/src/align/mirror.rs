@@ -139,7 +139,7 @@ impl Mirror {
         let Some(sketch) = gathering.sketch(&self.runs.dumps, ours.layout.width())? else {
             return Ok(Err(if tensor.gap { Skip::NotRecorded } else { Skip::Unsplittable }));
         };
-        let (bytes, groups) = (sketch.to_bytes(), sketch.groups());
+        let (bytes, groups) = (sketch.as_bytes().to_vec(), sketch.groups());
         let norm = (0..groups).map(|group| f64::from(sketch.group(group).0).powi(2)).sum::<f64>().sqrt();
         tensor.stats = Some(Stats { min: f64::NAN, max: f64::NAN, mean: f64::NAN, norm, ..Stats::default() });
         tensor.content = Content::Sketch { groups, blob: blob(&bytes) };

@@ -6,6 +6,7 @@ mod candidates;
 pub mod forks;
 mod gather;
 mod infer;
+pub(crate) mod listing;
 mod mirror;
 mod names;
 pub mod padding;

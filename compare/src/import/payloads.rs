@@ -183,7 +183,7 @@ impl<F: Fn(u64, &Payloads) -> Result<Step> + Send + Sync + 'static> Unsummarized
     }
 }
 
-impl<F: Fn(u64, &Payloads) -> Result<Step> + Send + Sync> Source for Unsummarized<F> {
+impl<F: Fn(u64, &Payloads) -> Result<Step> + Send + Sync + 'static> Source for Unsummarized<F> {
     fn step(&self, number: u64) -> Result<Step> {
         if let Some(step) = locked(&self.built).get(&number) {
             return Ok(step.clone());

@@ -5,15 +5,17 @@ use std::hash::{Hash, Hasher};
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::rule::{Ruling, Signal, has_few_rows};
+use crate::measure::MeasuredRank;
 use crate::measure::metrics::Metrics;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
 
 /// A fault in a kernel shows again within this many steps.
-const STEPS_AHEAD: usize = 3;
+pub const STEPS_AHEAD: usize = 3;
 
 pub struct History<'a> {
     steps: &'a [MeasuredStep],
+    step_count: usize,
     /// The golden run's median size at each place. No fault of the target's can move it.
     usual_scales: FxHashMap<u64, f32>,
 }
@@ -37,7 +39,7 @@ fn floats(step: &MeasuredStep) -> impl Iterator<Item = (usize, &Metrics)> {
 }
 
 impl<'a> History<'a> {
-    pub fn new(steps: &'a [MeasuredStep]) -> Self {
+    pub fn new(&MeasuredRank { ref steps, step_count, .. }: &'a MeasuredRank) -> Self {
         let mut scales = FxHashMap::<u64, Vec<f32>>::default();
         for step in steps {
             for (pair, metrics) in floats(step).filter(|&(pair, m)| step.original(pair) == pair && has_few_rows(m)) {
@@ -48,7 +50,11 @@ impl<'a> History<'a> {
             let middle = values.len() / 2;
             *values.select_nth_unstable_by(middle, f32::total_cmp).1
         };
-        Self { steps, usual_scales: scales.into_iter().map(|(place, values)| (place, median(values))).collect() }
+        Self {
+            steps,
+            step_count,
+            usual_scales: scales.into_iter().map(|(place, values)| (place, median(values))).collect(),
+        }
     }
 
     /// How many times smaller than usual the golden tensor is. Where terms cancel, their error does not.
@@ -61,7 +67,7 @@ impl<'a> History<'a> {
     /// Whether this is one token's modest excess that the following steps do not repeat. A longer run meets rarer
     /// tokens, so it may go further over its limit.
     pub fn is_passing_spike(&self, step: &MeasuredStep, pair: usize, metrics: &Metrics, ruling: &Ruling) -> bool {
-        let modest = 2.0 + (self.steps.len() as f32 / 4.0).log2().max(0.0) / 2.0;
+        let modest = 2.0 + (self.step_count as f32 / 4.0).log2().max(0.0) / 2.0;
         if !has_few_rows(metrics) || ruling.signal == Signal::Threshold || ruling.observed > modest * ruling.limit {
             return false;
         }

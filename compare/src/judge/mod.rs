@@ -117,3 +117,10 @@ pub fn judge(rank: &MeasuredRank, settings: &Settings) -> Vec<JudgedStep> {
     let mut walk = walk::Walk::new(rank, settings);
     rank.steps.iter().map(|step| walk.step(step)).collect()
 }
+
+/// Whether the steps measured so far hold a finding, and enough steps after it to rule out a passing spike.
+pub fn has_sure_finding(rank: &MeasuredRank, settings: &Settings) -> bool {
+    let mut walk = walk::Walk::new(rank, settings);
+    let settled = &rank.steps[..rank.steps.len().saturating_sub(history::STEPS_AHEAD)];
+    settled.iter().any(|step| !walk.step(step).findings.is_empty())
+}

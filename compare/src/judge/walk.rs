@@ -74,7 +74,7 @@ impl<'a> Walk<'a> {
             rank,
             settings,
             weights: weights::by_module(rank, settings),
-            history: History::new(&rank.steps),
+            history: History::new(rank),
             peers: FxHashMap::default(),
             cached: FxHashMap::default(),
             precision: rank.products,

@@ -1,18 +1,22 @@
 //! Measures two tensors whose elements were both kept.
 
-use multiversion::multiversion;
+use std::ops::Range;
+
 use probe_core::dtype::Dtype;
 use rayon::prelude::*;
+use zerocopy::FromBytes;
 
 use super::metrics::{Basis, Element, ElementMetrics, Metrics, RowSums, SHORTEST_ROW};
+use super::sums::{Bf16, Real, Stored, Sums, WIDEST_LANES, add_to_channels, sums};
 use crate::align::padding::RowMask;
 
-const LANES: usize = 4;
 /// Longer rows are cut, so that the buffers stay small.
 const LONGEST_ROW: usize = 1 << 18;
 /// The parts depend on the tensor alone, so the result does not depend on the number of threads.
 const PART_ELEMENTS: usize = 1 << 20;
 const MOST_PARTS: usize = 64;
+/// The channels' sums move from float32 to float64 after this many rows.
+const ROWS_IN_F32: usize = 128;
 
 #[derive(Clone, Copy)]
 pub struct Elements<'a> {
@@ -20,7 +24,21 @@ pub struct Elements<'a> {
     pub bytes: &'a [u8],
 }
 
-impl Elements<'_> {
+enum InPlace<'a> {
+    Bf16(&'a [Bf16]),
+    F32(&'a [f32]),
+}
+
+impl<'a> Elements<'a> {
+    fn in_place(&self, elements: &Range<usize>) -> Option<InPlace<'a>> {
+        let bytes = &self.bytes[elements.start * self.dtype.size()..elements.end * self.dtype.size()];
+        match self.dtype {
+            Dtype::Bf16 => FromBytes::ref_from_bytes(bytes).ok().map(InPlace::Bf16),
+            Dtype::F32 => FromBytes::ref_from_bytes(bytes).ok().map(InPlace::F32),
+            _ => None,
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.bytes.len() / self.dtype.size()
     }
@@ -73,40 +91,99 @@ struct Totals {
     worst: Option<Element>,
 }
 
+/// One row of both sides, converted.
+#[derive(Default)]
+struct Row<T> {
+    sides: [Vec<T>; 2],
+}
+
+impl<T> Row<T> {
+    fn sides(&self) -> (&[T], &[T]) {
+        (&self.sides[0], &self.sides[1])
+    }
+}
+
+/// Where a row lies, and how many of its elements are no padding.
+struct Span {
+    elements: Range<usize>,
+    row: usize,
+    counted: usize,
+}
+
 impl Pass<'_> {
+    /// A row is measured in float32 where that loses nothing that counts, which is twice as quick.
     fn over(&self, first: usize, end: usize) -> Totals {
         let mut totals = Totals::default();
         if self.unit == self.width && first < end {
             totals.channels = [vec![0.0; self.unit], vec![0.0; self.unit]];
         }
-        let mut buffers = [0, 1].map(|_| vec![0.0; self.unit.min(end - first).next_multiple_of(LANES)]);
-        let limits = self.limits;
-        for start in (first..end).step_by(self.unit) {
-            let len = self.unit.min(end - start);
-            for (side, buffer) in self.sides.iter().zip(&mut buffers) {
-                side.dtype.decode(&side.bytes[start * side.dtype.size()..], &mut buffer[..len]);
-                buffer[len..].fill(0.0);
+        let (mut narrow, mut wide) = (Row::<f32>::default(), Row::<f64>::default());
+        let (mut narrow_channels, mut wide_channels) = Default::default();
+        for (index, start) in (first..end).step_by(self.unit).enumerate() {
+            let elements = start..end.min(start + self.unit);
+            let mut span = Span { row: start / self.width, counted: elements.len(), elements };
+            if index % ROWS_IN_F32 == 0 {
+                totals.take_channels(&mut narrow_channels);
             }
-            let [target, golden] = &mut buffers;
-            totals.counted += (len - self.clear_padding(start, &mut target[..len], &mut golden[..len])) as u64;
-            let mut sums = sums(target, golden);
-            if !(sums.difference.is_finite() && sums.least > limits[0].max(limits[1])) {
-                totals.set_special_values_aside(start, target, golden, limits);
-                sums = self::sums(target, golden);
+            if self.add_in_f32(&mut span, &mut narrow, &mut narrow_channels, &mut totals) {
+                continue;
             }
-            totals.add(start, start / self.width, &sums, &target[..len], &golden[..len]);
+            self.read(&mut span, &mut wide, Dtype::decode);
+            let mut found = sums(&wide.sides[0], &wide.sides[1]);
+            if !found.is_ordinary(self.limits) {
+                let [target, golden] = &mut wide.sides;
+                totals.set_special_values_aside(start, target, golden, self.limits);
+                found = sums(target, golden);
+            }
+            totals.add(&span, &found, wide.sides(), &mut wide_channels);
         }
+        totals.take_channels(&mut narrow_channels);
+        totals.take_channels(&mut wide_channels);
         totals
     }
 
+    /// Returns false, having added nothing, for a row that needs float64.
+    fn add_in_f32(
+        &self,
+        span: &mut Span,
+        row: &mut Row<f32>,
+        channels: &mut [Vec<f32>; 2],
+        totals: &mut Totals,
+    ) -> bool {
+        // The commonest types are read where they lie, so that waiting for memory and computing overlap.
+        let is_plain = self.mask.is_none() && span.elements.len().is_multiple_of(WIDEST_LANES);
+        let [target, golden] = self.sides.map(|side| is_plain.then(|| side.in_place(&span.elements)).flatten());
+        match target.zip(golden) {
+            Some((InPlace::Bf16(t), InPlace::Bf16(g))) => totals.add_if_exact(span, (t, g), self.limits, channels),
+            Some((InPlace::Bf16(t), InPlace::F32(g))) => totals.add_if_exact(span, (t, g), self.limits, channels),
+            Some((InPlace::F32(t), InPlace::F32(g))) => totals.add_if_exact(span, (t, g), self.limits, channels),
+            _ if self.sides.iter().all(|side| side.dtype.fits_f32()) => {
+                self.read(span, row, Dtype::decode_f32);
+                totals.add_if_exact(span, row.sides(), self.limits, channels)
+            }
+            _ => false,
+        }
+    }
+
+    fn read<T: Real>(&self, span: &mut Span, row: &mut Row<T>, decode: fn(&Dtype, &[u8], &mut [T])) {
+        let (start, len) = (span.elements.start, span.elements.len());
+        for (side, values) in self.sides.iter().zip(&mut row.sides) {
+            values.resize(len.next_multiple_of(WIDEST_LANES), T::zero());
+            decode(side.dtype, &side.bytes[start * side.dtype.size()..], &mut values[..len]);
+            values[len..].fill(T::zero());
+        }
+        let [target, golden] = &mut row.sides;
+        span.counted = len - self.clear_padding(start, &mut target[..len], &mut golden[..len]);
+    }
+
     /// Returns how many elements were padding.
-    fn clear_padding(&self, start: usize, target: &mut [f64], golden: &mut [f64]) -> usize {
+    fn clear_padding<T: Real>(&self, start: usize, target: &mut [T], golden: &mut [T]) -> usize {
         let (Some(mask), mut cleared) = (self.mask, 0) else { return 0 };
         for row in (start / self.width..(start + target.len()).div_ceil(self.width)).filter(|&row| mask[row]) {
             let range = (row * self.width).saturating_sub(start)..((row + 1) * self.width - start).min(target.len());
             cleared += range.len();
-            target[range.clone()].fill(0.0);
-            golden[range].fill(0.0);
+            target[range.clone()].fill(T::zero());
+            golden[range].fill(T::zero());
         }
         cleared
     }
@@ -130,21 +207,52 @@ impl Totals {
         }
     }
 
-    fn add(&mut self, start: usize, row: usize, sums: &Sums, target: &[f64], golden: &[f64]) {
+    fn add_if_exact(
+        &mut self,
+        span: &Span,
+        sides: (&[impl Stored<Real = f32>], &[impl Stored<Real = f32>]),
+        limits: [f64; 2],
+        channels: &mut [Vec<f32>; 2],
+    ) -> bool {
+        let sums = sums(sides.0, sides.1);
+        let is_exact = sums.is_ordinary(limits) && sums.fits_f32();
+        if is_exact {
+            self.add(span, &sums, sides, channels);
+        }
+        is_exact
+    }
+
+    fn take_channels<T: Real>(&mut self, latest: &mut [Vec<T>; 2]) {
+        for (latest, all) in latest.iter_mut().zip(&mut self.channels) {
+            latest.drain(..).zip(all).for_each(|(latest, all)| *all += latest.into());
+        }
+    }
+
+    fn add<T: Real>(
+        &mut self,
+        span: &Span,
+        sums: &Sums,
+        (target, golden): (&[impl Stored<Real = T>], &[impl Stored<Real = T>]),
+        channels: &mut [Vec<T>; 2],
+    ) {
+        let (start, row) = (span.elements.start, span.row);
+        self.counted += span.counted as u64;
         let gain = if sums.golden > 0.0 { sums.along / sums.golden } else { 0.0 };
         self.rows.push(RowSums { row, difference: sums.difference, target: sums.target, golden: sums.golden, gain });
         self.beyond = [0, 1].map(|index| self.beyond[index] + sums.beyond[index] as u64);
         self.differing += sums.differing as u64;
         self.max_relative = self.max_relative.max(sums.max_relative);
         if self.worst.is_none() || sums.max_absolute > self.max_absolute {
-            let offset = target.iter().zip(golden).position(|(t, g)| (t - g).abs() == sums.max_absolute).unwrap_or(0);
-            self.worst =
-                Some(Element { position: (start + offset) as u64, target: target[offset], golden: golden[offset] });
+            let largest = T::nearest(sums.max_absolute);
+            let offset =
+                target.iter().zip(golden).position(|(t, g)| (t.value() - g.value()).abs() == largest).unwrap_or(0);
+            let (target, golden) = (target[offset].value().into(), golden[offset].value().into());
+            self.worst = Some(Element { position: (start + offset) as u64, target, golden });
             self.max_absolute = sums.max_absolute;
         }
-        let [differences, sizes] = &mut self.channels;
         if sums.golden.is_normal() {
-            add_to_channels(target, golden, sums.golden.recip(), differences, sizes);
+            channels.iter_mut().for_each(|sums| sums.resize(self.channels[0].len(), T::zero()));
+            add_to_channels(target, golden, T::nearest(sums.golden.recip()), channels);
         }
     }
 
@@ -187,62 +295,44 @@ impl Totals {
     }
 }
 
-struct Sums {
-    difference: f64,
-    target: f64,
-    golden: f64,
-    /// The dot product of the difference and the golden values.
-    along: f64,
-    least: f64,
-    max_absolute: f64,
-    max_relative: f64,
-    beyond: [f64; 2],
-    differing: f64,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// The lengths are a multiple of the lanes.
-#[multiversion(targets("x86_64+avx2+fma"))]
-fn sums(target: &[f64], golden: &[f64]) -> Sums {
-    let larger = |a: f64, b: f64| if a > b { a } else { b };
-    let count = |condition: bool| if condition { 1.0 } else { 0.0 };
-    let [mut dd, mut tt, mut gg, mut dg, mut lowest, mut abs, mut rel, mut one, mut five, mut any] = [[0.0; LANES]; 10];
-    for (t, g) in target.as_chunks::<LANES>().0.iter().zip(golden.as_chunks::<LANES>().0) {
-        for lane in 0..LANES {
-            let (t, g) = (t[lane], g[lane]);
-            let d = t - g;
-            // NaN where both are zero, which fails each test below, as it should.
-            let ratio = (d / g).abs();
-            dd[lane] += d * d;
-            tt[lane] += t * t;
-            gg[lane] += g * g;
-            dg[lane] += d * g;
-            lowest[lane] = larger(-g, lowest[lane]);
-            abs[lane] = larger(d.abs(), abs[lane]);
-            rel[lane] = larger(if g == 0.0 { 0.0 } else { ratio }, rel[lane]);
-            one[lane] += count(ratio >= 0.001);
-            five[lane] += count(ratio >= 0.005);
-            any[lane] += count(d != 0.0);
+    fn measured(target: &[f32], golden: &[f32], width: usize) -> Metrics {
+        let bytes = [target, golden].map(|side| side.iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>());
+        measure([0, 1].map(|side| Elements { dtype: &Dtype::F32, bytes: &bytes[side] }), width, None, None)
+    }
+
+    #[test]
+    fn the_result_does_not_depend_on_the_number_of_threads() {
+        let golden: Vec<f32> = (0..5 * PART_ELEMENTS).map(|index| (index % 1013) as f32 - 500.3).collect();
+        let target: Vec<f32> = golden.iter().enumerate().map(|(index, g)| g + (index % 7) as f32 * 0.01).collect();
+        let [one, three] = [1, 3].map(|threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            pool.install(|| measured(&target, &golden, 4096))
+        });
+        assert!(one.relative_l2 > 0.0);
+        assert_eq!(one, three);
+    }
+
+    /// Equal terms are the worst case for a running sum: float32 alone would be off by percents here.
+    #[test]
+    fn sums_stay_accurate_over_one_long_row_and_over_many_rows() {
+        let (target, golden) = (vec![1.1f32; 1 << 22], vec![0.7f32; 1 << 22]);
+        let exact = f64::from(1.1f32) / f64::from(0.7f32) - 1.0;
+        assert!((measured(&target, &golden, 1 << 22).relative_l2 / exact - 1.0).abs() < 5e-6);
+        assert!((f64::from(measured(&target, &golden, 32).signals.worst_channel) / exact - 1.0).abs() < 5e-6);
+    }
+
+    #[test]
+    fn values_whose_squares_leave_float32_are_measured_all_the_same() {
+        for scale in [1e-40, 1e-30, 1e-18, 1e18, 1e30] {
+            let metrics = measured(&[2.0 * scale; 64], &[scale; 64], 64);
+            assert!((metrics.relative_l2 - 1.0).abs() < 1e-6, "{scale}: {metrics:?}");
         }
-    }
-    let (sum, max) =
-        (|lanes: [f64; LANES]| lanes.iter().sum(), |lanes: [f64; LANES]| lanes.into_iter().fold(0.0, larger));
-    Sums {
-        difference: sum(dd),
-        target: sum(tt),
-        golden: sum(gg),
-        along: sum(dg),
-        least: -max(lowest),
-        max_absolute: max(abs),
-        max_relative: max(rel),
-        beyond: [sum(one), sum(five)],
-        differing: sum(any),
-    }
-}
-
-#[multiversion(targets("x86_64+avx2+fma"))]
-fn add_to_channels(target: &[f64], golden: &[f64], weight: f64, differences: &mut [f64], sizes: &mut [f64]) {
-    for (((t, g), difference), size) in target.iter().zip(golden).zip(differences).zip(sizes) {
-        *difference += (t - g) * (t - g) * weight;
-        *size += g * g * weight;
+        let (mut target, mut golden) = ([1.0; 64], [1.0; 64]);
+        (target[5], golden[5]) = (2e-30, 1e-30);
+        assert!(measured(&target, &golden, 64).relative_l2 > 0.0);
     }
 }

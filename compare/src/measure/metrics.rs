@@ -160,10 +160,15 @@ impl Metrics {
     /// Takes each channel's squared differences and squared golden values.
     pub fn find_worst_channel(&mut self, differences: &[f64], sizes: &[f64]) {
         let average = sizes.iter().sum::<f64>() / sizes.len() as f64;
+        let mut worst = 0.0;
         for (channel, (&difference, &size)) in differences.iter().zip(sizes).enumerate() {
-            let error = relative(difference, size.max(average)) as f32;
-            if error > self.signals.worst_channel {
-                (self.signals.worst_channel, self.worst_channel) = (error, channel as u32);
+            // Most channels are far from the worst, and a product tells that sooner than a root of a quotient.
+            if difference <= worst * size.max(average) && average.is_finite() {
+                continue;
+            }
+            let error = relative(difference, size.max(average));
+            if error as f32 > self.signals.worst_channel {
+                (self.signals.worst_channel, self.worst_channel, worst) = (error as f32, channel as u32, error * error);
             }
         }
     }

@@ -1,18 +1,21 @@
 //! `probe compare`.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Result;
 use probe_compare::judge::Threshold;
 use probe_compare::precision::Precision;
+use probe_compare::remote::{self, Cluster};
 use probe_compare::report::{self, Report, Verdict};
 use probe_compare::{Comparison, Options};
-use probe_compare::{export, import};
+use probe_compare::{export, import, measure, words};
 use probe_core::dump::Dump;
 use probe_viewer::Study;
 
 use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE, header};
-use crate::{Exit, files, msprobe};
+use crate::{Exit, files, msprobe, ray};
 
 const MOST_FAULTS: usize = 10;
 
@@ -24,6 +27,9 @@ pub struct Arguments {
     target: Option<PathBuf>,
     /// The dump that is trusted, such as the GPU's
     golden: Option<PathBuf>,
+    /// Measure on the nodes of this Ray cluster, where the ranks are: HOST:PORT, or auto
+    #[arg(long, value_name = "ADDRESS")]
+    ray: Option<String>,
     #[command(flatten)]
     judging: Judging,
     #[command(flatten)]
@@ -67,6 +73,9 @@ pub(crate) struct Judging {
     /// A YAML file that says which golden values a target's value is compared with. It wins over what is inferred
     #[arg(long, value_name = "FILE")]
     mapping: Option<PathBuf>,
+    /// Stop soon after the first divergence
+    #[arg(long)]
+    first: bool,
 }
 
 impl Judging {
@@ -76,6 +85,7 @@ impl Judging {
             thresholds: self.threshold,
             noise: self.noise,
             steps: self.step,
+            stops_at_first: self.first,
             mapping: self.mapping.or(options.mapping),
             ..options
         };
@@ -83,14 +93,35 @@ impl Judging {
     }
 }
 
-pub fn run(Arguments { target, golden, judging, results, msprobe }: Arguments) -> Result<Exit> {
+pub fn run(
+    Arguments { target, golden, ray, judging, results, msprobe }: Arguments,
+    python: Option<OsString>,
+) -> Result<Exit> {
     results.check()?;
     let [target, golden] = msprobe.paths(target, golden)?;
     let options = Options { redact: results.reports.redact, renames: msprobe.renames()?, ..Options::default() };
-    let comparison = judging.compare([import::open(&target)?, import::open(&golden)?], options)?;
+    let dumps = match ray {
+        Some(address) => {
+            open_on_cluster(&ray::connect(&address, &python.unwrap_or("python3".into()))?, [&target, &golden])?
+        }
+        None => [import::open(&target)?, import::open(&golden)?],
+    };
+    let comparison = judging.compare(dumps, options)?;
     page(&comparison.report).print()?;
     msprobe.write_results(&comparison)?;
     results.write(comparison, None)
+}
+
+fn open_on_cluster(cluster: &Arc<dyn Cluster>, [target, golden]: [&Path; 2]) -> Result<[Dump; 2]> {
+    let dumps = [remote::open(cluster, target)?, remote::open(cluster, golden)?];
+    let apart = remote::ranks_apart(&measure::rank_pairs(&dumps[0], &dumps[1]));
+    if !apart.is_empty() {
+        let ranks = words::numbered("rank", &apart);
+        probe_core::recorder::say(&format!(
+            "no node has both sides of {ranks}, so those tensors are fetched, which is slow"
+        ));
+    }
+    Ok(dumps)
 }
 
 impl Results {

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -50,7 +51,8 @@ pub fn check(paths: &[&Option<PathBuf>]) -> Result<()> {
 pub fn write(path: Option<&PathBuf>, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let Some(path) = path else { return Ok(()) };
     let write = || {
-        let mut out = BufWriter::new(File::create(path)?);
+        // A report may show prompts, as its dumps do.
+        let mut out = BufWriter::new(File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?);
         fill(&mut out)?;
         anyhow::Ok(out.flush()?)
     };

@@ -2,12 +2,14 @@
 
 mod check;
 mod compare;
+mod completions;
 mod control;
 mod demo;
 mod export;
 mod files;
 mod msprobe;
 mod preflight;
+mod ray;
 mod replay;
 mod run;
 mod selection;
@@ -18,7 +20,7 @@ mod view;
 
 use std::ffi::OsString;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 pub use compare::plain_text;
 
@@ -53,6 +55,7 @@ enum Command {
     View(view::Arguments),
     Export(export::Arguments),
     Preflight(preflight::Arguments),
+    Completions(completions::Arguments),
 }
 
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
@@ -60,7 +63,7 @@ enum Command {
 pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<OsString>) -> u8 {
     let result = match Cli::try_parse_from(msprobe::respell(arguments.into_iter().collect())).map(|cli| cli.command) {
         Ok(Command::Demo(arguments)) => demo::run(arguments),
-        Ok(Command::Compare(arguments)) => compare::run(*arguments),
+        Ok(Command::Compare(arguments)) => compare::run(*arguments, python),
         Ok(Command::Run(arguments)) => match run::run(*arguments, python) {
             Ok(status) => return status,
             Err(error) => Err(error),
@@ -73,6 +76,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<OsStrin
         Ok(Command::Show(arguments)) => show::run(arguments),
         Ok(Command::View(arguments)) => view::run(arguments),
         Ok(Command::Export(arguments)) => export::run(arguments),
+        Ok(Command::Completions(arguments)) => completions::run(arguments, Cli::command()),
         Err(usage) => {
             // A closed pipe is no error.
             let _ = usage.print();

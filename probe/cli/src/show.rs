@@ -9,6 +9,7 @@ use probe_core::dump::{Call, Dump, Rank, Step};
 use probe_core::format::manifest::Task;
 use probe_core::format::record::{CallKind, Outcome};
 use probe_core::value::{Content, Tensor, Value};
+use rayon::prelude::*;
 
 use crate::Exit;
 use crate::selection::Picking;
@@ -49,9 +50,9 @@ fn overview(page: &mut Page, dump: &Dump) -> Result<()> {
     let (first, mut steps) = (&dump.ranks[0], Vec::new());
     let (mut calls, mut gaps) = (0, 0u64);
     for rank in &dump.ranks {
-        for &number in &rank.steps {
-            let step = rank.step(number)?;
-            (calls, gaps) = (calls + step.calls.len(), gaps.saturating_add(step.gaps()));
+        let count = |&number: &u64| rank.step(number).map(|step| (step.calls.len(), step.gaps()));
+        for (more_calls, more_gaps) in rank.steps.par_iter().map(count).collect::<Result<Vec<_>, _>>()? {
+            (calls, gaps) = (calls + more_calls, gaps.saturating_add(more_gaps));
         }
         steps.extend(&rank.steps);
     }

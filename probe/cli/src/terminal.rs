@@ -71,11 +71,16 @@ impl Page {
     }
 
     pub fn print(&self) -> anyhow::Result<()> {
-        let mut out = anstream::stdout();
-        match writeln!(out, "{}", self.0.trim_end()).and_then(|()| out.flush()) {
-            Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(()),
-            result => result.context("standard output"),
-        }
+        print(self.0.trim_end())
+    }
+}
+
+/// A closed pipe is no error.
+pub fn print(text: &str) -> anyhow::Result<()> {
+    let mut out = anstream::stdout();
+    match writeln!(out, "{text}").and_then(|()| out.flush()) {
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("standard output"),
     }
 }
 

@@ -36,12 +36,12 @@ pub enum Dtype {
 
 use Dtype::*;
 
-const KNOWN: [Dtype; 15] = [F64, F32, F16, Bf16, F8E4m3, F8E5m2, I64, I32, I16, I8, U64, U32, U16, U8, Bool];
+static KNOWN: [Dtype; 15] = [F64, F32, F16, Bf16, F8E4m3, F8E5m2, I64, I32, I16, I8, U64, U32, U16, U8, Bool];
 
 impl Dtype {
     /// Takes torch's name for a type, without the `torch.`.
     pub fn known(name: &str) -> Option<Self> {
-        KNOWN.into_iter().find(|dtype| dtype.name() == name)
+        KNOWN.iter().find(|dtype| dtype.name() == name).cloned()
     }
 
     pub fn named(name: &str, size: u8) -> Self {
@@ -118,6 +118,16 @@ impl Dtype {
         decode(self, &bytes[..out.len() * self.size()], out);
     }
 
+    /// Whether float32 holds each of its values exactly.
+    pub fn fits_f32(&self) -> bool {
+        self.is_float() && *self != F64
+    }
+
+    /// As [`decode`](Self::decode), for a type that fits.
+    pub fn decode_f32(&self, bytes: &[u8], out: &mut [f32]) {
+        decode_f32(self, &bytes[..out.len() * self.size()], out);
+    }
+
     pub fn float_at(&self, bytes: &[u8], index: usize) -> f64 {
         let mut out = [0.0];
         self.decode(&bytes[index * self.size()..], &mut out);
@@ -151,19 +161,37 @@ impl fmt::Display for Dtype {
     }
 }
 
-#[multiversion(targets("x86_64+avx2+fma"))]
-fn decode(dtype: &Dtype, bytes: &[u8], out: &mut [f64]) {
-    #[inline(always)]
-    fn each<const N: usize>(bytes: &[u8], out: &mut [f64], read: impl Fn([u8; N]) -> f64) {
-        for (value, element) in out.iter_mut().zip(bytes.as_chunks::<N>().0) {
-            *value = read(*element);
-        }
+#[inline(always)]
+fn each<T, const N: usize>(bytes: &[u8], out: &mut [T], read: impl Fn([u8; N]) -> T) {
+    for (value, element) in out.iter_mut().zip(bytes.as_chunks::<N>().0) {
+        *value = read(*element);
     }
+}
+
+#[inline(always)]
+fn from_bf16(bytes: [u8; 2]) -> f32 {
+    f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16)
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+fma"))]
+fn decode_f32(dtype: &Dtype, bytes: &[u8], out: &mut [f32]) {
+    match dtype {
+        F32 => each(bytes, out, f32::from_le_bytes),
+        F16 => decode_f16(bytes, out),
+        Bf16 => each(bytes, out, from_bf16),
+        F8E4m3 => each(bytes, out, |[b]| E4M3[usize::from(b)] as f32),
+        F8E5m2 => each(bytes, out, |[b]| f16::from_bits(u16::from(b) << 8).to_f32()),
+        _ => out.fill(f32::NAN),
+    }
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+fma"))]
+fn decode(dtype: &Dtype, bytes: &[u8], out: &mut [f64]) {
     match dtype {
         F64 => each(bytes, out, f64::from_le_bytes),
         F32 => each(bytes, out, |b| f32::from_le_bytes(b).into()),
         F16 => decode_f16(bytes, out),
-        Bf16 => each(bytes, out, |b| f32::from_bits(u32::from(u16::from_le_bytes(b)) << 16).into()),
+        Bf16 => each(bytes, out, |b| from_bf16(b).into()),
         F8E4m3 => each(bytes, out, |[b]| E4M3[usize::from(b)]),
         F8E5m2 => each(bytes, out, |[b]| f16::from_bits(u16::from(b) << 8).to_f64()),
         I64 => each(bytes, out, |b| i64::from_le_bytes(b) as f64),
@@ -181,7 +209,7 @@ fn decode(dtype: &Dtype, bytes: &[u8], out: &mut [f64]) {
 
 /// Goes through f32 in slices, which is the conversion that processors have an instruction for.
 #[inline(always)]
-fn decode_f16(bytes: &[u8], out: &mut [f64]) {
+fn decode_f16<T: From<f32>>(bytes: &[u8], out: &mut [T]) {
     const RUN: usize = 128;
     let (mut narrow, mut wide) = ([f16::ZERO; RUN], [0.0f32; RUN]);
     for (bytes, out) in bytes.chunks(2 * RUN).zip(out.chunks_mut(RUN)) {

@@ -23,29 +23,34 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use zerocopy::IntoBytes;
+
 use crate::dtype::Dtype;
 use crate::format::folder::Peers;
 use crate::format::manifest::Task;
 use crate::format::record::{CallKind, Outcome, RowRun, Site};
-use crate::recorder::{Options, Recorder, Slots, Track};
-use crate::value::{Layout, Slot, Value};
+use crate::recorder::{Options, Recorder, Slots, Snapshot, Track};
+use crate::value::{Layout, Shape, Value};
 use crate::view::View;
 
 const CLOSING_WAIT: Duration = Duration::from_secs(120);
 
 /// A tensor's elements in row-major order, as little-endian bytes.
 pub struct Tensor<'a> {
-    layout: Layout,
+    dtype: Dtype,
+    shape: Shape,
     bytes: Cow<'a, [u8]>,
 }
 
 impl<'a> Tensor<'a> {
     /// `dtype` is torch's name for the type, such as `"bfloat16"`. One that is not known is kept as raw bytes.
     pub fn new(dtype: &str, shape: &[usize], bytes: impl Into<Cow<'a, [u8]>>) -> Self {
-        let (bytes, mut layout) = (bytes.into(), Layout::contiguous(Dtype::U8, shape));
-        let size = bytes.len().checked_div(layout.elements()).and_then(|size| u8::try_from(size).ok());
-        layout.dtype = Dtype::named(dtype, size.unwrap_or(1).max(1));
-        Self { layout, bytes }
+        let bytes = bytes.into();
+        let raw = || {
+            let size = bytes.len().checked_div(Layout::contiguous(Dtype::U8, shape).elements());
+            Dtype::named(dtype, size.and_then(|size| u8::try_from(size).ok()).unwrap_or(1).max(1))
+        };
+        Self { dtype: Dtype::known(dtype).unwrap_or_else(raw), shape: Shape::from_slice(shape), bytes }
     }
 }
 
@@ -57,7 +62,11 @@ pub trait Record {
 
 impl Record for Tensor<'_> {
     fn tensors(&self) -> Vec<Tensor<'_>> {
-        vec![Tensor { layout: self.layout.clone(), bytes: Cow::Borrowed(&self.bytes) }]
+        vec![Tensor {
+            dtype: self.dtype.clone(),
+            shape: Shape::from_slice(&self.shape),
+            bytes: Cow::Borrowed(&self.bytes),
+        }]
     }
 }
 
@@ -65,7 +74,7 @@ macro_rules! record_numbers {
     ($($number:ty => $dtype:literal),*) => {$(
         impl Record for Vec<$number> {
             fn tensors(&self) -> Vec<Tensor<'_>> {
-                vec![Tensor::new($dtype, &[self.len()], self.iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>())]
+                vec![Tensor::new($dtype, &[self.len()], self.as_bytes())]
             }
         }
     )*};
@@ -145,8 +154,8 @@ impl Probe {
         let mut pass = self.pass();
         let result = run(&mut pass);
         if let (Some(open), Err(error)) = (&mut pass.0, &result) {
-            open.track.enter_in(open.step, &Site::new(CallKind::Saved, "forward", ""), Vec::new());
-            open.track.exit(Outcome::Raised(error.to_string().into()), Vec::new());
+            open.track.enter_in(open.step, &Site::new(CallKind::Saved, "forward", ""), Slots::default());
+            open.track.exit(Outcome::Raised(error.to_string().into()), Slots::default());
         }
         result
     }
@@ -172,20 +181,22 @@ impl Open {
         if tensors.is_empty() {
             tensors.push(Tensor::new("uint8", &[1], &[][..]));
         }
-        let slot = |(index, Tensor { layout, bytes }): (usize, Tensor<'_>)| {
-            let keep = recorder.keep_for(&layout);
-            let snapshot = match layout.bytes() == bytes.len() {
-                true => View::new(layout, &bytes).map(|view| recorder.snapshot(view, keep)),
-                false => Some(crate::recorder::Snapshot::lost(layout)),
-            };
+        let mut slots = Slots::default();
+        for (index, Tensor { dtype, shape, bytes }) in tensors.iter().enumerate() {
+            let layout = Layout::contiguous(dtype.clone(), shape);
             let name = match (stem, index) {
-                ("input", 0) => "input.0".into(),
-                ("output", 0) => "output.0".into(),
+                ("input", 0) => Cow::from("input.0"),
+                ("output", 0) => Cow::from("output.0"),
                 _ => format!("{stem}.{index}").into(),
             };
-            Slot { name, value: snapshot.map_or(Value::None, Value::Tensor) }
-        };
-        tensors.into_iter().enumerate().map(slot).collect()
+            let keep = recorder.keep_for(&layout);
+            if layout.bytes() != bytes.len() {
+                slots.push(&name, Value::Tensor(Snapshot::lost(layout)));
+            } else if let Some(view) = View::new(layout, bytes).filter(|view| !slots.push_if_small(&name, view, keep)) {
+                slots.push(&name, Value::Tensor(recorder.snapshot(view, keep)));
+            }
+        }
+        slots
     }
 }
 
@@ -206,7 +217,7 @@ impl Pass {
         if let Some(open) = &mut self.0 {
             let (outcome, outputs) = match &result {
                 Ok(output) => (Outcome::Returned, open.slots("output", output)),
-                Err(error) => (Outcome::Raised(error.to_string().into()), Vec::new()),
+                Err(error) => (Outcome::Raised(error.to_string().into()), Slots::default()),
             };
             open.track.exit(outcome, outputs);
         }
@@ -218,7 +229,7 @@ impl Pass {
     pub fn save(&mut self, name: &str, value: &impl Record) {
         if let Some(open) = &mut self.0 {
             let outputs = open.slots("output", value);
-            open.track.enter_in(open.step, &Site::new(CallKind::Saved, name, ""), Vec::new());
+            open.track.enter_in(open.step, &Site::new(CallKind::Saved, name, ""), Slots::default());
             open.track.exit(Outcome::Returned, outputs);
         }
     }

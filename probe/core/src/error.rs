@@ -23,6 +23,9 @@ pub enum Error {
     Newer { path: PathBuf, found: u64, known: u32 },
     #[error("{path}: holds more than one run: {reason}")]
     MixedRuns { path: PathBuf, reason: String },
+    /// One of the others in the words of another machine, or a failure to reach that machine.
+    #[error("{0}")]
+    Remote(String),
 }
 
 impl Error {

@@ -1,6 +1,7 @@
 //! Statistics and sketches. `docs/format.md` defines both; the signs and buckets are part of the format.
 
 use multiversion::multiversion;
+use zerocopy::IntoBytes;
 
 use crate::dtype::Dtype;
 use crate::value::{Layout, Stats};
@@ -37,8 +38,8 @@ impl Sketch {
         Self { buckets: Self::buckets_for(layout), values }
     }
 
-    pub fn to_bytes(&self) -> Vec<u8> {
-        self.values.iter().flat_map(|value| value.to_le_bytes()).collect()
+    pub fn as_bytes(&self) -> &[u8] {
+        self.values.as_bytes()
     }
 
     pub fn groups(&self) -> usize {
@@ -180,29 +181,33 @@ fn set_special_values_aside(values: &mut [f64], mask_limit: f64, counts: &mut St
     ordinary
 }
 
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+fma"))]
 fn moments(values: &[f64]) -> Moments {
     let (mut min, mut max) = ([f64::INFINITY; LANES], [f64::NEG_INFINITY; LANES]);
     let (mut sum, mut squares) = ([0.0; LANES], [0.0; LANES]);
     let (whole, rest) = values.as_chunks::<LANES>();
+    let (smaller, larger) = (|a: f64, b: f64| if a < b { a } else { b }, |a: f64, b: f64| if a > b { a } else { b });
     for chunk in whole {
         for lane in 0..LANES {
             let x = chunk[lane];
-            min[lane] = if x < min[lane] { x } else { min[lane] };
-            max[lane] = if x > max[lane] { x } else { max[lane] };
+            min[lane] = smaller(x, min[lane]);
+            max[lane] = larger(x, max[lane]);
             sum[lane] += x;
             squares[lane] += x * x;
         }
     }
+    // Otherwise the compiler vectorises across the four below, and the loop above suffers for it.
+    let [min, max, sum, squares] = std::hint::black_box([min, max, sum, squares]);
+    let [min, max] = [min.into_iter().fold(f64::INFINITY, smaller), max.into_iter().fold(f64::NEG_INFINITY, larger)];
     Moments {
-        min: min.iter().chain(rest).fold(f64::INFINITY, |least, &x| if x < least { x } else { least }),
-        max: max.iter().chain(rest).fold(f64::NEG_INFINITY, |most, &x| if x > most { x } else { most }),
+        min: rest.iter().fold(min, |least, &x| smaller(x, least)),
+        max: rest.iter().fold(max, |most, &x| larger(x, most)),
         sum: sum.iter().chain(rest).sum(),
         squares: squares.iter().sum::<f64>() + rest.iter().map(|x| x * x).sum::<f64>(),
     }
 }
 
-#[multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+fma"))]
 fn add_to_buckets(values: &[f64], sums: &mut [f64; BUCKETS], first_word: u64, flip: u64) {
     for (word, chunk) in (first_word..).zip(values.chunks(BUCKETS)) {
         let signs = mix(word) ^ flip;

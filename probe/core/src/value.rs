@@ -44,6 +44,11 @@ impl<T> Value<T> {
         }
     }
 
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Value<U> {
+        let Ok(value) = self.try_map(|tensor| Ok::<_, std::convert::Infallible>(convert(tensor)));
+        value
+    }
+
     pub fn try_map<U, E>(self, convert: impl FnOnce(T) -> Result<U, E>) -> Result<Value<U>, E> {
         Ok(match self {
             Self::None => Value::None,
@@ -87,11 +92,12 @@ pub struct Layout {
 
 impl Layout {
     pub fn contiguous(dtype: Dtype, shape: &[usize]) -> Self {
-        let mut strides: Strides = SmallVec::from_elem(1, shape.len());
-        for axis in (1..shape.len()).rev() {
-            strides[axis - 1] = strides[axis].saturating_mul(shape[axis].max(1) as isize);
+        let (mut strides, mut stride) = (Strides::from_elem(1, shape.len()), 1isize);
+        for (own, &size) in strides.iter_mut().zip(shape).rev() {
+            (*own, stride) = (stride, stride.saturating_mul(size.max(1) as isize));
         }
-        Self { dtype, shape: shape.into(), strides, device: Name::new_inline("cpu"), storage: 0, offset: 0 }
+        let shape = Shape::from_slice(shape);
+        Self { dtype, shape, strides, device: const { Name::new_inline("cpu") }, storage: 0, offset: 0 }
     }
 
     /// Saturates, so that a shape that lies cannot wrap around to a plausible size.

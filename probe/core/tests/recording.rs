@@ -11,7 +11,7 @@ use probe_core::format::folder::{Peers, claim};
 use probe_core::format::manifest::Task;
 use probe_core::format::record::{CallKind, Outcome, RowRun, Site};
 use probe_core::recorder::{Keep, OnFull, Options, Recorder, Slots, Track};
-use probe_core::value::{Content, Layout, Slot, Value};
+use probe_core::value::{Content, Layout, Value};
 use probe_core::view::View;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -22,7 +22,11 @@ fn payload(seed: u64, len: usize) -> Vec<u8> {
 
 fn slots(recorder: &Recorder, name: &str, bytes: &[u8]) -> Slots {
     let view = View::new(Layout::contiguous(Dtype::F32, &[bytes.len() / 4]), bytes).unwrap();
-    vec![Slot { name: name.into(), value: Value::Tensor(recorder.snapshot(view, Keep::Elements)) }]
+    let mut slots = Slots::default();
+    if !slots.push_if_small(name, &view, Keep::Elements) {
+        slots.push(name, Value::Tensor(recorder.snapshot(view, Keep::Elements)));
+    }
+    slots
 }
 
 /// Step `n` turns payload `n` into payload `n + 1`.
@@ -106,23 +110,29 @@ fn any_flipped_byte_is_reported_as_damage_to_its_file() {
 
 #[test]
 fn a_stalled_writer_bounds_memory_and_every_loss_is_counted() {
+    // The small tensors travel in pages, and the large ones apart.
+    [256, 4096].into_iter().for_each(record_with_a_stalled_writer);
+}
+
+fn record_with_a_stalled_writer(len: usize) {
     const QUEUE: usize = 1 << 20;
     const STEPS: u64 = 2000;
     let folder = tempfile::tempdir().unwrap();
     let recorder = Recorder::open(Options { queue_bytes: QUEUE, ..Options::new(folder.path(), Task::Tensor) });
     let mut track = recorder.track();
-    let (awaited, delivery) = recorder.await_snapshot(Layout::contiguous(Dtype::F32, &[4096]), Keep::Elements, false);
-    track
-        .enter(&Site::new(CallKind::Saved, "held", ""), vec![Slot { name: "x".into(), value: Value::Tensor(awaited) }]);
-    track.exit(Outcome::Returned, Vec::new());
+    let (awaited, delivery) = recorder.await_snapshot(Layout::contiguous(Dtype::F32, &[len]), Keep::Elements, false);
+    let mut held = Slots::default();
+    held.push("x", Value::Tensor(awaited));
+    track.enter(&Site::new(CallKind::Saved, "held", ""), held);
+    track.exit(Outcome::Returned, Slots::default());
     for step in 1..=STEPS {
-        record_step(&recorder, &mut track, step, 4096);
+        record_step(&recorder, &mut track, step, len);
         assert!(recorder.queued_bytes() <= QUEUE);
     }
-    delivery.unwrap().elements(&payload(0, 4096));
+    delivery.unwrap().elements(&payload(0, len));
     assert!(recorder.close(PATIENCE));
 
-    let whole = verified_tensors(folder.path(), 4096).unwrap() as u64;
+    let whole = verified_tensors(folder.path(), len).unwrap() as u64;
     let rank = &Dump::open(folder.path()).unwrap().ranks[0];
     let steps: Vec<_> = rank.steps.iter().map(|&number| rank.step(number).unwrap()).collect();
     let tensors = steps.iter().flat_map(|step| &step.calls).flat_map(|call| call.all_slots());
@@ -162,7 +172,7 @@ fn rows_and_open_calls_outlive_a_process_that_never_closes() {
     }
     recorder.set_step(4);
     recorder.rows(4, rows.clone());
-    sites.iter().for_each(|site| track.enter(site, Vec::new()));
+    sites.iter().for_each(|site| track.enter(site, Slots::default()));
 
     let Ending::Torn(trails) = Dump::open(folder.path()).unwrap().ranks.remove(0).ending else { panic!("not torn") };
     assert_eq!((trails[0].step, &trails[0].calls[..]), (4, &sites[..]));

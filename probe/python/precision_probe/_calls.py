@@ -32,11 +32,15 @@ class Interceptor:
             return
         wrapped, is_compiling = self._base.__call__, self._is_compiling
 
+        # torch's own wrapper only chooses between these two. Taking its place, and not adding to it, is next to free.
+        stands_in = getattr(getattr(wrapped, "__code__", None), "co_names", ()) == ("_compiled_call_impl", "_call_impl")
+
         def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             # The compiler cannot trace native code, and must not be stopped by it.
-            if is_compiling() or not self.taps:
+            if is_compiling():
                 return wrapped(module, *args, **kwargs)
-            return self.call(self.taps, module, MethodType(wrapped, module), args, kwargs)
+            call = (module._compiled_call_impl or module._call_impl) if stands_in else MethodType(wrapped, module)
+            return self.call(self.taps, module, call, args, kwargs) if self.taps else call(*args, **kwargs)
 
         self._base.__call__ = __call__  # type: ignore[method-assign]
         self._installed = (__call__, wrapped)

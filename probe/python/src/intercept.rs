@@ -86,9 +86,9 @@ impl<'py> ModuleCall<'_, 'py> {
 }
 
 fn as_bare_call<'py>(tap: &Tap, py: Python<'py>, site: &Site, run: impl FnOnce() -> Answer<'py>) -> Answer<'py> {
-    tap.enter(py, site, Vec::new());
+    tap.enter(py, site, Slots::default());
     let answer = run();
-    tap.exit(py, answer.as_ref().map_or_else(|error| raised(py, error), |_| Outcome::Returned), Vec::new());
+    tap.exit(py, answer.as_ref().map_or_else(|error| raised(py, error), |_| Outcome::Returned), Slots::default());
     answer
 }
 
@@ -133,7 +133,11 @@ pub fn recorded<'py>(
             let result = run();
             // Calls in compiled code do not end when an error passes through them.
             for _ in depth..tap.with_thread(|thread| thread.track.depth()) {
-                tap.exit(py, result.as_ref().map_or_else(|error| raised(py, error), |_| Outcome::Returned), Vec::new());
+                tap.exit(
+                    py,
+                    result.as_ref().map_or_else(|error| raised(py, error), |_| Outcome::Returned),
+                    Slots::default(),
+                );
             }
             let result = result?;
             tap.synchronize(py)?;
@@ -145,7 +149,7 @@ pub fn recorded<'py>(
                 Ok(result)
             }
             Err(error) => {
-                tap.exit(py, raised(py, &error), Vec::new());
+                tap.exit(py, raised(py, &error), Slots::default());
                 Err(error)
             }
         }
@@ -159,7 +163,7 @@ fn read(
     choice: Option<Choice>,
     slots: impl FnOnce() -> PyResult<Slots>,
 ) -> PyResult<Option<Slots>> {
-    let Some(choice) = choice else { return Ok(Some(Vec::new())) };
+    let Some(choice) = choice else { return Ok(Some(Slots::default())) };
     tap.keeps_elements.store(choice.elements, Ordering::Relaxed);
     let slots = tap.shielded(py, origin, slots);
     tap.keeps_elements.store(false, Ordering::Relaxed);

@@ -28,6 +28,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<read::StoredTensor>()?;
     module.add_function(wrap_pyfunction!(read::compare, module)?)?;
     module.add_function(wrap_pyfunction!(read::run_command, module)?)?;
+    module.add_function(wrap_pyfunction!(read::answer, module)?)?;
     module.add("NOT_REPLAYED", probe_compare::replay::NOT_REPLAYED)?;
     module.add_function(wrap_pyfunction!(replay::sequences, module)?)?;
     module.add_function(wrap_pyfunction!(replay::prepare_replay, module)?)?;

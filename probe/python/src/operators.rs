@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use probe_core::format::record::{CallKind, Collective, Site};
+use probe_core::recorder::Slots;
 use probe_core::value::Name;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -111,7 +112,7 @@ pub fn call_operator<'py>(
     };
     let outputs = |result: &Bound<'py, PyAny>| {
         if is_deferred {
-            return Ok(Vec::new());
+            return Ok(Slots::default());
         }
         let mut walker = Walker::outputs(tap, Origin::Operator, result)?;
         for (position, keyword) in &operator.written {

@@ -68,6 +68,12 @@ pub fn compare(
     Ok((json, probe_cli::plain_text(&report)))
 }
 
+/// Does one job of a comparison that is spread over a cluster.
+#[pyfunction]
+pub fn answer(py: Python<'_>, message: &[u8]) -> Vec<u8> {
+    py.detach(|| probe_compare::node::answer(message))
+}
+
 #[pyclass(frozen, module = "precision_probe._native")]
 pub struct OpenDump(pub Dump);
 

@@ -335,7 +335,8 @@ impl Tap {
     fn weight(&self, module: &str, name: &str, buffer: bool, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
         let record = || {
             if let Treatment::Tensor(exchange) = self.treatments.of(&self.adapter, tensor)?
-                && let Value::Tensor(tensor) = tensor::capture(self, tensor, exchange, Role::Weight)?
+                && let Value::Tensor(tensor) =
+                    tensor::capture(self, tensor, exchange, Role::Weight)?.into_value(tensor.py(), self)
             {
                 self.recorder.weight(Weight { module: module.into(), name: name.into(), buffer, tensor });
             }
@@ -350,7 +351,7 @@ impl Tap {
             self.shielded(py, Origin::Saved, || Ok(Walker::outputs(self, Origin::Saved, value)?.finish()))?
         {
             let site = Site::new(CallKind::Saved, name, "");
-            self.may_wait(py, || self.with_thread(|thread| thread.track.enter_in(step, &site, Vec::new())));
+            self.may_wait(py, || self.with_thread(|thread| thread.track.enter_in(step, &site, Slots::default())));
             self.exit(py, Outcome::Returned, outputs);
         }
         Ok(())

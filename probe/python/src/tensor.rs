@@ -50,17 +50,39 @@ impl Role {
     }
 }
 
-pub fn capture(
+pub enum Captured<'a> {
+    /// It has yet to be copied, which must happen before any Python code runs.
+    Host(View<'a>, Keep),
+    Done(Value<Snapshot>),
+}
+
+impl Captured<'_> {
+    pub fn into_value(self, py: Python<'_>, tap: &Tap) -> Value<Snapshot> {
+        match self {
+            Self::Host(view, keep) => Value::Tensor(tap.may_wait(py, || tap.recorder.snapshot(view, keep))),
+            Self::Done(value) => value,
+        }
+    }
+}
+
+pub fn capture<'a>(
     tap: &Tap,
-    tensor: &Bound<'_, PyAny>,
+    tensor: &'a Bound<'_, PyAny>,
     exchange: Option<Exchange>,
     role: Role,
-) -> PyResult<Value<Snapshot>> {
-    let py = tensor.py();
+) -> PyResult<Captured<'a>> {
     if let Some(layout) = exchange.and_then(|exchange| plain_host_layout(tensor, exchange)) {
-        // SAFETY: the framework has just described this memory, and `tensor` keeps it alive.
-        return unsafe { from_host(py, tap, layout, role) };
+        let keep = role.keep(tensor.py(), tap, &layout);
+        if keep.is_none() || lies_in_its_storage(tensor, &layout).is_some() {
+            // SAFETY: the framework has just described this memory, and `tensor` keeps it alive.
+            return unsafe { from_host(layout, keep) };
+        }
     }
+    as_the_adapter_describes(tap, tensor, role).map(Captured::Done)
+}
+
+fn as_the_adapter_describes(tap: &Tap, tensor: &Bound<'_, PyAny>, role: Role) -> PyResult<Value<Snapshot>> {
+    let py = tensor.py();
     let described = tap.adapter.bind(py).call_method1(intern!(py, "describe"), (tensor,))?;
     if let Ok(reason) = described.cast::<PyString>() {
         return Ok(Value::Opaque(reason.to_string_lossy().into()));
@@ -79,8 +101,9 @@ pub fn capture(
         return Ok(Value::Opaque("tensor without storage".into()));
     }
     if layout.device == "cpu" || layout.elements() == 0 {
+        let keep = role.keep(py, tap, &layout);
         // SAFETY: the layout lies within its storage, which `found.tensor` keeps alive.
-        return unsafe { from_host(py, tap, layout, role) };
+        return Ok(unsafe { from_host(layout, keep) }?.into_value(py, tap));
     }
     from_device(tap, &found.tensor, layout, role).map(Value::Tensor)
 }
@@ -101,27 +124,30 @@ fn plain_host_layout(tensor: &Bound<'_, PyAny>, exchange: Exchange) -> Option<La
     let mut layout = Layout { offset, ..unsafe { exchange.host_layout(tensor) }? };
     // A storage that was freed under its tensor, as offloading does, has address zero.
     layout.storage = layout.storage.checked_sub(first_byte(&layout)).filter(|&storage| storage != 0)?;
-    // A storage can also be shrunk. Asking costs more than copying a small tensor, which stays within the heap.
-    let end = span(&layout)? as u64 + first_byte(&layout);
+    Some(layout)
+}
+
+/// A storage can be shrunk under its tensor. Asking costs more than copying a small tensor, which stays within the heap.
+fn lies_in_its_storage(tensor: &Bound<'_, PyAny>, layout: &Layout) -> Option<()> {
+    let (py, end) = (tensor.py(), span(layout)? as u64 + first_byte(layout));
     if end > UNCHECKED_BYTES {
         let storage = tensor.call_method0(intern!(py, "untyped_storage")).ok()?;
         storage.call_method0(intern!(py, "nbytes")).ok()?.extract().ok().filter(|&bytes: &u64| bytes >= end)?;
     }
-    Some(layout)
+    Some(())
 }
 
 /// # Safety
-/// The memory that `layout` describes must stay readable throughout the call.
-unsafe fn from_host(py: Python<'_>, tap: &Tap, layout: Layout, role: Role) -> PyResult<Value<Snapshot>> {
+/// If anything is to be kept, the memory that `layout` describes must stay readable for as long as the result lives.
+unsafe fn from_host<'a>(layout: Layout, keep: Option<Keep>) -> PyResult<Captured<'a>> {
+    let Some(keep) = keep else { return Ok(Captured::Done(Value::Tensor(Snapshot::layout_only(layout)))) };
     let unreadable = || PyValueError::new_err("a tensor has strides that cannot be read");
     let memory = match span(&layout).ok_or_else(unreadable)? {
         0 => &[],
         // SAFETY: the caller's promise.
         len => unsafe { std::slice::from_raw_parts((layout.storage + first_byte(&layout)) as *const u8, len) },
     };
-    let Some(keep) = role.keep(py, tap, &layout) else { return Ok(Value::Tensor(Snapshot::layout_only(layout))) };
-    let view = View::new(layout, memory).ok_or_else(unreadable)?;
-    Ok(Value::Tensor(tap.may_wait(py, || tap.recorder.snapshot(view, keep))))
+    Ok(Captured::Host(View::new(layout, memory).ok_or_else(unreadable)?, keep))
 }
 
 /// Asks for the elements if they are wanted, and falls back on a summary if there is no room for them.

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use probe_core::dtype::Dtype;
 use probe_core::recorder::{Slots, Snapshot};
-use probe_core::value::{Layout, Name, Slot, Value};
+use probe_core::value::{Layout, Name, Value};
 use probe_core::view::View;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use crate::dlpack::Exchange;
 use crate::tap::{Tap, locked};
-use crate::tensor::{self, Role};
+use crate::tensor::{self, Captured, Role};
 
 /// These also end the walk of a container that holds itself.
 const MAX_DEPTH: usize = 12;
@@ -75,8 +75,8 @@ pub struct Walker<'a> {
 }
 
 impl<'a> Walker<'a> {
-    fn new(tap: &'a Tap, origin: Origin, expected: usize) -> Self {
-        Self { tap, origin, name: String::with_capacity(64), slots: Vec::with_capacity(expected), visited: 0 }
+    fn new(tap: &'a Tap, origin: Origin) -> Self {
+        Self { tap, origin, name: String::with_capacity(64), slots: Slots::default(), visited: 0 }
     }
 
     pub fn inputs(
@@ -85,7 +85,7 @@ impl<'a> Walker<'a> {
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Slots> {
-        let mut walker = Self::new(tap, origin, args.len() + kwargs.map_or(0, |kwargs| kwargs.len()));
+        let mut walker = Self::new(tap, origin);
         walker.name.push_str("input");
         walker.numbered(args.iter(), 0)?;
         if let Some(kwargs) = kwargs.filter(|kwargs| !kwargs.is_empty()) {
@@ -97,7 +97,7 @@ impl<'a> Walker<'a> {
 
     /// A lone result is `output.0`, as if it were a tuple of one.
     pub fn outputs(tap: &'a Tap, origin: Origin, result: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let mut walker = Self::new(tap, origin, 1);
+        let mut walker = Self::new(tap, origin);
         walker.name.push_str("output");
         walker.value(result, 0)?;
         Ok(walker)
@@ -105,7 +105,7 @@ impl<'a> Walker<'a> {
 
     /// Values by the names of their slots.
     pub fn named(tap: &'a Tap, values: &Bound<'_, PyDict>) -> PyResult<Slots> {
-        let mut walker = Self::new(tap, Origin::Module, values.len());
+        let mut walker = Self::new(tap, Origin::Module);
         for (name, value) in values {
             walker.name = name.extract()?;
             walker.value(&value, 1)?;
@@ -150,7 +150,14 @@ impl<'a> Walker<'a> {
             return self.keyed(&dict.as_mapping().items().and_then(|items| PyDict::from_sequence(&items))?, depth);
         } else {
             match self.tap.treatments.of(&self.tap.adapter, object)? {
-                Treatment::Tensor(exchange) => tensor::capture(self.tap, object, exchange, Role::Value(self.origin))?,
+                Treatment::Tensor(exchange) => {
+                    match tensor::capture(self.tap, object, exchange, Role::Value(self.origin))? {
+                        Captured::Host(view, keep) if self.slots.push_if_small(slot_name(&self.name), &view, keep) => {
+                            return Ok(());
+                        }
+                        captured => captured.into_value(object.py(), self.tap),
+                    }
+                }
                 Treatment::Opaque(class) => Value::Opaque(class),
                 Treatment::Convert => {
                     let plain = self.tap.adapter.bind(object.py()).call_method1("convert", (object,))?;
@@ -161,8 +168,7 @@ impl<'a> Walker<'a> {
                 }
             }
         };
-        let name = if self.name == "output" { Name::new_inline("output.0") } else { Name::new(&self.name) };
-        self.slots.push(Slot { name, value });
+        self.slots.push(slot_name(&self.name), value);
         Ok(())
     }
 
@@ -197,7 +203,7 @@ impl<'a> Walker<'a> {
         if fits {
             self.value(item, depth + 1)?;
         } else {
-            self.slots.push(Slot { name: Name::new(&self.name), value: Value::Opaque("too many values".into()) });
+            self.slots.push(&self.name, Value::Opaque("too many values".into()));
         }
         self.name.truncate(parent);
         Ok(fits)
@@ -219,6 +225,10 @@ impl<'a> Walker<'a> {
         let view = View::new(layout, words.as_flattened())?;
         Some(self.tap.may_wait(list.py(), || recorder.snapshot(view, keep)))
     }
+}
+
+fn slot_name(path: &str) -> &str {
+    if path == "output" { "output.0" } else { path }
 }
 
 pub fn clipped(text: &Bound<'_, PyString>) -> Name {

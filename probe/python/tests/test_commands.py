@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -77,3 +81,40 @@ def test_exported_summaries_are_small_and_find_the_same_fault(tmp_path, probe):
 def test_the_command_does_not_import_torch(tmp_path):
     script = "import precision_probe.__main__; assert not {'torch', 'numpy'} & set(sys.modules)"
     assert python(script, tmp_path).returncode == 0
+
+
+def test_first_stops_soon_after_the_same_divergence(tmp_path, probe):
+    inputs, model, steps = [IDS + step for step in range(40)], Stack(), iter(range(40))
+    golden = run(model, tmp_path / "golden", *inputs)
+    change_output(model.layers[1].up, lambda out: out * (2 if next(steps) >= 6 else 1))
+    target = run(model, tmp_path / "target", *inputs)
+    whole, short = probe("compare", target, golden), probe("compare", target, golden, "--first")
+    assert short.json["first_divergence"] == whole.json["first_divergence"] and short.status == 1
+    assert short.json["coverage"]["steps"] == 16 and "steps after 15 were not compared" in short.out
+    assert probe("compare", golden, golden, "--first").json == probe("compare", golden, golden).json
+
+
+def test_each_command_has_an_example_and_completes(probe):
+    listed = probe("--help").out.split("Commands:")[1].split("\n\n")[0]
+    commands = [line.split()[0] for line in listed.strip().splitlines() if line.split()[0] != "help"]
+    assert "compare" in commands
+    for command in commands:
+        assert f"  probe {command} " in probe(command, "--help").out.split("Example")[1]
+    script = (
+        probe("completions", "bash").out
+        + 'COMP_WORDS=(probe compare --fi) COMP_CWORD=2; _probe probe --fi; echo "${COMPREPLY[@]}"'
+    )
+    assert subprocess.run(["bash"], input=script, capture_output=True, text=True).stdout == "--first\n"
+
+
+@pytest.mark.parametrize(
+    "words", ["--help", "show dump --all", "compare dump dump", "check dump", "trace dump 23", "completions zsh"]
+)
+def test_a_closed_pipe_is_no_error(tmp_path, words):
+    run(Stack(), tmp_path / "dump")
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "precision_probe", *words.split()]
+    done = subprocess.run(command, cwd=tmp_path, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")

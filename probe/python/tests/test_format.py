@@ -1,7 +1,14 @@
 import json
+import os
+import resource
 import shutil
+import struct
+import subprocess
+import sys
+import zlib
 from pathlib import Path
 
+import lz4.block
 import numpy as np
 import pytest
 import torch
@@ -101,3 +108,51 @@ def test_a_torn_tail_is_used_as_far_as_it_is_whole(tmp_path, probe, name, faulty
     ran = probe("compare", "torn", golden)
     assert (ran.status, ran.json["verdict"], ran.out.split()[0]) == (status, verdict, verdict)
     assert "cut short" in ran.out and ran.json["coverage"]["compared"] >= 46
+
+
+def uint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + uint(number >> 7)
+
+
+def frame(records, claimed=None):
+    body = lz4.block.compress(records, store_size=False)
+    header = struct.pack("<4sQIII", b"PRBS", 0, len(body), claimed or len(records), zlib.crc32(body))
+    return header + struct.pack("<I", zlib.crc32(header)) + body
+
+
+def call_with(shape, content=b"\0", dimensions=None):
+    """The start of a call whose one input is a float32 tensor."""
+    axes = uint(dimensions or len(shape)) + b"".join(map(uint, shape)) + uint(len(shape)) + b"\2" * len(shape)
+    return frame(START + b"\1\1x\6\1" + axes + b"\0" * 5 + content + b"\0")
+
+
+START = b"\0" * 4 + b"\0\1m\0\0\0"
+LIES = {
+    "a frame's size": (frame(START + b"\0", claimed=0xFFFFFFFF), "claims 4294967295 bytes"),
+    "a count of slots": (frame(START + uint(1 << 60)), "unreadable record"),
+    "a name's length": (frame(b"\0" * 5 + uint(1 << 40)), "unreadable record"),
+    "a count of dimensions": (call_with([1], dimensions=1 << 50), "unreadable record"),
+    "too many dimensions": (call_with([1] * 65), "65 dimensions"),
+    "a shape that overflows": (call_with([1 << 40, 1 << 40]), "does not fit its shape"),
+    "a shape beyond its bytes": (call_with([1 << 40], content=b"\1\0\0\4\0"), "does not fit its shape"),
+    "a sketch's groups": (call_with([4, 4], content=b"\2" + uint(1 << 50) + b"\0\0\4\0"), "does not fit its shape"),
+    "nesting": (
+        frame(b"".join(b"\0" + uint(call + 1) + b"\1" + uint(call) + START[3:] + b"\0" for call in range(100_000))),
+        "nested more than 1000 deep",
+    ),
+}
+
+
+@pytest.mark.parametrize("lie", LIES)
+def test_an_index_that_lies_is_refused_within_little_memory(tmp_path, lie):
+    dump, (index, cause) = run(Stack(), tmp_path / "dump"), LIES[lie]
+    (dump / "rank0" / "index.bin").write_bytes(index)
+    for words in (["compare", dump, dump], ["check", dump], ["show", dump], ["trace", dump, "1"]):
+        done = subprocess.run(
+            [sys.executable, "-m", "precision_probe", *words],
+            env=os.environ | {"RAYON_NUM_THREADS": "2"},
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (256 << 20, 256 << 20)),
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 2 and "index.bin: damaged file" in done.stderr and cause in done.stderr

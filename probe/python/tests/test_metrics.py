@@ -57,7 +57,13 @@ def reference(target, golden):
 
 def assert_agrees(target, golden):
     row, (expected, worst) = measured(target, golden), reference(target, golden)
-    assert {name: float(row[name]) for name in expected} == pytest.approx(expected, rel=1e-9, abs=1e-12)
+    # Floats that fit float32 are added up in it, a few hundred at a time, which docs/commands.md states.
+    is_narrow = {target.dtype.name, golden.dtype.name} <= set(FLOATS[1:])
+    relative, near_zero = (1e-6, 1e-6) if is_narrow else (1e-9, 1e-12)
+    for name, value in expected.items():
+        assert float(row[name]) == pytest.approx(value, rel=relative, abs=near_zero if name == "cosine" else 1e-12), (
+            name
+        )
     if target.dtype.name in EXACT and worst is not None:
         worst = (target != golden).argmax()
     if worst is not None:

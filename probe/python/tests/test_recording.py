@@ -248,6 +248,10 @@ def test_dumps_are_private_and_hold_no_secret(tmp_path, monkeypatch, probe):
     assert all(path.stat().st_mode & 0o077 == 0 for path in [dump, *dump.rglob("*")])
     assert not any(b"hunter2" in file.read_bytes() for file in dump.rglob("*.*"))
     assert "serve.py --dtype bf16 --api-key=<hidden>" in probe("show", dump).out
+    assert probe("compare", dump, dump, "--html", "a.html", "--csv", "a.csv").status == 0
+    assert probe("export", dump, "-o", "a.safetensors").status == probe("export", dump, "-o", "arrays").status == 0
+    for file in map(tmp_path.joinpath, ["a.html", "a.csv", "a.safetensors", "arrays"]):
+        assert file.stat().st_mode & 0o077 == 0, file
 
 
 def test_a_huge_broadcast_view_and_a_shrunk_storage_do_no_harm(tmp_path):

@@ -45,11 +45,11 @@ class Function(nn.Module):
 IDS = torch.arange(24).reshape(2, 12)
 
 
-def tiny_llama(dtype=torch.float32, attention="eager"):
+def tiny_llama(dtype=torch.float32, attention="eager", layers=2):
     import transformers
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": layers, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=100, **sizes, attn_implementation=attention)
     return transformers.LlamaForCausalLM(config).to(dtype).eval().requires_grad_(False)
 

@@ -4,10 +4,13 @@ mod log;
 mod segments;
 mod step;
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 pub use segments::{open_regular, read_at};
 pub use step::{Call, Side, Step};
@@ -21,7 +24,7 @@ use crate::summary::{self, Sketch};
 use crate::value::{Blob, Content, Name, Tensor};
 
 /// Where a rank's steps and payloads come from. Steps are read on demand, so a dump may be larger than memory.
-pub trait Source: Send + Sync {
+pub trait Source: Any + Send + Sync {
     fn step(&self, number: u64) -> Result<Step>;
     /// Bytes that have passed their checksum.
     fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>>;
@@ -29,7 +32,7 @@ pub trait Source: Send + Sync {
     fn short_files(&self) -> Vec<PathBuf>;
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Ending {
     Closed,
     /// The recorder gave up, and said why.
@@ -119,7 +122,7 @@ impl Dump {
         ranks.sort_by_key(Rank::number);
         for pair in ranks.windows(2) {
             let (a, b) = (pair[0].folder.display(), pair[1].folder.display());
-            if pair[0].number() == pair[1].number() || pair[0].manifest.run != pair[1].manifest.run {
+            if !pair[0].manifest.belongs_with(&pair[1].manifest) {
                 let reason = format!("{a} and {b} do not belong together; name one of them");
                 return Err(Error::MixedRuns { path: path.to_owned(), reason });
             }

@@ -1,17 +1,21 @@
 //! One step of one rank: its calls as a tree, in the order of entry.
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use crate::format::record::{CallKind, Outcome, RowRun, Site, StepRecord};
 use crate::value::{Name, Slot};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// Python's own limit on recursion keeps real calls well within this.
+const MAX_DEPTH: usize = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Side {
     Inputs,
     Outputs,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Call {
     pub site: Site,
     /// An index into the step's calls, always below this call's own.
@@ -57,7 +61,7 @@ impl Call {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     pub number: u64,
     pub calls: Vec<Call>,
@@ -69,7 +73,7 @@ pub struct Step {
 impl Step {
     pub fn from_records(number: u64, records: impl IntoIterator<Item = StepRecord>) -> Result<Self, String> {
         let mut step = Self { number, ..Self::default() };
-        let mut indexes = FxHashMap::default();
+        let (mut indexes, mut depths) = (FxHashMap::default(), Vec::new());
         for record in records {
             match record {
                 StepRecord::Enter { call, parent, thread, site, inputs } => {
@@ -77,6 +81,10 @@ impl Step {
                     let parent = parent.and_then(|parent| indexes.get(&parent).copied());
                     if indexes.insert(call, step.calls.len()).is_some() {
                         return Err(format!("call {call} of step {number} starts twice"));
+                    }
+                    depths.push(parent.map_or(0, |parent: usize| depths[parent] + 1));
+                    if depths[step.calls.len()] > MAX_DEPTH {
+                        return Err(format!("the calls of step {number} are nested more than {MAX_DEPTH} deep"));
                     }
                     step.timeline.push((step.calls.len(), Side::Inputs));
                     step.calls.push(Call { thread, outcome: None, ..Call::returned(site, parent, inputs, vec![]) });

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, compiler_fence};
 
 use memmap2::MmapRaw;
+use serde::{Deserialize, Serialize};
 
 use super::record::{CallKind, Site};
 use super::{BREADCRUMB, create_private};
@@ -80,7 +81,7 @@ impl Drop for Lane {
 }
 
 /// The calls that one thread had open, outermost first.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Trail {
     pub step: u64,
     pub calls: Vec<Site>,

@@ -28,8 +28,10 @@ pub enum Task {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Manifest {
-    /// Shared by the ranks of one run.
+    /// Shared by the ranks of one run that share a folder.
     pub run: String,
+    /// The same for processes under one kernel, and empty if that is not known.
+    pub machine: String,
     pub rank: u32,
     pub world_size: u32,
     pub pid: u32,
@@ -61,6 +63,12 @@ struct Versioned<'a> {
 }
 
 impl Manifest {
+    /// Nodes with their own disks each make up a run id, and their ranks may be copied into one folder later.
+    pub fn belongs_with(&self, other: &Self) -> bool {
+        let is_spread = self.machine != other.machine && self.world_size == other.world_size && self.world_size > 1;
+        self.rank != other.rank && (self.run == other.run || is_spread)
+    }
+
     pub fn write(&self, folder: &Path) -> Result<()> {
         // Renamed into place, so that a reader never meets half a manifest.
         let draft = folder.join("manifest.part");

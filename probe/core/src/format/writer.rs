@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
@@ -97,8 +98,8 @@ impl Writer {
     }
 
     pub fn store_sketch(&mut self, sketch: &Sketch) -> Result<Content> {
-        let bytes = sketch.to_bytes();
-        Ok(Content::Sketch { groups: sketch.groups(), blob: self.store(&bytes, content_hash(&bytes))? })
+        let bytes = sketch.as_bytes();
+        Ok(Content::Sketch { groups: sketch.groups(), blob: self.store(bytes, content_hash(bytes))? })
     }
 
     pub fn bytes_written(&self) -> u64 {
@@ -117,6 +118,10 @@ impl Writer {
     pub fn flush(&mut self) -> Result<()> {
         if self.records.is_empty() {
             return Ok(());
+        }
+        // Writes to a removed file succeed, and fill the disk with what nobody can read.
+        if self.index.metadata().is_ok_and(|index| index.nlink() == 0) && !self.folder.join(INDEX).exists() {
+            return Err(self.index_error(io::Error::other("it was removed")));
         }
         self.data.flush().map_err(|cause| self.data_error(cause))?;
         if self.records.len() > frame::MAX_BODY_BYTES {

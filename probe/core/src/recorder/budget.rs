@@ -1,7 +1,7 @@
 //! The queue's bound in bytes, and the buffers that snapshots are copied into.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -27,6 +27,8 @@ pub struct Budget {
     used: AtomicUsize,
     /// Set while a blocked caller would wait in vain, because all that is held is not yet in the queue.
     writer_idle: AtomicBool,
+    /// Entries written. It is kept here, among what the writer changes anyway, and away from what callers read.
+    progress: AtomicU64,
     idle: Mutex<IdleBuffers>,
 }
 
@@ -57,7 +59,14 @@ fn size_class(len: usize) -> (usize, usize) {
 impl Budget {
     pub fn new(limit: usize, on_full: OnFull) -> Arc<Self> {
         let idle = Mutex::new(IdleBuffers { by_class: vec![Vec::new(); SIZE_CLASSES], bytes: 0 });
-        Arc::new(Self { limit, on_full, used: AtomicUsize::new(0), writer_idle: AtomicBool::new(false), idle })
+        Arc::new(Self {
+            limit,
+            on_full,
+            used: AtomicUsize::new(0),
+            writer_idle: AtomicBool::new(false),
+            progress: AtomicU64::new(0),
+            idle,
+        })
     }
 
     pub fn used(&self) -> usize {
@@ -66,6 +75,14 @@ impl Budget {
 
     pub fn limit(&self) -> usize {
         self.limit
+    }
+
+    pub fn progress(&self) -> u64 {
+        self.progress.load(Ordering::Relaxed)
+    }
+
+    pub fn note_progress(&self) {
+        self.progress.fetch_add(1, Ordering::Relaxed);
     }
 
     pub fn set_writer_idle(&self, idle: bool) {

@@ -62,12 +62,12 @@ impl Encoder {
     fn tensor(&mut self, mut snapshot: Snapshot) -> Result<Tensor> {
         snapshot.settle();
         let Snapshot { layout, keep, held } = snapshot;
+        if let Some(bytes) = held.elements() {
+            let hash = content_hash(bytes);
+            let (stats, content) = self.content(&layout, keep, bytes, hash)?;
+            return Ok(Tensor { stats, hash: Some(hash), content, ..Tensor::of_layout(layout) });
+        }
         match held {
-            Held::Bytes(bytes) => {
-                let hash = content_hash(&bytes);
-                let (stats, content) = self.content(&layout, keep, &bytes, hash)?;
-                Ok(Tensor { stats, hash: Some(hash), content, ..Tensor::of_layout(layout) })
-            }
             Held::Digest(digest) => {
                 let summary = digest.summary.as_ref();
                 let content =

@@ -113,10 +113,10 @@ fn is_bad(slot: &mut Slot<Snapshot>, table_rows: Option<u64>) -> bool {
     };
     snapshot.settle();
     let layout = &snapshot.layout;
-    let (stats, bytes) = match &snapshot.held {
-        Held::Bytes(bytes) => (Some(summary::stats(layout, bytes)), Some(bytes)),
-        Held::Digest(digest) => (digest.summary.as_ref().map(|summary| summary.stats), None),
-        _ => return false,
+    let bytes = snapshot.held.elements();
+    let stats = match &snapshot.held {
+        Held::Digest(digest) => digest.summary.as_ref().map(|summary| summary.stats),
+        _ => bytes.map(|bytes| summary::stats(layout, bytes)),
     };
     stats.is_some_and(|stats| {
         let is_index = layout.dtype.is_integer() && slot.name == "input.0";

@@ -7,6 +7,7 @@ mod budget;
 mod encoder;
 mod flight;
 mod fork;
+mod page;
 mod queue;
 mod snapshot;
 mod track;
@@ -20,8 +21,9 @@ use std::thread::Thread;
 use std::time::Duration;
 
 pub use budget::OnFull;
+pub use page::Slots;
 pub use snapshot::{Delivery, Keep, Snapshot};
-pub use track::{Slots, Track};
+pub use track::Track;
 
 use crate::format::breadcrumb::Breadcrumb;
 use crate::format::folder::Peers;
@@ -30,7 +32,8 @@ use crate::format::record::{RowRun, RunRecord, StepRecord, Table, Weight};
 use crate::value::Layout;
 use crate::view::View;
 use budget::{Budget, Lease};
-use queue::{Entry, Queue, Queued};
+use page::Page;
+use queue::{Entry, Parcel, Queue, Queued};
 
 pub const DEFAULT_QUEUE_BYTES: usize = 1 << 30;
 /// How long opening waits for the folder, so that the breadcrumb is there before the first call.
@@ -77,7 +80,6 @@ struct Shared {
     cut_step: AtomicU64,
     calls: AtomicU64,
     tracks: AtomicU32,
-    written: AtomicU64,
     breadcrumb: OnceLock<Arc<Breadcrumb>>,
     root: OnceLock<PathBuf>,
     failure: OnceLock<String>,
@@ -105,13 +107,26 @@ impl Shared {
     }
 
     fn push(&self, entry: Entry, room: Lease) {
+        self.push_parcel(Parcel::One(Queued { entry, _room: room }));
+    }
+
+    fn push_parcel(&self, parcel: Parcel) {
         if self.is_live() {
             let mut queue = locked(&self.queue);
             if !queue.closed {
-                queue.entries.push(Queued { entry, _room: room });
+                queue.entries.push(parcel);
                 self.budget.set_writer_idle(false);
             }
         }
+    }
+
+    /// Adds a call to the last page, or to a new one. Returns false if it found none.
+    fn push_in_page(&self, call: &mut Slots) -> bool {
+        let is_added = match locked(&self.queue).entries.last_mut() {
+            Some(Parcel::Page(page)) => page.add(call),
+            _ => false,
+        };
+        is_added || Page::starting_with(call, &self.budget).map(|page| self.push_parcel(Parcel::Page(page))).is_some()
     }
 
     fn count_gap(&self, step: u64, records: usize) {
@@ -163,7 +178,6 @@ impl Recorder {
             cut_step: AtomicU64::new(0),
             calls: AtomicU64::new(0),
             tracks: AtomicU32::new(0),
-            written: AtomicU64::new(0),
             breadcrumb: OnceLock::new(),
             root: OnceLock::new(),
             failure: OnceLock::new(),
@@ -200,7 +214,7 @@ impl Recorder {
 
     /// Grows for as long as the writer gets anywhere.
     pub fn progress(&self) -> u64 {
-        self.shared.written.load(Ordering::Relaxed)
+        self.shared.budget.progress()
     }
 
     pub fn set_step(&self, step: u64) {
@@ -266,7 +280,7 @@ impl Recorder {
             .iter()
             .map(|run| size_of::<RowRun>() + 8 * (run.tokens.len() + run.earlier_tokens.len()))
             .sum::<usize>();
-        match self.is_live().then(|| self.shared.budget.lease(size_of::<Queued>() + bytes)).flatten() {
+        match self.is_live().then(|| self.shared.budget.lease(size_of::<Parcel>() + bytes)).flatten() {
             Some(room) => self.shared.push(Entry::Step(step, StepRecord::Rows(runs)), room),
             None => self.shared.count_gap(step, 1),
         }

@@ -1,8 +1,10 @@
 //! What passes from the recording threads to the writer.
 
 use super::budget::Lease;
+use super::page::Page;
 use super::snapshot::Snapshot;
 use crate::format::record::{Gap, RunRecord, StepRecord};
+use crate::value::{Slot, Value};
 
 /// While the writer is stalled, gaps beyond this many are merged.
 const MAX_GAPS: usize = 1024;
@@ -19,9 +21,24 @@ pub struct Queued {
     pub _room: Lease,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost each entry an allocation")]
+pub enum Parcel {
+    One(Queued),
+    Page(Page),
+}
+
+/// What an entry with these slots takes from the budget. Lists grow by doubling, so they count twice.
+pub fn room_for(slots: &[Slot<Snapshot>]) -> usize {
+    let text = |slot: &Slot<_>| match &slot.value {
+        Value::Text(text) => slot.name.len() + text.len(),
+        _ => slot.name.len(),
+    };
+    2 * (size_of::<Parcel>() + size_of_val(slots)) + slots.iter().map(text).sum::<usize>()
+}
+
 #[derive(Default)]
 pub struct Queue {
-    pub entries: Vec<Queued>,
+    pub entries: Vec<Parcel>,
     pub gaps: Vec<Gap>,
     pub closed: bool,
 }

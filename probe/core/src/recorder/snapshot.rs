@@ -1,7 +1,10 @@
 //! What the calling thread keeps of a tensor, before later ops overwrite it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+
+use serde::{Deserialize, Serialize};
 
 use super::budget::{Budget, Buffer, Lease};
 use crate::format::manifest::Task;
@@ -15,7 +18,7 @@ const SMALL_INTEGER_BYTES: usize = 512 << 10;
 const ON_THE_SPOT_BYTES: usize = 1 << 20;
 
 /// How much of a tensor is asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Keep {
     Elements,
     Summary { max_groups: usize },
@@ -50,11 +53,22 @@ pub struct Snapshot {
 
 pub(super) enum Held {
     Bytes(Buffer),
+    InPage(Arc<Buffer>, Range<usize>),
     Digest(Box<Digest>),
     /// On its way from a device.
     Awaited(Receiver<Held>),
     Lost,
     Unwanted,
+}
+
+impl Held {
+    pub fn elements(&self) -> Option<&[u8]> {
+        match self {
+            Self::Bytes(bytes) => Some(bytes),
+            Self::InPage(page, range) => Some(&page[range.clone()]),
+            _ => None,
+        }
+    }
 }
 
 pub(super) struct Digest {

@@ -2,18 +2,21 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use super::budget::Budget;
 use super::encoder::Encoder;
 use super::flight::Flight;
-use super::queue::{Entry, Queue, Queued};
+use super::page::Page;
+use super::queue::{Entry, Parcel, Queue, Queued, room_for};
+use super::snapshot::Snapshot;
 use super::{Options, Phase, Shared, locked, say};
 use crate::error::Result;
 use crate::format::breadcrumb::Breadcrumb;
 use crate::format::folder;
-use crate::format::record::RunRecord;
+use crate::format::record::{RunRecord, StepRecord};
 use crate::format::writer::Writer;
+use crate::value::content_hash;
 
 /// The writer polls, since waking it would cost the caller a system call.
 const BUSY_POLL: Duration = Duration::from_millis(5);
@@ -40,6 +43,8 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
     }
     manifest.run.clone_from(&claim.run);
     manifest.rank = claim.rank;
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+    manifest.machine = boot.map(|id| format!("{:016x}", content_hash(&id))).unwrap_or_default();
     manifest.pid = std::process::id();
     let breadcrumb = Breadcrumb::create(&claim.folder)?;
     let mut encoder = Encoder::new(Writer::create(&claim.folder, &manifest)?);
@@ -62,7 +67,7 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
         for gap in batch.gaps.drain(..) {
             encoder.run_record(RunRecord::Gap(gap))?;
         }
-        for queued in batch.entries.drain(..) {
+        for queued in batch.entries.drain(..).flat_map(|parcel| unpack(parcel, &shared.budget)) {
             if let Some(quota) = max_bytes.filter(|&quota| encoder.writer.bytes_written() >= quota) {
                 shared.fail(&format!("this process has written its quota of {quota} bytes"));
                 break;
@@ -71,7 +76,7 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
                 Some(flight) => write(&mut encoder, flight.admit(queued, &shared.budget))?,
                 None => write(&mut encoder, [queued])?,
             }
-            shared.written.fetch_add(1, Ordering::Relaxed);
+            shared.budget.note_progress();
         }
         encoder.writer.flush()?;
         let pressed = !idle && shared.budget.used() > shared.budget.limit() / 8;
@@ -85,6 +90,22 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
     }
     encoder.run_record(RunRecord::End { failure: shared.failure.get().map(Into::into) })?;
     encoder.writer.flush()
+}
+
+fn unpack(parcel: Parcel, budget: &Arc<Budget>) -> impl Iterator<Item = Queued> {
+    let (one, page) = match parcel {
+        Parcel::One(queued) => (Some(queued), None),
+        Parcel::Page(page) => (None, Some(page)),
+    };
+    // A flight recorder holds on to these, so they count.
+    let queued = move |(step, record): (u64, StepRecord<Snapshot>)| {
+        let slots = match &record {
+            StepRecord::Enter { inputs: slots, .. } | StepRecord::Exit { outputs: slots, .. } => &slots[..],
+            StepRecord::Rows(_) => &[],
+        };
+        Queued { _room: budget.overdraw(room_for(slots)), entry: Entry::Step(step, record) }
+    };
+    one.into_iter().chain(page.into_iter().flat_map(Page::records).map(queued))
 }
 
 fn write(encoder: &mut Encoder, entries: impl IntoIterator<Item = Queued>) -> Result<()> {

@@ -1,0 +1,64 @@
+//! Finds which node holds which rank of a dump.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use probe_core::dump::{Dump, Ending, Rank};
+use probe_core::error::{Error, Result};
+use probe_core::format::manifest::Manifest;
+use probe_core::format::record::{Gap, Table, Weight};
+use serde::{Deserialize, Serialize};
+
+use super::{Cluster, Question, Remote, decode, job, run};
+
+/// All of a rank but its steps and payloads.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Header {
+    folder: PathBuf,
+    /// As JSON.
+    manifest: String,
+    steps: Vec<u64>,
+    weights: Vec<Weight>,
+    tables: Vec<Table>,
+    gaps: Vec<Gap>,
+    ending: Ending,
+}
+
+impl Header {
+    pub fn of(Rank { folder, manifest, steps, weights, tables, gaps, ending, .. }: Rank) -> Result<Self> {
+        let manifest = serde_json::to_string(&manifest).map_err(|cause| Error::refused(&folder, cause))?;
+        Ok(Self { folder, manifest, steps, weights, tables, gaps, ending })
+    }
+}
+
+/// The ranks that any node has at this path: on its own disk, or on a file system that they share.
+pub fn open(cluster: &Arc<dyn Cluster>, path: &Path) -> Result<Dump> {
+    let (names, whole_path) = (cluster.node_names(), std::path::absolute(path).map_err(Error::io(path))?);
+    let message = (Vec::new(), Question::Ranks(whole_path.clone()));
+    let jobs = (0..names.len()).map(|node| job(vec![node], &message)).collect::<Result<Vec<_>>>()?;
+    let mut found = BTreeMap::<u32, (Header, Manifest, Vec<usize>)>::new();
+    for (node, answer) in run(&**cluster, &jobs, &|_| ())?.iter().enumerate() {
+        let on_node = |error| Error::Remote(format!("on {}, {error}", names[node]));
+        for header in decode::<Vec<Header>>(answer).map_err(on_node)?.0 {
+            let manifest: Manifest =
+                serde_json::from_str(&header.manifest).map_err(|cause| Error::damaged(&header.folder, cause))?;
+            let (number, run) = (manifest.rank, manifest.run.clone());
+            let (_, first, nodes) = found.entry(number).or_insert((header, manifest, Vec::new()));
+            if first.run != run {
+                let reason = format!("{} and {} each have another rank {number}", names[nodes[0]], names[node]);
+                return Err(Error::MixedRuns { path: whole_path, reason });
+            }
+            nodes.push(node);
+        }
+    }
+    if found.is_empty() {
+        return Err(Error::Remote(format!("{}: no node has a dump there", whole_path.display())));
+    }
+    let rank = |(Header { folder, steps, weights, tables, gaps, ending, .. }, manifest, nodes)| {
+        let source =
+            Remote { cluster: cluster.clone(), folder: folder.clone(), nodes, short_files: Default::default() };
+        Rank { folder, manifest, steps, weights, tables, gaps, ending, source: Arc::new(source) }
+    };
+    Ok(Dump { path: whole_path, ranks: found.into_values().map(rank).collect() })
+}
