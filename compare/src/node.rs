@@ -44,7 +44,7 @@ fn work_on((folders, question): Message) -> Result<(Vec<u8>, Vec<Vec<PathBuf>>)>
             dump => encoded(dump?.ranks.into_iter().map(Header::of).collect::<Result<Vec<_>>>()?),
         },
         (Question::Step(number), [rank]) => encoded(rank.step(number)?),
-        (Question::Bytes(blob), [rank]) => encoded(rank.source.bytes(&blob)?),
+        (Question::Bytes(blob), [rank]) => encoded(&*rank.source.bytes(&blob)?),
         (Question::Listings, [rank]) => encoded(listing::listings(rank)?),
         (Question::Samples(steps), [rank]) => encoded(listing::samples(rank, steps)?),
         (Question::MeasureWeights, [target, golden]) => encoded(weights::measure([target, golden])?),

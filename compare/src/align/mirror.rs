@@ -1,11 +1,10 @@
 //! The golden run, rearranged into the target's steps, calls and shapes. What comes after never knows.
 
-use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use probe_core::dtype::Dtype;
-use probe_core::dump::{Call, Ending, Rank, Side, Source, Step};
+use probe_core::dump::{Bytes, Call, Ending, Rank, Side, Source, Step};
 use probe_core::error::Result;
 use probe_core::format::record::Weight;
 use probe_core::summary;
@@ -212,12 +211,12 @@ impl Source for Mirror {
         }
     }
 
-    fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>> {
+    fn bytes(&self, blob: &Blob) -> Result<Bytes<'_>> {
         if blob.segment & GATHERED == 0 {
             return self.runs.dumps[1].ranks[self.twin.unwrap_or(0)].source.bytes(blob);
         }
         let plan = self.plans.get(blob.offset, || self.plan(blob.offset))?;
-        Ok(Cow::Owned(match &plan.payloads[&((blob.segment & !GATHERED) as usize)] {
+        Ok(Bytes::Owned(match &plan.payloads[&((blob.segment & !GATHERED) as usize)] {
             Payload::Elements(gathering, dtype) => gathering.elements(&self.runs.dumps, dtype)?,
             Payload::Sketch(bytes) => bytes.clone(),
         }))

@@ -1,11 +1,10 @@
 //! msprobe's mapping files, applied by giving the golden run's calls the target's names.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use probe_core::dump::{Call, Rank, Side, Source, Step};
+use probe_core::dump::{Bytes, Call, Rank, Side, Source, Step};
 use probe_core::format::record::CallKind;
 use probe_core::value::{Blob, Name};
 use rustc_hash::FxHashMap;
@@ -176,7 +175,7 @@ impl Source for Renamed {
         Ok(self.changed_step(number)?.0)
     }
 
-    fn bytes(&self, blob: &Blob) -> probe_core::error::Result<Cow<'_, [u8]>> {
+    fn bytes(&self, blob: &Blob) -> probe_core::error::Result<Bytes<'_>> {
         self.ranks[1].source.bytes(blob)
     }
 

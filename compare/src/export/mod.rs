@@ -5,13 +5,12 @@ mod numpy;
 mod reproducer;
 mod summaries;
 
-use std::borrow::Cow;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
-use probe_core::dump::{Dump, Rank};
+use probe_core::dump::{Bytes, Dump, Rank};
 use probe_core::error::Error as DumpError;
 use probe_core::value::{Content, Tensor};
 
@@ -39,7 +38,7 @@ struct Item<'a> {
 }
 
 impl Item<'_> {
-    fn bytes(&self) -> Result<Cow<'_, [u8]>> {
+    fn bytes(&self) -> Result<Bytes<'_>> {
         Ok(self.rank.elements(&self.tensor)?.unwrap_or_default())
     }
 }

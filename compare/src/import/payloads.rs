@@ -1,12 +1,12 @@
 //! The elements of tensors in other tools' files, which are read when they are asked for.
 
-use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use probe_core::dump::{Source, Step, open_regular, read_at};
+use probe_core::dump::{Bytes, Source, Step, open_regular};
 use probe_core::error::{Error, Result};
 use probe_core::summary;
 use probe_core::value::{Blob, Content, Layout, MAX_DIMENSIONS, Slot, Tensor, content_hash};
@@ -33,12 +33,17 @@ impl Extent {
         Self { start, len, deflated: None, crc: None }
     }
 
-    pub fn reader(&self, path: &Path) -> Result<Box<dyn Read>> {
-        let mut file = open_regular(path)?;
+    fn open(&self, path: &Path) -> Result<File> {
+        let file = open_regular(path)?;
         let (stored, file_len) = (self.deflated.unwrap_or(self.len), file.metadata().map_err(Error::io(path))?.len());
         if self.start.saturating_add(stored) > file_len || self.len > stored.saturating_mul(MAX_EXPANSION) {
             return Err(Error::damaged(path, format!("it ends before the {} bytes that it claims", self.len)));
         }
+        Ok(file)
+    }
+
+    pub fn reader(&self, path: &Path) -> Result<Box<dyn Read>> {
+        let mut file = self.open(path)?;
         file.seek(SeekFrom::Start(self.start)).map_err(Error::io(path))?;
         Ok(match self.deflated {
             Some(stored) => Box::new(flate2::read::DeflateDecoder::new(file.take(stored)).take(self.len)),
@@ -46,12 +51,14 @@ impl Extent {
         })
     }
 
-    pub fn read(&self, path: &Path) -> Result<Vec<u8>> {
-        let (mut reader, mut bytes) = (self.reader(path)?, Vec::new());
-        if self.deflated.is_none() {
-            bytes.try_reserve_exact(self.len as usize).map_err(|cause| Error::refused(path, cause))?;
-        }
-        reader.read_to_end(&mut bytes).map_err(|cause| Error::damaged(path, cause))?;
+    pub fn read(&self, path: &Path) -> Result<Bytes<'static>> {
+        let bytes = if self.deflated.is_some() {
+            let mut bytes = Vec::new();
+            self.reader(path)?.read_to_end(&mut bytes).map_err(|cause| Error::damaged(path, cause))?;
+            Bytes::Owned(bytes)
+        } else {
+            Bytes::of_finished(&self.open(path)?, path, self.start, self.len as usize)?
+        };
         if bytes.len() as u64 != self.len || self.crc.is_some_and(|crc| crc != crc32fast::hash(&bytes)) {
             return Err(Error::damaged(path, format!("the bytes at offset {} fail their checksum", self.start)));
         }
@@ -88,27 +95,26 @@ impl Stored {
         Ok(Self { path: path.clone(), storage, first, layout })
     }
 
-    pub fn row_major(&self) -> Result<Vec<u8>> {
-        let Some(len) = span(&self.layout).filter(|&len| len > 0) else { return Ok(Vec::new()) };
+    pub fn row_major(&self) -> Result<Bytes<'static>> {
+        let Some(len) = span(&self.layout).filter(|&len| len > 0) else { return Ok(Bytes::default()) };
         // A small view of a large storage is not worth the storage's checksum.
-        let mut bytes = if self.storage.deflated.is_none() && (len as u64) < self.storage.len / 2 {
-            self.storage.reader(&self.path)?;
-            read_at(&open_regular(&self.path)?, &self.path, self.storage.start + self.first as u64, len)?
+        let (bytes, first) = if self.storage.deflated.is_none() && (len as u64) < self.storage.len / 2 {
+            let file = self.storage.open(&self.path)?;
+            (Bytes::of_finished(&file, &self.path, self.storage.start + self.first as u64, len)?, 0)
         } else {
-            let mut whole = self.storage.read(&self.path)?;
-            whole.drain(..self.first);
-            whole
+            (self.storage.read(&self.path)?, self.first)
         };
-        bytes.truncate(len);
-        let view = View::new(self.layout.clone(), &bytes).ok_or_else(|| Error::damaged(&self.path, "it shrank"))?;
-        Ok(if view.is_contiguous() { bytes } else { view.row_major().into_owned() })
+        let view = View::new(self.layout.clone(), &bytes[first..]);
+        let view = view.ok_or_else(|| Error::damaged(&self.path, "it shrank"))?;
+        let is_whole = view.is_contiguous() && len == bytes.len();
+        Ok(if is_whole { bytes } else { Bytes::Owned(view.row_major().into_owned()) })
     }
 }
 
 /// What a file holds: each value under its keys, joined by dots. A lone value has the empty name.
 pub type Contents = Vec<Slot<Stored>>;
 
-type Load = Arc<dyn Fn() -> Result<Vec<u8>> + Send + Sync>;
+type Load = Arc<dyn Fn() -> Result<Bytes<'static>> + Send + Sync>;
 
 /// Hands out a blob for each tensor of a rank, and finds the bytes again.
 #[derive(Default)]
@@ -127,7 +133,7 @@ impl Payloads {
         &self,
         identity: &[u8],
         len: usize,
-        load: impl Fn() -> Result<Vec<u8>> + Send + Sync + 'static,
+        load: impl Fn() -> Result<Bytes<'static>> + Send + Sync + 'static,
     ) -> Content {
         let hash = content_hash(identity);
         locked(&self.loads).entry(hash).or_insert_with(|| Arc::new(load));
@@ -164,9 +170,9 @@ impl Payloads {
         locked(&self.missing).iter().cloned().collect()
     }
 
-    pub fn read(&self, blob: &Blob) -> Result<Cow<'_, [u8]>> {
+    pub fn read(&self, blob: &Blob) -> Result<Bytes<'_>> {
         let load = locked(&self.loads).get(&blob.hash).cloned().expect("blobs come from `defer`");
-        load().map(Cow::Owned)
+        load()
     }
 }
 
@@ -193,7 +199,7 @@ impl<F: Fn(u64, &Payloads) -> Result<Step> + Send + Sync + 'static> Source for U
         Ok(step)
     }
 
-    fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>> {
+    fn bytes(&self, blob: &Blob) -> Result<Bytes<'_>> {
         self.payloads.read(blob)
     }
 

@@ -1,11 +1,11 @@
 //! Files written by `torch.save`: a ZIP of one pickle and the storages that it names.
 
-use std::io::{BufReader, Read};
+use std::io::Cursor;
 use std::path::Path;
 use std::sync::Arc;
 
 use probe_core::dtype::Dtype;
-use probe_core::dump::open_regular;
+use probe_core::dump::{Bytes, open_regular};
 use probe_core::error::{Error, Result};
 use probe_core::value::{Layout, MAX_DIMENSIONS, Slot, Value};
 use rustc_hash::FxHashMap;
@@ -168,13 +168,14 @@ fn rebuild<'a>(objects: &[Object<'a, Torch<'a>>], arguments: &[Id], has_dtype: b
 
 /// Where each member of a ZIP file lies, in the file's order.
 pub fn members(path: &Path) -> Result<Vec<(String, Extent)>> {
-    let mut file = open_regular(path)?;
-    let mut magic = [0; 2];
-    if file.read_exact(&mut magic).is_ok() && magic[0] == 0x80 {
+    let file = open_regular(path)?;
+    // From memory, since the ZIP reader seeks some thirty times.
+    let bytes = Bytes::of_finished(&file, path, 0, file.metadata().map_err(Error::io(path))?.len() as usize)?;
+    if bytes.first() == Some(&0x80) {
         return Err(Error::refused(path, "it is a bare pickle, as torch wrote before 1.6; load it and save it again"));
     }
     let damaged = |cause| Error::damaged(path, cause);
-    let mut archive = ZipArchive::new(BufReader::with_capacity(1024, file)).map_err(damaged)?;
+    let mut archive = ZipArchive::new(Cursor::new(bytes)).map_err(damaged)?;
     let count = archive.len();
     let member = |index| {
         let entry = archive.by_index_raw(index).map_err(damaged)?;

@@ -5,9 +5,7 @@ mod map;
 pub mod slice;
 mod worst;
 
-use std::borrow::Cow;
-
-use probe_core::dump::Rank;
+use probe_core::dump::{Bytes, Rank};
 use probe_core::value::{Content, Layout, Tensor};
 use serde::Serialize;
 
@@ -41,7 +39,7 @@ pub struct Reading {
 
 struct Loaded<'a> {
     layout: &'a Layout,
-    bytes: Cow<'a, [u8]>,
+    bytes: Bytes<'a>,
 }
 
 impl Loaded<'_> {

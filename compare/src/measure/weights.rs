@@ -71,7 +71,7 @@ fn have_same_elements(ranks: [&Rank; 2], [target, golden]: [&Tensor; 2]) -> Resu
         return Ok(false);
     }
     let Some(bytes) = ranks[0].elements(target)? else { return Ok(false) };
-    Ok(ranks[1].elements(golden)?.is_some_and(|other| other == bytes))
+    Ok(ranks[1].elements(golden)?.is_some_and(|other| *other == *bytes))
 }
 
 fn same_statistics(target: &Tensor, golden: &Tensor) -> bool {

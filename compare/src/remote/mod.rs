@@ -4,12 +4,11 @@
 mod open;
 
 use std::any::Any;
-use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use probe_core::dump::{Rank, Source, Step};
+use probe_core::dump::{Bytes, Rank, Source, Step};
 use probe_core::error::{Error, Result};
 use probe_core::value::Blob;
 use serde::de::DeserializeOwned;
@@ -125,8 +124,8 @@ impl Source for Remote {
         self.holders().ask(Question::Step(number))
     }
 
-    fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>> {
-        self.holders().ask(Question::Bytes(*blob)).map(Cow::Owned)
+    fn bytes(&self, blob: &Blob) -> Result<Bytes<'_>> {
+        self.holders().ask(Question::Bytes(*blob)).map(Bytes::Owned)
     }
 
     fn short_files(&self) -> Vec<PathBuf> {

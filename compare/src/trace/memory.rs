@@ -1,9 +1,7 @@
 //! Reads a recorded tensor by the addresses that its elements had in the engine's memory.
 
-use std::borrow::Cow;
-
 use probe_core::dtype::Dtype;
-use probe_core::dump::Rank;
+use probe_core::dump::{Bytes, Rank};
 use probe_core::value::{Layout, Tensor};
 
 use crate::Result;
@@ -67,7 +65,7 @@ pub fn encode(dtype: &Dtype, value: f64) -> Option<Vec<u8>> {
 
 /// What is known of a tensor's elements.
 pub enum Contents<'a> {
-    Elements(Cow<'a, [u8]>),
+    Elements(Bytes<'a>),
     /// A summary whose minimum is its maximum says it all.
     Constant(Vec<u8>),
     Unknown,

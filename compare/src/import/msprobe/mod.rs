@@ -6,12 +6,11 @@ mod step;
 mod tree;
 mod values;
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use probe_core::dump::{Ending, Rank, Source, Step};
+use probe_core::dump::{Bytes, Ending, Rank, Source, Step};
 use probe_core::error::{Error, Result};
 use probe_core::format::breadcrumb::Trail;
 use probe_core::format::record::{Table, Weight};
@@ -143,7 +142,7 @@ impl Source for Process {
         }
     }
 
-    fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>> {
+    fn bytes(&self, blob: &Blob) -> Result<Bytes<'_>> {
         self.payloads.read(blob)
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use jiter::JsonValue;
 use probe_core::dtype::Dtype;
+use probe_core::dump::Bytes;
 use probe_core::error::{Error, Result};
 use probe_core::summary;
 use probe_core::value::{Checksum, Layout, MAX_DIMENSIONS, Reported, Slot, Stats, Tensor, Value};
@@ -85,7 +86,8 @@ impl Reader<'_> {
         let mut tensor = Tensor { stats: stats_of(&reported, &layout), ..Tensor::of_layout(layout.clone()) };
         let folder = self.index.parent().unwrap_or(self.index);
         if layout.elements() == 0 {
-            (tensor.stats, tensor.content) = (Some(Stats::default()), self.payloads.defer(&[], 0, || Ok(Vec::new())));
+            (tensor.stats, tensor.content) =
+                (Some(Stats::default()), self.payloads.defer(&[], 0, || Ok(Bytes::default())));
         } else if reported.file.is_empty() {
             // Its statistics are all there is.
         } else if let Some(file) = inside(folder, &folder.join(TENSOR_FOLDER), &reported.file)? {
@@ -112,20 +114,17 @@ pub fn lone_tensor(file: &Path) -> Result<Stored> {
     }
 }
 
-fn elements(file: &Path, listed: &Layout) -> Result<Vec<u8>> {
+fn elements(file: &Path, listed: &Layout) -> Result<Bytes<'static>> {
     let stored = lone_tensor(file)?;
     match (&stored.layout.dtype, &listed.dtype) {
         _ if stored.layout.elements() != listed.elements() => {}
         (saved, listed) if saved == listed => return stored.row_major(),
         // MindSpore widens bfloat16 to save it.
         (Dtype::F32, Dtype::Bf16) => {
-            return Ok(stored
-                .row_major()?
-                .as_chunks::<4>()
-                .0
-                .iter()
-                .flat_map(|&[_, _, low, high]| [low, high])
-                .collect());
+            let wide = stored.row_major()?;
+            return Ok(Bytes::Owned(
+                wide.as_chunks::<4>().0.iter().flat_map(|&[_, _, low, high]| [low, high]).collect(),
+            ));
         }
         _ => {}
     }

@@ -1,6 +1,5 @@
 //! Reads one rank's folder in our own format. Sizes are checked here, so that later code can trust them.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
@@ -10,7 +9,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::de::DeserializeOwned;
 
-use super::segments::{Segments, open_regular, read_at};
+use super::bytes::{Bytes, read_at};
+use super::segments::{Segments, open_regular};
 use super::{Ending, Rank, Source, Step};
 use crate::error::{Error, Result};
 use crate::format::frame::{HEADER_BYTES, Header};
@@ -161,7 +161,7 @@ impl Source for Log {
         segments.iter().map(|&segment| self.folder.join(segment_name(segment))).collect()
     }
 
-    fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>> {
+    fn bytes(&self, blob: &Blob) -> Result<Bytes<'_>> {
         self.segments.read(&self.folder, blob)
     }
 }

@@ -1,18 +1,19 @@
 //! A dump as readers see it: ranks, their steps, and the calls in each step.
 
+mod bytes;
 mod log;
 mod segments;
 mod step;
 
 use std::any::Any;
-use std::borrow::Cow;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use segments::{open_regular, read_at};
+pub use bytes::Bytes;
+pub use segments::open_regular;
 pub use step::{Call, Side, Step};
 
 use crate::error::{Error, Result};
@@ -27,7 +28,7 @@ use crate::value::{Blob, Content, Name, Tensor};
 pub trait Source: Any + Send + Sync {
     fn step(&self, number: u64) -> Result<Step>;
     /// Bytes that have passed their checksum.
-    fn bytes(&self, blob: &Blob) -> Result<Cow<'_, [u8]>>;
+    fn bytes(&self, blob: &Blob) -> Result<Bytes<'_>>;
     /// Files that have turned out, in the steps read so far, to be missing or cut short.
     fn short_files(&self) -> Vec<PathBuf>;
 }
@@ -89,7 +90,7 @@ impl Rank {
     }
 
     /// The row-major elements, if they were kept.
-    pub fn elements(&self, tensor: &Tensor) -> Result<Option<Cow<'_, [u8]>>> {
+    pub fn elements(&self, tensor: &Tensor) -> Result<Option<Bytes<'_>>> {
         match &tensor.content {
             Content::Elements(blob) => self.source.bytes(blob).map(Some),
             _ => Ok(None),

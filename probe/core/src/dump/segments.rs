@@ -1,15 +1,14 @@
 //! The data segments of one rank, with each read checked against its hash.
 
-use std::borrow::Cow;
 use std::fs::File;
 use std::io::ErrorKind;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use memmap2::Mmap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::bytes::{Bytes, read_at};
 use crate::error::{Error, Result};
 use crate::format::segment_name;
 use crate::value::{Blob, content_hash};
@@ -50,14 +49,14 @@ impl Segments {
         self.0.get(&blob.segment).zip(end).is_some_and(|(segment, end)| end <= segment.len)
     }
 
-    pub fn read(&self, folder: &Path, blob: &Blob) -> Result<Cow<'_, [u8]>> {
+    pub fn read(&self, folder: &Path, blob: &Blob) -> Result<Bytes<'_>> {
         let Some(segment) = self.0.get(&blob.segment).filter(|_| self.holds(blob)) else {
             return Err(Error::damaged(&folder.join(segment_name(blob.segment)), "it ends before a tensor does"));
         };
         let (start, len) = (blob.offset as usize, blob.len as usize);
         let bytes = match segment.map.as_ref().and_then(|map| map.get(start..start + len)) {
-            Some(bytes) => Cow::Borrowed(bytes),
-            None => Cow::Owned(read_at(&open_regular(&segment.path)?, &segment.path, blob.offset, len)?),
+            Some(bytes) => Bytes::Borrowed(bytes),
+            None => Bytes::Owned(read_at(&open_regular(&segment.path)?, &segment.path, blob.offset, len)?),
         };
         let verified = || segment.verified.lock().unwrap_or_else(PoisonError::into_inner);
         let is_remembered = len >= REMEMBERED_BYTES && segment.map.is_some();
@@ -85,10 +84,4 @@ pub fn open_regular(path: &Path) -> Result<File> {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Err(Error::damaged(path, "it is missing")),
         Err(cause) => Err(Error::io(path)(cause)),
     }
-}
-
-pub fn read_at(file: &File, path: &Path, offset: u64, len: usize) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; len];
-    file.read_exact_at(&mut bytes, offset).map_err(Error::io(path))?;
-    Ok(bytes)
 }
