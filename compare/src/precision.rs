@@ -52,6 +52,15 @@ impl Precision {
         0.5f64.powi(bits)
     }
 
+    /// Below this size, a rounding is no longer in proportion to the value.
+    pub fn smallest_normal(self) -> f32 {
+        match self {
+            Fp16 => half::f16::MIN_POSITIVE.to_f32(),
+            Fp32 | Bf16 => f32::MIN_POSITIVE,
+            _ => 0.0,
+        }
+    }
+
     pub fn of_float(dtype: &Dtype) -> Option<Self> {
         Some(match dtype {
             Dtype::F64 => Fp64,

@@ -6,6 +6,7 @@ use probe_core::dtype::Dtype;
 use rayon::prelude::*;
 use zerocopy::FromBytes;
 
+use super::giants;
 use super::metrics::{Basis, Element, ElementMetrics, Metrics, RowSums, SHORTEST_ROW};
 use super::sums::{Bf16, Real, Stored, Sums, WIDEST_LANES, add_to_channels, sums};
 use crate::align::padding::RowMask;
@@ -136,6 +137,9 @@ impl Pass<'_> {
                 found = sums(target, golden);
             }
             totals.add(&span, &found, wide.sides(), &mut wide_channels);
+            if let Some(row) = totals.rows.last_mut().filter(|_| found.may_hold_giants()) {
+                row.error_of_the_rest = giants::error_of_the_rest(&wide.sides[0], &wide.sides[1]);
+            }
         }
         totals.take_channels(&mut narrow_channels);
         totals.take_channels(&mut wide_channels);
@@ -215,7 +219,7 @@ impl Totals {
         channels: &mut [Vec<f32>; 2],
     ) -> bool {
         let sums = sums(sides.0, sides.1);
-        let is_exact = sums.is_ordinary(limits) && sums.fits_f32();
+        let is_exact = sums.is_ordinary(limits) && sums.fits_f32() && !sums.may_hold_giants();
         if is_exact {
             self.add(span, &sums, sides, channels);
         }
@@ -238,7 +242,14 @@ impl Totals {
         let (start, row) = (span.elements.start, span.row);
         self.counted += span.counted as u64;
         let gain = if sums.golden > 0.0 { sums.along / sums.golden } else { 0.0 };
-        self.rows.push(RowSums { row, difference: sums.difference, target: sums.target, golden: sums.golden, gain });
+        self.rows.push(RowSums {
+            row,
+            difference: sums.difference,
+            target: sums.target,
+            golden: sums.golden,
+            gain,
+            error_of_the_rest: 0.0,
+        });
         self.beyond = [0, 1].map(|index| self.beyond[index] + sums.beyond[index] as u64);
         self.differing += sums.differing as u64;
         self.max_relative = self.max_relative.max(sums.max_relative);
@@ -277,6 +288,10 @@ impl Totals {
     fn finish(self) -> Metrics {
         let mut metrics = Metrics::from_rows(Basis::Elements, &self.rows, self.counted as usize);
         metrics.find_worst_channel(&self.channels[0], &self.channels[1]);
+        // Values so small that their squares are zero even in float64.
+        if metrics.relative_l2 == 0.0 && metrics.scale == 0.0 {
+            (metrics.relative_l2, metrics.signals.error) = (self.max_relative, self.max_relative as f32);
+        }
         let within = |beyond: u64| 1.0 - (beyond + self.special_mismatches) as f64 / self.counted.max(1) as f64;
         let elements = ElementMetrics {
             max_absolute: self.max_absolute,

@@ -99,6 +99,8 @@ pub struct RowSums {
     pub golden: f64,
     /// The least-squares gain from golden to target, less one.
     pub gain: f64,
+    /// The relative error without the row's giants, if it has any.
+    pub error_of_the_rest: f64,
 }
 
 /// Rows are grouped until they have this many elements: a few elements near zero say nothing about a row.
@@ -129,7 +131,8 @@ impl Metrics {
         let live = || rows.iter().filter(|row| row.golden > 0.0 || row.difference > 0.0);
         let floor = SMALLEST_ROW.powi(2) * median(rows.iter().map(|row| row.golden).filter(|&g| g > 0.0).collect());
         let size = |row: &RowSums| if floor > 0.0 { row.golden.max(floor) } else { row.difference };
-        let errors: Vec<f64> = live().map(|row| relative(row.difference, size(row))).collect();
+        let errors: Vec<f64> =
+            live().map(|row| relative(row.difference, size(row)).max(row.error_of_the_rest)).collect();
         let worst = live().zip(&errors).reduce(|worst, next| if next.1 > worst.1 { next } else { worst });
         let cosine = match (target > 0.0, golden > 0.0) {
             // Written around the difference, which keeps its digits when the cosine is all but one.

@@ -1,6 +1,7 @@
 //! How the two runs differ, value by value, with no opinion on whether that is bad.
 
 pub mod elements;
+mod giants;
 mod masks;
 pub mod metrics;
 pub mod routing;

@@ -273,7 +273,8 @@ impl<'a> Listing<'a> {
             let slots = [t.map(|index| &lists[0][index]), g.map(|index| &lists[1][index])];
             let Some(slot) = slots[0].or(slots[1]) else { continue };
             let tensors = slots.map(|slot| slot.and_then(|slot| slot.value.tensor()).filter(|t| !t.is_layout_only()));
-            let is_tensor = tensors.iter().any(Option::is_some);
+            let is_unread = slots.iter().all(|slot| slot.is_some_and(|slot| is_unread(&slot.value)));
+            let is_tensor = is_unread || tensors.iter().any(Option::is_some);
             let is_scratch = sides[0].zip(slots[0]).is_some_and(|(call, slot)| self.scratch.holds(call, slot));
             let padding = self.padding_for(index, tensors[0].or(tensors[1]));
             let found = match slots {
@@ -281,6 +282,7 @@ impl<'a> Listing<'a> {
                 [Some(_), Some(_)] if is_tensor && (is_scratch || is_arbitrary(slot, side)) => {
                     Some(skipped(Skip::Arbitrary))
                 }
+                _ if is_unread => Some(skipped(Skip::Unread)),
                 [Some(t), Some(g)] if self.overflows_harmlessly([t, g]) => Some(skipped(Skip::Saturated)),
                 [Some(t), Some(g)] => {
                     self.find([&t.value, &g.value], call.kind, side, [padding.flatten(), self.chosen[index]])?
@@ -368,6 +370,13 @@ fn precision_of(tensor: &Tensor) -> Precision {
         Dtype::I8 => Precision::Int8,
         dtype => Precision::of_float(dtype).unwrap_or_default(),
     }
+}
+
+/// By the recorder's words for what stands in its place. Scratch and meta tensors hold nothing to read.
+fn is_unread(value: &Value) -> bool {
+    let Value::Opaque(what) = value else { return false };
+    let is_tensor = what.ends_with(" tensor") && !["uninitialised tensor", "meta tensor"].contains(&&what[..]);
+    is_tensor || ["tensor without storage", "too many values", "nested too deeply"].contains(&&what[..])
 }
 
 fn is_arbitrary(slot: &Slot, side: Side) -> bool {

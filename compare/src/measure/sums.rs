@@ -78,6 +78,10 @@ impl Sums {
         self.difference.is_finite() && self.golden.sqrt() < -0.99 * mask_limits[1]
     }
 
+    pub fn may_hold_giants(&self) -> bool {
+        self.golden.sqrt() >= 0.99 * super::giants::SMALLEST_GIANT
+    }
+
     /// Whether no square that counts can have left the range of float32, here or against the row's size.
     pub fn fits_f32(&self) -> bool {
         let fits = |sum: f64| (1e-20..1e20).contains(&sum);

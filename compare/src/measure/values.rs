@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::elements::{self, Elements};
 use super::metrics::{Element, Metrics};
-use super::{masks, sketches, statistics};
+use super::{giants, masks, sketches, statistics};
 use crate::align::padding::{Padding, RowMask, left_out};
 
 /// Why two values could not be compared.
@@ -41,8 +41,10 @@ pub enum Skip {
     NoFigures,
     /// Not expected to agree: cache slot numbers, and memory that is yet to be written.
     Arbitrary,
-    /// Sketches of a tensor whose huge fill value drowns the rest.
+    /// Sketches of a tensor whose few huge values drown the rest.
     Drowned,
+    /// A sparse tensor or the like, or more values than a call may have.
+    Unread,
     /// It overflows on one side, on its way into a function that absorbs that.
     Saturated,
     /// The user asked for that.
@@ -85,7 +87,8 @@ impl Skip {
             Self::Rerouted => "an expert was given other tokens",
             Self::NoFigures => "listed without elements, statistics or a checksum",
             Self::Arbitrary => "not expected to agree",
-            Self::Drowned => "a huge fill value drowns its sketch",
+            Self::Drowned => "huge values drown its sketch",
+            Self::Unread => "the recorder cannot read it",
             Self::Saturated => "an overflow that tanh, a clamp or the like absorbs",
             Self::Ignored => "ignored on request",
         }
@@ -246,7 +249,9 @@ pub fn compare_tensors(ranks: [&Rank; 2], sides: [&Tensor; 2], padding: Option<&
     let fills = masks::fill_value(target).zip(masks::fill_value(golden)).map(Into::into);
     let mut metrics = match both {
         Some(both) => elements::measure(both, target.layout.width(), mask, fills),
-        None if fills.is_some() && hashes_agree != Some(true) => return Ok(Difference::Skipped(Skip::Drowned)),
+        None if (fills.is_some() || sides.into_iter().all(giants::drown_the_sketch)) && hashes_agree != Some(true) => {
+            return Ok(Difference::Skipped(Skip::Drowned));
+        }
         None => match from_sketches(ranks, sides, mask)? {
             Ok(metrics) => metrics,
             Err(skip) => return Ok(Difference::Skipped(skip)),

@@ -43,10 +43,12 @@ pub fn open(cluster: &Arc<dyn Cluster>, path: &Path) -> Result<Dump> {
         for header in decode::<Vec<Header>>(answer).map_err(on_node)?.0 {
             let manifest: Manifest =
                 serde_json::from_str(&header.manifest).map_err(|cause| Error::damaged(&header.folder, cause))?;
-            let (number, run) = (manifest.rank, manifest.run.clone());
-            let (_, first, nodes) = found.entry(number).or_insert((header, manifest, Vec::new()));
-            if first.run != run {
-                let reason = format!("{} and {} each have another rank {number}", names[nodes[0]], names[node]);
+            let (number, steps, ending) = (manifest.rank, header.steps.clone(), header.ending.clone());
+            let (first, known, nodes) = found.entry(number).or_insert((header, manifest.clone(), Vec::new()));
+            // Any holder may get any job, so a stale copy or an export of the same run must not pass for the rank.
+            if (&*known, &first.steps, &first.ending) != (&manifest, &steps, &ending) {
+                let (one, other) = (&names[nodes[0]], &names[node]);
+                let reason = format!("{one} and {other} differ in what they have of rank {number}");
                 return Err(Error::MixedRuns { path: whole_path, reason });
             }
             nodes.push(node);

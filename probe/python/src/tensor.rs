@@ -73,7 +73,7 @@ pub fn capture<'a>(
 ) -> PyResult<Captured<'a>> {
     if let Some(layout) = exchange.and_then(|exchange| plain_host_layout(tensor, exchange)) {
         let keep = role.keep(tensor.py(), tap, &layout);
-        if keep.is_none() || lies_in_its_storage(tensor, &layout).is_some() {
+        if keep.is_none() || lies_in_its_storage(tensor, &layout, role).is_some() {
             // SAFETY: the framework has just described this memory, and `tensor` keeps it alive.
             return unsafe { from_host(layout, keep) };
         }
@@ -127,10 +127,11 @@ fn plain_host_layout(tensor: &Bound<'_, PyAny>, exchange: Exchange) -> Option<La
     Some(layout)
 }
 
-/// A storage can be shrunk under its tensor. Asking costs more than copying a small tensor, which stays within the heap.
-fn lies_in_its_storage(tensor: &Bound<'_, PyAny>, layout: &Layout) -> Option<()> {
+/// A storage can be shrunk under its tensor.
+fn lies_in_its_storage(tensor: &Bound<'_, PyAny>, layout: &Layout, role: Role) -> Option<()> {
     let (py, end) = (tensor.py(), span(layout)? as u64 + first_byte(layout));
-    if end > UNCHECKED_BYTES {
+    // Asking costs more than copying a small tensor. One that passes between ops is trusted as those ops trust it.
+    if end > UNCHECKED_BYTES || !matches!(role, Role::Value(Origin::Module | Origin::Operator)) {
         let storage = tensor.call_method0(intern!(py, "untyped_storage")).ok()?;
         storage.call_method0(intern!(py, "nbytes")).ok()?.extract().ok().filter(|&bytes: &u64| bytes >= end)?;
     }

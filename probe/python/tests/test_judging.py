@@ -299,3 +299,33 @@ def test_a_cast_on_one_side_is_pointed_out(against_golden):
     model = Stack()
     change_output(model.layers[1].down, torch.Tensor.bfloat16)
     assert "dtypes agree until output.0 of layers.1.down" in str(against_golden(model))
+
+
+@pytest.mark.parametrize(("giant", "columns"), [(-5e4, slice(40, None)), (-1e9, slice(0, 1)), (1e4, slice(0, 1))])
+def test_a_few_huge_values_do_not_hide_the_rest_of_their_row(tmp_path, giant, columns):
+    def dump(name, gain, dtype, task):
+        values = gain * torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
+        values[:, columns] = giant
+        return run(Function(lambda _: values.to(dtype)), tmp_path / name, IDS, task=task)
+
+    for task, verdicts in (("tensor", ["match", "diverged"]), ("statistics", ["inconclusive"] * 2)):
+        golden = dump("golden", 1, torch.float32, task)
+        assert [compare(dump("target", gain, torch.bfloat16, task), golden).verdict for gain in (1, -1)] == verdicts
+
+
+def test_a_result_that_cannot_be_read_is_no_match(tmp_path):
+    sides = [run(Function(lambda x, k=k: (k * x).to_sparse()), tmp_path / "dump", torch.ones(3)) for k in (1, -1)]
+    report = compare(*sides)
+    assert report.verdict == "inconclusive" and "the recorder cannot read it" in repr(report)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "gain", "verdict"),
+    [(1e-7, torch.half, 1, "match"), (1e-5, torch.half, 0, "diverged"), (1e-200, torch.double, -1, "diverged")],
+)
+def test_values_that_underflow(tmp_path, size, dtype, gain, verdict):
+    values = size * torch.randn(8, 64).double()
+    golden = run(Function(lambda _: values), tmp_path / "golden", IDS)
+    assert (
+        compare(run(Function(lambda _: (gain * values).to(dtype)), tmp_path / "target", IDS), golden).verdict == verdict
+    )

@@ -144,6 +144,13 @@ def test_what_a_node_lacks_or_has_damaged_is_never_a_match(cluster, whole):
     assert status == 2 and "data-00000.bin: damaged file" in err
 
 
+def test_a_stale_copy_on_another_node_is_refused(cluster, whole):
+    copies = [shutil.copytree(whole / "gpu", disk / "copied") for disk in cluster.disks]
+    os.truncate(copies[1] / "rank0" / "index.bin", 100_000)
+    status, _, err, _ = cluster.compare(OWN_DISK / "copied", OWN_DISK / "gpu")
+    assert status == 2 and "differ in what they have of rank 0" in err
+
+
 def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path):
     with sandbox() as inside:
         status, _, err, _ = Cluster(inside, tmp_path).compare("npu", "gpu")

@@ -1,0 +1,38 @@
+//! A few huge values, such as a mask's fill or an outlying channel, would drown any error in the rest of their row.
+
+use probe_core::value::Tensor;
+
+use super::HIGHEST_MASK;
+use super::metrics::relative;
+
+pub const SMALLEST_GIANT: f64 = -HIGHEST_MASK;
+/// Without such a gap, the small values may be what is left of large terms that cancel, and as noisy as those.
+const GAP: f64 = 100.0;
+const FEWEST_OTHERS: usize = 8;
+/// Statistics do not show the gap, so they must show more.
+const GAP_IN_STATISTICS: f64 = 1000.0;
+
+/// The relative error of a row without its giants, or 0 if it has none.
+pub fn error_of_the_rest(target: &[f64], golden: &[f64]) -> f64 {
+    let (mut least_giant, mut largest_other, mut others) = (f64::INFINITY, 0f64, 0);
+    let (mut difference, mut size) = (0.0, 0.0);
+    for (t, g) in target.iter().zip(golden) {
+        if g.abs() >= SMALLEST_GIANT {
+            least_giant = least_giant.min(g.abs());
+        } else {
+            (largest_other, others) = (largest_other.max(g.abs()), others + usize::from(*g != 0.0));
+            (difference, size) = (difference + (t - g) * (t - g), size + g * g);
+        }
+    }
+    let stands_apart = least_giant.is_finite() && least_giant >= GAP * largest_other && others >= FEWEST_OTHERS;
+    if stands_apart { relative(difference, size) } else { 0.0 }
+}
+
+/// Whether its sketch shows nothing but its giants.
+pub fn drown_the_sketch(tensor: &Tensor) -> bool {
+    let stats = tensor.stats.filter(|_| tensor.layout.dtype.is_float());
+    stats.is_some_and(|stats| {
+        let (larger, smaller) = (stats.max.max(-stats.min), stats.max.min(-stats.min));
+        larger >= SMALLEST_GIANT && smaller > 0.0 && larger >= GAP_IN_STATISTICS * smaller
+    })
+}
