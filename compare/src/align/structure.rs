@@ -66,23 +66,33 @@ impl<'a> Trees<'a> {
                 path.after
             ),
         };
-        trees.pair_by(|_, path| path.to_string());
-        trees.pair_by(plain);
+        trees.pair_by(|_, path| path.to_string(), |_, _, _| true);
+        trees.pair_by(plain, Self::may_be_one_layer);
         (0..named[0].calls.len()).for_each(|call| trees.pair_by_place(call));
         trees
     }
 
-    fn pair_by(&mut self, key: impl Fn(usize, &Path) -> String) {
+    fn pair_by(&mut self, key: impl Fn(usize, &Path) -> String, may_pair: impl Fn(&Self, usize, usize) -> bool) {
         let open = self.named[1].calls.iter().enumerate().rev().filter(|(call, _)| !self.taken[*call]);
         let mut theirs: FxHashMap<String, usize> =
             open.filter_map(|(call, path)| Some((key(1, path.as_ref()?), call))).collect();
         for (call, path) in self.named[0].calls.iter().enumerate() {
             if let Some(partner) =
                 path.as_ref().filter(|_| self.partners[call].is_none()).and_then(|path| theirs.remove(&key(0, path)))
+                && may_pair(self, call, partner)
             {
                 (self.partners[call], self.taken[partner]) = (Some(partner), true);
             }
         }
+    }
+
+    /// The parts of a `Sequential` are numbered as layers are, but a lone `Tanh` is no renamed block.
+    fn may_be_one_layer(&self, call: usize, other: usize) -> bool {
+        let [ours, theirs] = self.named;
+        let is_layer = ours.calls[call].as_ref().is_some_and(|path| path.layer.is_some() && path.after.is_empty());
+        !is_layer
+            || ours.is_leaf(call) == theirs.is_leaf(other)
+            || ours.step.calls[call].site.class == theirs.step.calls[other].site.class
     }
 
     /// The first float tensor on one side of a call, and its width.
@@ -126,7 +136,7 @@ impl<'a> Trees<'a> {
             let (ours, theirs) = weights.unwrap_or_else(|| (self.named[0].is_leaf(call), self.named[1].is_leaf(other)));
             ours == theirs && [Side::Outputs, Side::Inputs].into_iter().all(|side| self.sides_fit(call, other, side))
         };
-        let alike = self.free_near(call).find(is_alike);
+        let alike = self.free_near(call).filter(|&other| self.may_be_one_layer(call, other)).find(is_alike);
         let is_first = |other: usize| alike.is_none_or(|alike| other <= alike);
         if let Some(parts) = self.fused_from(call).filter(|parts| is_first(parts[0])) {
             parts.iter().for_each(|&part| self.taken[part] = true);

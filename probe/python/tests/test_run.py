@@ -116,7 +116,8 @@ def test_vllm_ascends_calls_reach_our_debugger_on_request(tmp_path):
         (1, "head"),
     ]
     assert torch.equal(dump.tensor("head").torch(), Stack()(IDS))
-    assert "No module named 'msprobe'" in launch(tmp_path, source).stderr
+    (tmp_path / "msprobe.py").write_text("raise SystemExit('the installed msprobe')")
+    assert "the installed msprobe" in launch(tmp_path, source).stderr
 
 
 SERVER = """
