@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from types import FrameType, MethodWrapperType
@@ -53,6 +54,10 @@ class OperatorMode(TorchFunctionMode):
 
     def __init__(self) -> None:
         self.collective_calls: Counter[str] = Counter()
+        # torch 2.1 warns of its own deprecated attributes while it builds its table of names.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            resolve_name(torch.add)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A method wrapper is the getter or setter of a property, such as `shape`.
