@@ -7,7 +7,7 @@ still copy, pickle and compile as they did; and the framework's hook lists, whic
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 from ._native import Tap, call_module
@@ -17,11 +17,15 @@ Detour = Callable[[tuple[Tap, ...], Any, Callable[..., Any], tuple[Any, ...], di
 
 
 class Interceptor:
-    def __init__(self, base: type, is_compiling: Callable[[], bool]) -> None:
+    def __init__(
+        self, base: type, is_compiling: Callable[[], bool], hide: Callable[[CodeType], None] | None = None
+    ) -> None:
+        """`hide` keeps the compiler from starting on our wrapper."""
         self.taps: tuple[Tap, ...] = ()
         self.call: Detour = call_module
         self._base = base
         self._is_compiling = is_compiling
+        self._hide = hide
         self._installed: tuple[Callable[..., Any], Callable[..., Any]] | None = None
         """Our wrapper, and what it wraps."""
         self._users = 0
@@ -42,6 +46,8 @@ class Interceptor:
             call = (module._compiled_call_impl or module._call_impl) if stands_in else MethodType(wrapped, module)
             return self.call(self.taps, module, call, args, kwargs) if self.taps else call(*args, **kwargs)
 
+        if self._hide:
+            self._hide(__call__.__code__)
         self._base.__call__ = __call__  # type: ignore[method-assign]
         self._installed = (__call__, wrapped)
 

@@ -22,6 +22,7 @@ from .calls import is_compiling
 
 _owners: weakref.WeakValueDictionary[int, CompiledTaps] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_TRACES_OUR_HOOKS = torch.__version__ >= "2.3"
 
 
 @functools.cache
@@ -77,6 +78,14 @@ class CompiledTaps:
         inside = {path: module for path, module in selected.items() if path and path.startswith(regions)}
         if not (inside := {path: module for path, module in inside.items() if path not in self._sites}):
             return
+        self._sites.update(
+            {
+                path: ("module", path, type(module).__name__, tree.source_of(type(module)))
+                for path, module in inside.items()
+            }
+        )
+        if not _TRACES_OUR_HOOKS:
+            return
         _library()
         say(
             "recording inside compiled code. That keeps values which the compiler might have fused away, and so may "
@@ -91,7 +100,6 @@ class CompiledTaps:
                 module.register_forward_pre_hook(before, with_kwargs=True),
                 module.register_forward_hook(after),
             ]
-            self._sites[path] = ("module", path, type(module).__name__, tree.source_of(type(module)))
 
     def record(self, path: str, values: dict[str, Tensor], ends: bool) -> None:
         self._has_fired = True
@@ -108,10 +116,11 @@ class CompiledTaps:
             self._tap.bypassed("compiled code that raised, or broke its graph")
         self._open.clear()
         if self._sites and not self._has_fired:
-            self._tap.bypassed("code that was compiled before recording began")
+            how = "before recording began" if _TRACES_OUR_HOOKS else "by a torch older than 2.3"
+            self._tap.bypassed(f"code that was compiled {how}")
             if not self._has_warned:
                 self._has_warned = True
-                say("WARNING: the model was compiled before recording began, so its insides are NOT RECORDED")
+                say(f"WARNING: the model was compiled {how}, so its insides are NOT RECORDED")
 
     def release(self) -> None:
         for handle in self._handles:
