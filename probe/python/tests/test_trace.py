@@ -32,10 +32,18 @@ def test_the_walk_goes_through_casts_copies_and_views(tmp_path, probe, value):
 
 def test_memory_that_empty_hands_out_again_leads_to_its_last_writer(tmp_path, probe):
     def program():
-        freed = [torch.full((100,), 0.7) for _ in range(50)]
-        del freed[::2]
-        reused = [torch.empty(100, dtype=torch.int32) for _ in range(25)]
-        return next(ids for ids in reused if ids[50] == 1060320051)
+        # The allocator may prefer holes that earlier tests have left, so those are filled and held.
+        held = []
+        for _ in range(1000):
+            freed = [torch.full((100,), 0.7) for _ in range(50)]
+            holes = [tensor.data_ptr() for tensor in freed[::2]]
+            del freed[::2]
+            reused = [torch.empty(100, dtype=torch.int32) for _ in range(25)]
+            held += freed + reused
+            for ids in reused:
+                if ids.data_ptr() in holes and ids[50] == 1060320051:
+                    return ids
+        pytest.fail("the allocator never handed out the same memory")
 
     ran = traced(probe, tmp_path / "dump", "1060320051", program)
     assert [hop["op"] for hop in ran.json["path"]][:2] == ["Torch.full", "Torch.empty"]
