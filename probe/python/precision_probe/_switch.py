@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import statistics
 import threading
 import time
 from collections import deque
@@ -21,6 +22,7 @@ from ._messages import say
 
 _POLL_SECONDS = 0.1
 _NOTICE_SECONDS = 0.5
+_SHORTEST_STEP_SECONDS = 0.001
 
 
 class _Command(NamedTuple):
@@ -43,10 +45,14 @@ class Switch:
     def allows(self, step: int, requests: Collection[str]) -> bool:
         """It is asked in every step, and touches no file."""
         if step != self._step:
+            while self._pending and self._pending[0][0] <= step:
+                agreed, self._command = self._pending.popleft()
+                # Steps that a late rank has missed count, so that it still ends with the others.
+                self._recorded_steps = max(0, self._step + 1 - agreed)
+                if self._recorded_steps:
+                    say(f"a command for step {agreed} reached this rank only at step {step}")
             self._step = step
             self._step_times.append(time.monotonic())
-            while self._pending and self._pending[0][0] <= step:
-                self._command, self._recorded_steps = self._pending.popleft()[1], 0
         on, steps, request = self._command
         is_wanted = on and (request is None or any(request in name for name in requests))
         if self._allowed != step and is_wanted and (steps is None or self._recorded_steps < steps):
@@ -80,15 +86,22 @@ class Switch:
         return _Command(on, None, self._config.request)
 
     def _agree_on_a_step(self, answer: Path) -> int:
-        now = time.monotonic()
-        lately = sum(now - began < _NOTICE_SECONDS for began in list(self._step_times))
         draft = answer.with_suffix(f".{os.uname().nodename}-{os.getpid()}")
-        draft.write_text(str(self._step + 1 + lately))
+        draft.write_text(str(self._step + 1 + _steps_of_notice(list(self._step_times), time.monotonic())))
         # A link is made whole or not at all, and only by the first to try.
         with contextlib.suppress(FileExistsError):
             os.link(draft, answer)
         draft.unlink()
         return int(answer.read_text())
+
+
+def _steps_of_notice(step_times: list[float], now: float) -> int:
+    """A program that has only just got going has more steps ahead than behind, so its pace counts too."""
+    lately = [began for began in step_times if now - began < _NOTICE_SECONDS]
+    if len(lately) < 2 or now - lately[-1] > _POLL_SECONDS:
+        return len(lately)
+    pace = statistics.median_low(later - earlier for earlier, later in zip(lately, lately[1:]))
+    return max(len(lately), int(_NOTICE_SECONDS / max(pace, _SHORTEST_STEP_SECONDS)))
 
 
 def _version(path: Path) -> str | None:

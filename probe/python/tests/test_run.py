@@ -8,10 +8,12 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from precision_probe import PrecisionDebugger, compare, open_dump, record
+from precision_probe._switch import Switch, _Command, _steps_of_notice
 from toys import IDS, Stack, change_output, run
 
 PROBE = [sys.executable, "-m", "precision_probe"]
@@ -121,13 +123,16 @@ def test_vllm_ascends_calls_reach_our_debugger_on_request(tmp_path):
 
 
 SERVER = """
-    import os, torch, torch.distributed as dist
+    import itertools, os, torch, torch.distributed as dist
     from toys import IDS, Stack
     def serve(rank):
         dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
         model, stop = Stack(), torch.zeros(1)
+        steps = itertools.count()
         while not stop:
             model(IDS)
+            if next(steps) == 20:
+                open("serving", "w").close()
             dist.all_reduce(stop.fill_(os.path.exists("stop")))
     if __name__ == "__main__":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -147,6 +152,7 @@ def test_all_ranks_record_the_same_steps_on_command(tmp_path, probe):
     with subprocess.Popen(program(tmp_path, SERVER, "--off"), cwd=tmp_path) as server:
         try:
             wait_until(lambda: len(list(tmp_path.glob("dump/rank*/manifest.json"))) == 2)
+            wait_until((tmp_path / "serving").exists)
             first = int(probe("control", "dump", "on", "--steps", 3).out.split("step ")[1].split(",")[0])
             wait_until(lambda: f"steps {first}-{first + 2} " in probe("show", "dump").out)
         finally:
@@ -155,6 +161,19 @@ def test_all_ranks_record_the_same_steps_on_command(tmp_path, probe):
     assert [open_dump(tmp_path / "dump" / f"rank{rank}").steps for rank in (0, 1)] == [
         [first, first + 1, first + 2]
     ] * 2
+
+
+def test_notice_goes_by_the_pace_of_a_program_that_has_just_started():
+    assert _steps_of_notice([0, 12 / 128, 13 / 128], now=14 / 128) == 64
+    assert _steps_of_notice([0, 12 / 128, 13 / 128], now=5) == 0
+
+
+def test_a_rank_that_hears_of_a_command_late_says_so_and_ends_with_the_others(capsys):
+    switch = Switch(SimpleNamespace(dump_enable=False, request=None))
+    assert not switch.allows(7, ())
+    switch._pending.append((6, _Command(True, steps=3)))
+    assert [step for step in range(8, 12) if switch.allows(step, ())] == [8]
+    assert "step 6 reached this rank only at step 8" in capsys.readouterr().err
 
 
 def test_dump_enable_is_read_again_and_a_request_can_be_chosen(tmp_path):
