@@ -12,17 +12,16 @@ const isSameStep = (a, b) => a.rank === b.rank && a.step === b.step;
 async function go(at, reveal) {
   // Entered at once, so that a quick second move cannot lose it; the op's name is known only later.
   history.pushState(null, "", fragmentOf(at));
-  const showing = show(at);
+  const showing = show(at, (step) => history.replaceState(null, "", fragmentOf(current, step)));
   const shown = current;
-  const step = await showing;
+  await showing;
   if (shown !== current) return;
-  history.replaceState(null, "", fragmentOf(current, step));
   if (reveal) byId("explorer").scrollIntoView();
   tip();
 }
 
-/** @type {(wanted: Address & {unknown?: string}) => Promise<Step | undefined>} */
-async function show(wanted) {
+/** @type {(wanted: Address & {unknown?: string}, onChosen?: (step: Step) => void) => Promise<void>} */
+async function show(wanted, onChosen) {
   const at = (current = { ...wanted });
   showPosition(at);
   const step = await loadStep(at).catch((error) => error);
@@ -35,10 +34,10 @@ async function show(wanted) {
   if (step !== tree.step) showChart(step);
   const marked = step.calls.findIndex((/** @type {Call} */ call) => isFinding(call.mark));
   at.call = wanted.unknown === undefined ? (at.call ?? Math.max(marked, 0)) : null;
+  onChosen?.(step);
   showTree(step, at.call ?? -1);
   if (step.calls[at.call]) await showPanel(step, at);
   else fill(byId("panel"), notice(wanted.unknown === undefined ? "This step has no call." : `No op of this step is named ${wanted.unknown}.`));
-  return step;
 }
 
 /** @type {(at: Address) => void} */

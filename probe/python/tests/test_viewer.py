@@ -113,7 +113,7 @@ def test_search_filters_keys_and_links(tmp_path, probe, visit):
     expect(page.locator(".row")).to_have_count(1)
     page.keyboard.press("Enter")
     expect(title).to_contain_text("layers.3.down")
-    expect(visit("r.html", "#" + urlsplit(page.url).fragment).locator("#panel h2")).to_contain_text("layers.3.down")
+    expect(visit("r.html", page.evaluate("location.hash")).locator("#panel h2")).to_contain_text("layers.3.down")
 
     page.fill("#search", "")
     page.get_by_role("button", name="made error").first.click()
@@ -136,6 +136,15 @@ def test_search_filters_keys_and_links(tmp_path, probe, visit):
     expect(visit("r.html", "#op=nothing").locator("#panel")).to_contain_text("No op of this step is named nothing")
 
 
+def test_the_link_names_the_op_before_its_panel_has_loaded(tmp_path, probe, visit):
+    probe("compare", *faulty_pair(tmp_path), "--html", "r.html")
+    page = visit("r.html")
+    page.evaluate("() => { showPanel = () => new Promise(() => {}); }")
+    page.fill("#search", "3.dow")
+    page.keyboard.press("Enter")
+    expect(page).to_have_url(re.compile("op=layers.3.down"))
+
+
 def test_names_stay_text(tmp_path, probe, visit):
     names = ["</script><img src=x onerror=alert(1)>", "注意力层"]
     build = lambda function: nn.Sequential(OrderedDict(zip(names, [Function(function), nn.Tanh()], strict=True)))  # noqa: E731
@@ -148,7 +157,7 @@ def test_names_stay_text(tmp_path, probe, visit):
     assert names[0] in page.title() and page.locator("img").count() == 0
     page.get_by_title(names[1]).last.click()
     expect(page.locator("#panel h2")).to_contain_text(names[1])
-    expect(visit("r.html", "#" + urlsplit(page.url).fragment).locator("#panel h2")).to_contain_text(names[1])
+    expect(visit("r.html", page.evaluate("location.hash")).locator("#panel h2")).to_contain_text(names[1])
 
 
 def test_summaries_and_what_was_not_compared(tmp_path, probe, visit):
