@@ -120,7 +120,11 @@ pub fn find(
                 routing.margin = routing.margin.max(worst(theirs) - worst(ours));
                 true
             };
-            if (0..tokens).filter(|&token| !ignored.as_ref().is_some_and(|ignored| ignored[token])).all(explains) {
+            let is_counted = |token: &usize| !ignored.as_ref().is_some_and(|ignored| ignored[*token]);
+            // Positions may follow some tensor by chance in a row or two, but a router serves the left-out rows too.
+            let serves_every_row = || ours.chunks(chosen).zip(our_scores.chunks(experts)).all(|(c, s)| follows(c, s));
+            if (0..tokens).filter(is_counted).all(explains) && (routing.reordered.contains(&true) || serves_every_row())
+            {
                 return Ok(Some(routing));
             }
         }

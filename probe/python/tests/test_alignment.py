@@ -206,3 +206,24 @@ def test_routing_flips_at_near_ties_and_faults_in_routing(tmp_path, task):
         assert (
             culprit(compare(mixture(tmp_path / name, torch.bfloat16, plant, task), golden)) == "model.layers.2.mlp.gate"
         )
+
+
+def test_positions_that_differ_only_in_padding_are_no_choice_of_experts(tmp_path):
+    class Dense(torch.nn.Module):
+        def __init__(self, gain, padded_position):
+            super().__init__()
+            self.positions = torch.tensor([padded_position, 0, 1, 2]).reshape(1, 4, 1)
+            # By chance, each real token's largest channel is its position.
+            self.embed = Function(lambda _: torch.eye(32)[None, [9, 0, 1, 2]] + 0.5)
+            self.attend = Function(lambda x, _: x[..., :16])
+            self.layers = torch.nn.ModuleList([torch.nn.Sequential(Function(lambda x: gain * x))])
+            self.head = Function(torch.zeros_like)
+
+        def forward(self, input_ids, attention_mask):
+            return self.head(self.layers[0](self.attend(self.embed(input_ids), self.positions)))
+
+    for name, model in [("target", Dense(2, 1)), ("golden", Dense(1, 0))]:
+        with record(model, tmp_path / name):
+            model(input_ids=torch.tensor([[0, 5, 6, 7]]), attention_mask=torch.tensor([[0, 1, 1, 1]]))
+    report = compare(tmp_path / "target", tmp_path / "golden")
+    assert culprit(report) == "layers.0.0" and "expert" not in repr(report)
