@@ -52,13 +52,14 @@ impl Precision {
         0.5f64.powi(bits)
     }
 
-    /// Below this size, a rounding is no longer in proportion to the value.
-    pub fn smallest_normal(self) -> f32 {
-        match self {
+    /// The relative error of storing values of this size, if they are too small for a rounding to be in proportion.
+    pub fn underflow_error(self, size: f32) -> f32 {
+        let smallest_normal = match self {
             Fp16 => half::f16::MIN_POSITIVE.to_f32(),
             Fp32 | Bf16 => f32::MIN_POSITIVE,
             _ => 0.0,
-        }
+        };
+        if 0.0 < size && size < smallest_normal { smallest_normal / size * self.rounding() as f32 } else { 0.0 }
     }
 
     pub fn of_float(dtype: &Dtype) -> Option<Self> {

@@ -362,10 +362,7 @@ impl<'a> Walk<'a> {
         // Of a replay's values, only those that could not be replaced bring error with them.
         let unreplaced = if has_unseen_inputs { rounding } else { 0.0 };
         let allowance = if self.rank.is_replay { unreplaced } else { allowances.into_iter().fold(0.0, f32::max) };
-        let stored = step.pairs[pair].precision;
-        let underflow = if metrics.scale > 0.0 { stored.smallest_normal() / metrics.scale } else { 0.0 };
-        let allowance =
-            Signals::uniform(allowance.max(if underflow > 1.0 { underflow * stored.rounding() as f32 } else { 0.0 }));
+        let allowance = Signals::uniform(allowance.max(step.pairs[pair].precision.underflow_error(metrics.scale)));
         let noise = self.settings.noise.as_ref().and_then(|noise| noise.level(step, pair));
         Context {
             rounding,
