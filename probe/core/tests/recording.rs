@@ -144,6 +144,35 @@ fn record_with_a_stalled_writer(len: usize) {
 }
 
 #[test]
+fn a_writer_that_unpacks_a_call_from_a_full_queue_keeps_to_the_bound() {
+    const QUEUE: usize = 1 << 20;
+    let folder = tempfile::tempdir().unwrap();
+    let recorder = Recorder::open(Options { queue_bytes: QUEUE, ..Options::new(folder.path(), Task::Tensor) });
+    let mut track = recorder.track();
+    // The writer stalls at each. The second is small in its page, and large once unpacked.
+    let [first, second] = [0, 200].map(|numbers| {
+        let (awaited, delivery) = recorder.await_snapshot(Layout::contiguous(Dtype::F32, &[1]), Keep::Elements, false);
+        let mut held = Slots::default();
+        held.push("x", Value::Tensor(awaited));
+        (0..numbers).for_each(|number| held.push("n", Value::Int(number)));
+        track.enter(&Site::new(CallKind::Saved, "held", ""), held);
+        track.exit(Outcome::Returned, Slots::default());
+        delivery.unwrap()
+    });
+    (1..=500).for_each(|step| record_step(&recorder, &mut track, step, 4096));
+    first.elements(&payload(0, 1));
+    while recorder.progress() < 2 {
+        std::thread::yield_now();
+    }
+    for _ in 0..20 {
+        std::thread::sleep(Duration::from_millis(1));
+        assert!((QUEUE * 9 / 10..=QUEUE).contains(&recorder.queued_bytes()));
+    }
+    second.elements(&payload(0, 1));
+    assert!(recorder.close(PATIENCE));
+}
+
+#[test]
 fn blocking_loses_nothing_even_of_tensors_larger_than_the_queue() {
     let folder = tempfile::tempdir().unwrap();
     record(

@@ -107,7 +107,7 @@ impl Shared {
     }
 
     fn push(&self, entry: Entry, room: Lease) {
-        self.push_parcel(Parcel::One(Queued { entry, _room: room }));
+        self.push_parcel(Parcel::One(Queued { entry, _room: Some(room) }));
     }
 
     fn push_parcel(&self, parcel: Parcel) {

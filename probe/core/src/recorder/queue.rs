@@ -18,7 +18,8 @@ pub enum Entry {
 
 pub struct Queued {
     pub entry: Entry,
-    pub _room: Lease,
+    /// `None` for a record that goes from its page straight to the disk.
+    pub _room: Option<Lease>,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would cost each entry an allocation")]

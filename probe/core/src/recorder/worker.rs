@@ -53,6 +53,8 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
     shared.advance(Phase::Writing);
 
     let mut flight = manifest.keep_last.map(Flight::new);
+    // Only a flight recorder holds on to unpacked records, so only there do they count.
+    let charged = flight.is_some().then_some(&shared.budget);
     let (mut batch, mut pause) = (Queue::default(), BUSY_POLL);
     while !batch.closed {
         {
@@ -67,7 +69,7 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
         for gap in batch.gaps.drain(..) {
             encoder.run_record(RunRecord::Gap(gap))?;
         }
-        for queued in batch.entries.drain(..).flat_map(|parcel| unpack(parcel, &shared.budget)) {
+        for queued in batch.entries.drain(..).flat_map(|parcel| unpack(parcel, charged)) {
             if let Some(quota) = max_bytes.filter(|&quota| encoder.writer.bytes_written() >= quota) {
                 shared.fail(&format!("this process has written its quota of {quota} bytes"));
                 break;
@@ -92,18 +94,17 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
     encoder.writer.flush()
 }
 
-fn unpack(parcel: Parcel, budget: &Arc<Budget>) -> impl Iterator<Item = Queued> {
+fn unpack(parcel: Parcel, charged: Option<&Arc<Budget>>) -> impl Iterator<Item = Queued> {
     let (one, page) = match parcel {
         Parcel::One(queued) => (Some(queued), None),
         Parcel::Page(page) => (None, Some(page)),
     };
-    // A flight recorder holds on to these, so they count.
     let queued = move |(step, record): (u64, StepRecord<Snapshot>)| {
         let slots = match &record {
             StepRecord::Enter { inputs: slots, .. } | StepRecord::Exit { outputs: slots, .. } => &slots[..],
             StepRecord::Rows(_) => &[],
         };
-        Queued { _room: budget.overdraw(room_for(slots)), entry: Entry::Step(step, record) }
+        Queued { _room: charged.map(|budget| budget.overdraw(room_for(slots))), entry: Entry::Step(step, record) }
     };
     one.into_iter().chain(page.into_iter().flat_map(Page::records).map(queued))
 }
