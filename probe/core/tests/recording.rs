@@ -10,7 +10,7 @@ use probe_core::error::Error;
 use probe_core::format::folder::{Peers, claim};
 use probe_core::format::manifest::Task;
 use probe_core::format::record::{CallKind, Outcome, RowRun, Site};
-use probe_core::recorder::{Keep, OnFull, Options, Recorder, Slots, Track};
+use probe_core::recorder::{Delivery, Keep, OnFull, Options, Recorder, Slots, Track};
 use probe_core::value::{Content, Layout, Value};
 use probe_core::view::View;
 
@@ -34,6 +34,17 @@ fn record_step(recorder: &Recorder, track: &mut Track, step: u64, len: usize) {
     recorder.set_step(step);
     track.enter(&Site::new(CallKind::Module, "layer", "Layer"), slots(recorder, "input.0", &payload(step, len)));
     track.exit(Outcome::Returned, slots(recorder, "output.0", &payload(step + 1, len)));
+}
+
+/// Records a tensor of `len` elements, and `numbers` integers. The writer waits at it until it is delivered.
+fn stall_writer(recorder: &Recorder, track: &mut Track, len: usize, numbers: i64) -> Delivery {
+    let (awaited, delivery) = recorder.await_snapshot(Layout::contiguous(Dtype::F32, &[len]), Keep::Elements, false);
+    let mut held = Slots::default();
+    held.push("x", Value::Tensor(awaited));
+    (0..numbers).for_each(|number| held.push("n", Value::Int(number)));
+    track.enter(&Site::new(CallKind::Saved, "held", ""), held);
+    track.exit(Outcome::Returned, Slots::default());
+    delivery.unwrap()
 }
 
 fn record(options: Options, steps: u64, len: usize) {
@@ -120,16 +131,12 @@ fn record_with_a_stalled_writer(len: usize) {
     let folder = tempfile::tempdir().unwrap();
     let recorder = Recorder::open(Options { queue_bytes: QUEUE, ..Options::new(folder.path(), Task::Tensor) });
     let mut track = recorder.track();
-    let (awaited, delivery) = recorder.await_snapshot(Layout::contiguous(Dtype::F32, &[len]), Keep::Elements, false);
-    let mut held = Slots::default();
-    held.push("x", Value::Tensor(awaited));
-    track.enter(&Site::new(CallKind::Saved, "held", ""), held);
-    track.exit(Outcome::Returned, Slots::default());
+    let delivery = stall_writer(&recorder, &mut track, len, 0);
     for step in 1..=STEPS {
         record_step(&recorder, &mut track, step, len);
         assert!(recorder.queued_bytes() <= QUEUE);
     }
-    delivery.unwrap().elements(&payload(0, len));
+    delivery.elements(&payload(0, len));
     assert!(recorder.close(PATIENCE));
 
     let whole = verified_tensors(folder.path(), len).unwrap() as u64;
@@ -149,16 +156,8 @@ fn a_writer_that_unpacks_a_call_from_a_full_queue_keeps_to_the_bound() {
     let folder = tempfile::tempdir().unwrap();
     let recorder = Recorder::open(Options { queue_bytes: QUEUE, ..Options::new(folder.path(), Task::Tensor) });
     let mut track = recorder.track();
-    // The writer stalls at each. The second is small in its page, and large once unpacked.
-    let [first, second] = [0, 200].map(|numbers| {
-        let (awaited, delivery) = recorder.await_snapshot(Layout::contiguous(Dtype::F32, &[1]), Keep::Elements, false);
-        let mut held = Slots::default();
-        held.push("x", Value::Tensor(awaited));
-        (0..numbers).for_each(|number| held.push("n", Value::Int(number)));
-        track.enter(&Site::new(CallKind::Saved, "held", ""), held);
-        track.exit(Outcome::Returned, Slots::default());
-        delivery.unwrap()
-    });
+    // The second call is small in its page, and large once unpacked.
+    let [first, second] = [0, 200].map(|numbers| stall_writer(&recorder, &mut track, 1, numbers));
     (1..=500).for_each(|step| record_step(&recorder, &mut track, step, 4096));
     first.elements(&payload(0, 1));
     while recorder.progress() < 2 {
