@@ -1,15 +1,18 @@
 """Turns recording on and off while a program runs, on all ranks at the same step.
 
 A command comes from `probe control`, or from `dump_enable` in the config file. The first rank to see it chooses a step
-that no rank can have reached by the time all have read that choice, and leaves it in the dump's folder.
+that no rank can have reached by the time all have read that choice, and leaves it in the dump's folder. A program that
+slows down or falls idle would spend that notice on later requests, so the choice is repeated until it is the next step.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import statistics
+import sys
 import threading
 import time
 from collections import deque
@@ -21,6 +24,7 @@ from ._config import Config, ConfigError, read_file
 from ._messages import say
 
 _POLL_SECONDS = 0.1
+_CHOICE_POLL_SECONDS = 0.01
 _NOTICE_SECONDS = 0.5
 _SHORTEST_STEP_SECONDS = 0.001
 
@@ -29,6 +33,11 @@ class _Command(NamedTuple):
     on: bool
     steps: int | None = None
     request: str | None = None
+
+
+class _Choice(NamedTuple):
+    step: int
+    is_final: bool
 
 
 class Switch:
@@ -76,8 +85,8 @@ class Switch:
                 seen[path] = version
                 try:
                     name, command = _read_control(path) if path == control else (version, self._read_config(path))
-                    self._pending.append((self._agree_on_a_step(root / f"control-{name}.step"), command))
-                except (ConfigError, OSError, ValueError, KeyError) as error:
+                    self._schedule(command, root, f"control-{name}")
+                except (ConfigError, OSError, ValueError, KeyError, TypeError) as error:
                     say(f"recording stays as it was: {error}")
 
     def _read_config(self, path: Path) -> _Command:
@@ -85,14 +94,38 @@ class Switch:
             raise ConfigError(f"{path}: dump_enable cannot be {on!r}: give true or false")
         return _Command(on, None, self._config.request)
 
-    def _agree_on_a_step(self, answer: Path) -> int:
-        draft = answer.with_suffix(f".{os.uname().nodename}-{os.getpid()}")
-        draft.write_text(str(self._step + 1 + _steps_of_notice(list(self._step_times), time.monotonic())))
-        # A link is made whole or not at all, and only by the first to try.
-        with contextlib.suppress(FileExistsError):
-            os.link(draft, answer)
-        draft.unlink()
-        return int(answer.read_text())
+    def _schedule(self, command: _Command, root: Path, name: str) -> None:
+        step, is_final = self._agree_on_a_step(root / f"{name}.choice0", sys.maxsize)
+        self._pending.append((step, command))
+        numbers = itertools.count(1)
+        while not is_final:
+            path, former = root / f"{name}.choice{next(numbers)}", step
+            deadline = time.monotonic() + _NOTICE_SECONDS
+            while self._step + 1 < step and time.monotonic() < deadline and not path.exists():
+                if self._stopped.wait(_CHOICE_POLL_SECONDS):
+                    return
+            step, is_final = self._agree_on_a_step(path, former)
+            if step < former:
+                # In this order, because `allows` reads the queue meanwhile. It may have taken the former one already.
+                self._pending.append((step, command))
+                with contextlib.suppress(ValueError):
+                    self._pending.remove((former, command))
+        _write_unless_written(root / f"{name}.step", str(step))
+
+    def _agree_on_a_step(self, path: Path, latest: int) -> _Choice:
+        coming = self._step + 1
+        step = min(latest, coming + _steps_of_notice(list(self._step_times), time.monotonic()))
+        _write_unless_written(path, json.dumps(_Choice(step, step <= coming)))
+        return _Choice(*json.loads(path.read_text()))
+
+
+def _write_unless_written(path: Path, text: str) -> None:
+    draft = path.with_name(f"{path.name}.{os.uname().nodename}-{os.getpid()}")
+    draft.write_text(text)
+    # A link is made whole or not at all, and only by the first to try.
+    with contextlib.suppress(FileExistsError):
+        os.link(draft, path)
+    draft.unlink()
 
 
 def _steps_of_notice(step_times: list[float], now: float) -> int:

@@ -1,5 +1,6 @@
 """`probe run` and `probe control`, on programs that know nothing of probe."""
 
+import contextlib
 import json
 import os
 import signal
@@ -123,7 +124,7 @@ def test_vllm_ascends_calls_reach_our_debugger_on_request(tmp_path):
 
 
 SERVER = """
-    import itertools, os, torch, torch.distributed as dist
+    import itertools, os, time, torch, torch.distributed as dist
     from toys import IDS, Stack
     def serve(rank):
         dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
@@ -133,7 +134,10 @@ SERVER = """
             model(IDS)
             if next(steps) == 20:
                 open("serving", "w").close()
-            dist.all_reduce(stop.fill_(os.path.exists("stop")))
+            dist.all_reduce(stop.fill_(os.path.exists(os.environ["BUSY_UNTIL"])))
+        while not os.path.exists("stop"):
+            time.sleep(0.01)
+        model(IDS[:, :5])
     if __name__ == "__main__":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
@@ -148,19 +152,40 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def test_all_ranks_record_the_same_steps_on_command(tmp_path, probe):
-    with subprocess.Popen(program(tmp_path, SERVER, "--off"), cwd=tmp_path) as server:
+@contextlib.contextmanager
+def two_ranks_serving(folder, busy_until="stop"):
+    """They step until that file exists, and then idle. One last, short request comes when the block ends."""
+    environment = {**os.environ, "BUSY_UNTIL": busy_until}
+    with subprocess.Popen(program(folder, SERVER, "--off"), cwd=folder, env=environment) as server:
         try:
-            wait_until(lambda: len(list(tmp_path.glob("dump/rank*/manifest.json"))) == 2)
-            wait_until((tmp_path / "serving").exists)
-            first = int(probe("control", "dump", "on", "--steps", 3).out.split("step ")[1].split(",")[0])
-            wait_until(lambda: f"steps {first}-{first + 2} " in probe("show", "dump").out)
+            wait_until(lambda: len(list(folder.glob("dump/rank*/manifest.json"))) == 2)
+            wait_until((folder / "serving").exists)
+            yield
         finally:
-            (tmp_path / "stop").touch()
+            (folder / "stop").touch()
     assert server.returncode == 0
+
+
+def announced_step(ran):
+    return int(ran.out.split("step ")[1].split(",")[0])
+
+
+def test_all_ranks_record_the_same_steps_on_command(tmp_path, probe):
+    with two_ranks_serving(tmp_path):
+        first = announced_step(probe("control", "dump", "on", "--steps", 3))
+        wait_until(lambda: f"steps {first}-{first + 2} " in probe("show", "dump").out)
     assert [open_dump(tmp_path / "dump" / f"rank{rank}").steps for rank in (0, 1)] == [
         [first, first + 1, first + 2]
     ] * 2
+
+
+def test_a_server_that_falls_idle_after_a_command_records_the_next_request(tmp_path, probe):
+    with two_ranks_serving(tmp_path, busy_until="dump/control.json"):
+        first = announced_step(probe("control", "dump", "on"))
+    for rank in (0, 1):
+        dump = open_dump(tmp_path / "dump" / f"rank{rank}")
+        assert dump.steps[0] == first
+        assert dump.tensor("embed", step=dump.steps[-1]).numpy().shape[1] == 5
 
 
 def test_notice_goes_by_the_pace_of_a_program_that_has_just_started():
