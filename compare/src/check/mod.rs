@@ -104,7 +104,7 @@ pub struct Checkup {
     pub findings: Vec<Finding>,
     /// Records that were asked for but dropped or reduced to a summary.
     pub gaps: u64,
-    /// Whether the dump holds all that was asked for.
+    /// Whether the dump holds all that was asked for, or summaries that serve as well.
     pub complete: bool,
     pub notes: Vec<String>,
     #[serde(skip)]
@@ -124,6 +124,8 @@ struct Observations {
     notes: Vec<Note>,
     calls: usize,
     gaps: u64,
+    /// The gaps that hold a summary, which shows all that is looked for in floats.
+    reduced: u64,
 }
 
 impl Observations {
@@ -138,6 +140,7 @@ impl Observations {
 
 fn examine(rank: &Rank, step: &Step) -> Result<Observations> {
     let mut seen = Observations { calls: step.calls.len(), gaps: step.gaps(), ..Observations::default() };
+    seen.reduced = step.reduced().filter(|tensor| tensor.layout.dtype.is_float()).count() as u64;
     non_finite::examine(rank, step, &mut seen);
     integers::examine(rank, step, &mut seen)?;
     buffers::examine(rank, step, &mut seen);
@@ -161,6 +164,7 @@ pub fn check(dump: &Dump, redact: bool, progress: Progress<'_>) -> Result<Checku
     let mut all = Observations::default();
     for seen in jobs.par_iter().map(examine_step).collect::<Result<Vec<_>>>()? {
         (all.calls, all.gaps) = (all.calls + seen.calls, all.gaps.saturating_add(seen.gaps));
+        all.reduced += seen.reduced;
         all.findings.extend(seen.findings);
         all.notes.extend(seen.notes);
     }
@@ -173,9 +177,7 @@ pub fn check(dump: &Dump, redact: bool, progress: Progress<'_>) -> Result<Checku
 
     let has_ranks = dump.ranks.len() > 1 || dump.ranks[0].number() > 0;
     let mut doubts = losses::of(dump, "the dump");
-    doubts.extend(
-        (all.gaps > 0).then(|| format!("the dump has {} lost or reduced to a summary", counted(all.gaps, "tensor"))),
-    );
+    doubts.extend(losses::lost(dump, "the dump", all.gaps - all.reduced));
     let (mut findings, mut notes) = (fold(all.findings), Vec::new());
     if findings.len() > MOST_FINDINGS {
         notes.push(format!("Only the first {MOST_FINDINGS} of {} are listed.", counted(findings.len(), "finding")));
@@ -188,6 +190,7 @@ pub fn check(dump: &Dump, redact: bool, progress: Progress<'_>) -> Result<Checku
         None => format!("Inconclusive: nothing is wrong in what is there, but {}.", doubts.remove(0)),
     };
     notes.extend(doubts.iter().map(|clause| sentence(clause)));
+    notes.extend(losses::reduced(dump, "the dump", all.reduced).map(|clause| sentence(&clause)));
     notes.extend(summarize_notes(all.notes, has_ranks));
     let gaps = dump.ranks.iter().fold(all.gaps, |sum, rank| sum.saturating_add(rank.gaps_outside_steps()));
     Ok(Checkup { summary, findings, gaps, complete, notes, has_ranks })

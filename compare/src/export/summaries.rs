@@ -95,7 +95,7 @@ impl Copy<'_> {
                 let bytes = self.rank.source.bytes(&blob)?;
                 Content::Elements(self.writer.store(&bytes, content_hash(&bytes))?)
             }
-            _ => match self.rank.sketch(&tensor, keep.max_groups())? {
+            _ => match self.rank.sketch(&tensor, keep.groups(&tensor.layout))? {
                 Some(sketch) => self.writer.store_sketch(&sketch)?,
                 None => Content::Absent,
             },

@@ -101,7 +101,7 @@ fn begin([target, golden]: [&Dump; 2], ranks: [&Rank; 2]) -> Result<MeasuredRank
         products: setting("fp32_matmul").max(setting("autocast")).filter(|&p| p > Precision::Fp32).unwrap_or_default(),
         convolutions: setting("fp32_conv").filter(|&p| p > Precision::Fp32).unwrap_or_default(),
         is_replay: crate::replay::is_replay(golden),
-        filtered: is_later_stage || ranks.iter().any(|rank| !rank.manifest.modules.is_empty()),
+        filtered: is_later_stage || ranks.iter().any(|rank| rank.manifest.leaves_modules_out()),
     })
 }
 

@@ -79,6 +79,8 @@ pub struct Pair {
     /// The coarser of the two dtypes.
     pub precision: Precision,
     pub dtypes_differ: bool,
+    /// On this side only a summary was kept, where the elements were asked for.
+    pub is_reduced: [bool; 2],
     pub found: Found,
 }
 
@@ -98,6 +100,8 @@ pub struct MeasuredStep {
     /// In the target's order of execution, then those of calls that only the golden run made.
     pub pairs: Vec<Pair>,
     pub gaps: [u64; 2],
+    /// The gaps that still hold a summary.
+    pub reduced: [u64; 2],
     pub padding_left_out: bool,
     pub flips: Vec<Flip>,
 }
@@ -221,7 +225,8 @@ pub fn measure(ranks: [&Rank; 2], number: u64) -> Result<MeasuredStep> {
     }
     pairs.shrink_to_fit();
     let gaps = [target.gaps(), golden.gaps()];
-    Ok(MeasuredStep { step: number, rank: ranks[0].number(), calls, pairs, gaps, padding_left_out, flips })
+    let reduced = steps.each_ref().map(|step| step.reduced().count() as u64);
+    Ok(MeasuredStep { step: number, rank: ranks[0].number(), calls, pairs, gaps, reduced, padding_left_out, flips })
 }
 
 impl<'a> Listing<'a> {
@@ -307,6 +312,7 @@ impl<'a> Listing<'a> {
                 indexes: [t, g].map(|index| index.and_then(|index| u16::try_from(index).ok())),
                 precision: precisions[0].max(precisions[1]).unwrap_or(Precision::Fp32),
                 dtypes_differ: precisions[0].zip(precisions[1]).is_some_and(|(target, golden)| target != golden),
+                is_reduced: tensors.map(|tensor| tensor.is_some_and(Tensor::is_reduced)),
                 found,
             });
         }

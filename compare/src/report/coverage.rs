@@ -93,9 +93,32 @@ impl Coverage {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+struct StepGaps {
+    /// With the tensors whose summaries were no substitute for their elements.
+    lost: u64,
+    reduced: u64,
+}
+
+impl StepGaps {
+    fn of(view: StepView<'_>, side: usize) -> Self {
+        let needed_elements = |status| {
+            matches!(
+                status,
+                Status::Skipped(Skip::Drowned | Skip::Unsplittable | Skip::NotRecorded | Skip::OtherLayout)
+            )
+        };
+        let pairs = view.measured.pairs.iter().zip(&view.judged.assessments);
+        let in_vain = pairs.filter(|(pair, assessment)| pair.is_reduced[side] && needed_elements(assessment.status));
+        let reduced = view.measured.reduced[side].saturating_sub(in_vain.count() as u64);
+        Self { lost: view.measured.gaps[side] - reduced, reduced }
+    }
+}
+
 pub fn survey(dumps: [&Dump; 2], ranks: &[JudgedRank]) -> Survey {
     let mut survey = Survey::default();
-    let (mut of_modules, mut step_gaps) = (Coverage::default(), [0u64; 2]);
+    let mut of_modules = Coverage::default();
+    let mut step_gaps = [StepGaps::default(); 2];
     for view in steps(ranks) {
         let is_bare = view.measured.calls.iter().any(|call| call.is_bare);
         for (index, pair) in view.measured.pairs.iter().enumerate().filter(|(_, pair)| pair.is_tensor) {
@@ -112,9 +135,13 @@ pub fn survey(dumps: [&Dump; 2], ranks: &[JudgedRank]) -> Survey {
             survey.coverage.from_summaries += u64::from(metrics.is_some_and(|m| m.basis == Basis::Sketch));
             survey.coverage.from_statistics += u64::from(metrics.is_some_and(|m| m.basis == Basis::Statistics));
         }
-        step_gaps = [0, 1].map(|side| step_gaps[side].saturating_add(view.measured.gaps[side]));
-        if view.measured.gaps != [0, 0] {
-            survey.note_loss(view.measured.step);
+        for (side, total) in step_gaps.iter_mut().enumerate() {
+            let gaps = StepGaps::of(view, side);
+            if gaps.lost > 0 {
+                survey.note_loss(view.measured.step);
+            }
+            total.lost = total.lost.saturating_add(gaps.lost);
+            total.reduced += gaps.reduced;
         }
     }
     survey.coverage.ranks = ranks.len();
@@ -166,17 +193,18 @@ impl Survey {
         self.first_loss = Some(self.first_loss.map_or(step, |first| first.min(step)));
     }
 
-    fn add_losses(&mut self, dump: &Dump, subject: &str, in_steps: u64) {
+    fn add_losses(&mut self, dump: &Dump, subject: &str, in_steps: StepGaps) {
         self.doubts.extend(losses::of(dump, subject));
-        if in_steps > 0 {
-            let count = counted(in_steps, "tensor");
-            self.doubts.push(format!("{subject} has {count} lost or reduced to a summary"));
-        }
-        self.gaps = self.gaps.saturating_add(in_steps);
+        self.doubts.extend(losses::lost(dump, subject, in_steps.lost));
+        self.remarks.extend(losses::reduced(dump, subject, in_steps.reduced));
+        self.remarks.extend(losses::layers_only(dump, subject));
+        self.gaps = self.gaps.saturating_add(in_steps.lost).saturating_add(in_steps.reduced);
         for rank in &dump.ranks {
             let lost_weights = rank.weights.iter().filter(|weight| weight.tensor.gap).count() as u64;
             if lost_weights > 0 {
-                self.doubts.push(format!("{subject} lacks the summaries of {}", counted(lost_weights, "weight")));
+                let weights = counted(lost_weights, "weight");
+                self.doubts
+                    .push(format!("{subject} lacks the summaries of {weights}, because {}", losses::cause(dump)));
             }
             self.gaps = self.gaps.saturating_add(rank.gaps_outside_steps());
             rank.gaps.iter().for_each(|gap| self.note_loss(gap.first_step));
@@ -235,7 +263,7 @@ impl Survey {
         let fewest = only[0].len().min(only[1].len());
         self.unrelated = fewest > 0 && (common as f64) < RELATED * (common + fewest) as f64;
         let shares = [(basis.target_only, 1), (basis.golden_only, 0)].map(|(alone, other)| {
-            let is_filtered_out = !dumps[other].ranks[0].manifest.modules.is_empty();
+            let is_filtered_out = dumps[other].ranks[0].manifest.leaves_modules_out();
             basis.compared as f64
                 / (basis.compared + basis.not_comparable + if is_filtered_out { 0 } else { alone }).max(1) as f64
         });

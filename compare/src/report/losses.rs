@@ -1,7 +1,7 @@
 //! What a dump lacks of what was asked for, in words. Every command that reads a dump says these.
 
 use probe_core::dump::{Dump, Ending};
-use probe_core::format::manifest::BYPASSED;
+use probe_core::format::manifest::{BYPASSED, LAYERS_ONLY, LOST_BECAUSE};
 
 use crate::words::{counted, numbered};
 
@@ -35,4 +35,29 @@ pub fn of(dump: &Dump, subject: &str) -> Vec<String> {
         }
     }
     clauses
+}
+
+/// Why tensors were not kept whole, with the option that would have kept them.
+pub fn cause(dump: &Dump) -> &str {
+    if let Some(cause) = dump.ranks.iter().find_map(|rank| rank.manifest.settings.get(LOST_BECAUSE)) {
+        cause
+    } else if dump.ranks.iter().any(|rank| !rank.source.short_files().is_empty()) {
+        "a file is missing or cut short"
+    } else {
+        "its queue was full (on_full=\"block\" loses nothing)"
+    }
+}
+
+pub fn lost(dump: &Dump, subject: &str, tensors: u64) -> Option<String> {
+    (tensors > 0).then(|| format!("{subject} lost {}, as {}", counted(tensors, "tensor"), cause(dump)))
+}
+
+pub fn reduced(dump: &Dump, subject: &str, tensors: u64) -> Option<String> {
+    (tensors > 0)
+        .then(|| format!("{subject} kept only summaries of {}, as {}", counted(tensors, "tensor"), cause(dump)))
+}
+
+pub fn layers_only(dump: &Dump, subject: &str) -> Option<String> {
+    let scope = dump.ranks.iter().find_map(|rank| rank.manifest.settings.get(LAYERS_ONLY))?;
+    Some(format!("{subject} holds only each layer's result {scope}, so a fault there is placed by its layer"))
 }

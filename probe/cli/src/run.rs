@@ -61,6 +61,12 @@ pub struct Arguments {
     /// The most memory for records that wait for the disk [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     queue_bytes: Option<u64>,
+    /// The memory taken on each device, into which tensors are copied [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    arena_bytes: Option<u64>,
+    /// Of each layer, record only its result and nothing from inside it
+    #[arg(long)]
+    layers_only: bool,
     /// With the queue full, keep less or wait [default: drop]
     #[arg(long, value_parser = ["drop", "block"])]
     on_full: Option<String>,
@@ -110,6 +116,8 @@ impl Arguments {
             ("PROBE_DUMP_ENABLE", flag(self.off, false)),
             ("PROBE_MAX_BYTES", self.max_bytes.map(|bytes| bytes.to_string())),
             ("PROBE_QUEUE_BYTES", self.queue_bytes.map(|bytes| bytes.to_string())),
+            ("PROBE_ARENA_BYTES", self.arena_bytes.map(|bytes| bytes.to_string())),
+            ("PROBE_LAYERS_ONLY", flag(self.layers_only, true)),
             ("PROBE_ON_FULL", self.on_full.clone()),
             ("PROBE_KEEP_LAST", self.keep_last.map(|steps| steps.to_string())),
             ("PROBE_SYNCHRONOUS", flag(self.synchronous, true)),

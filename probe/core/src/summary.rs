@@ -78,91 +78,166 @@ pub fn fold_is_negated(fold: usize) -> bool {
 
 /// `bytes` are the row-major elements of a numeric tensor.
 pub fn stats(layout: &Layout, bytes: &[u8]) -> Stats {
-    let mut pass = Pass::new(&layout.dtype);
+    let mut scratch = [0.0; BLOCK];
+    let mut tally = Tally::default();
     for block in bytes.chunks(BLOCK * layout.dtype.size()) {
-        pass.add(block, None);
+        tally.merge(&tally_block(&layout.dtype, block, &mut scratch).0);
     }
-    pass.finish()
+    tally.stats()
 }
 
 pub fn summarize(layout: &Layout, bytes: &[u8], max_groups: usize) -> Summary {
-    let (rows, buckets, size) = (layout.rows(), Sketch::buckets_for(layout), layout.dtype.size());
-    let (groups, row_bytes) = (rows.min(max_groups), layout.width().saturating_mul(size));
-    let mut values = Vec::with_capacity(groups * (1 + buckets));
-    let mut pass = Pass::new(&layout.dtype);
-    for group in 0..groups {
-        let (mut sums, mut squares) = ([0.0; BUCKETS], 0.0);
-        for (fold, row) in (group..rows).step_by(groups).enumerate() {
+    let mut summarizer = Summarizer::new(layout, max_groups);
+    summarizer.add_rows(bytes);
+    summarizer.finish().into_summary()
+}
+
+/// What statistics are made from. Unlike statistics, two of these can be merged.
+#[derive(Clone, Copy, Debug)]
+pub struct Tally {
+    /// These four cover the ordinary elements.
+    pub min: f64,
+    pub max: f64,
+    pub sum: f64,
+    pub squares: f64,
+    pub ordinary: u64,
+    pub nan: u64,
+    pub pos_inf: u64,
+    pub neg_inf: u64,
+    pub lowest: u64,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        let (min, max) = (f64::INFINITY, f64::NEG_INFINITY);
+        Self { min, max, sum: 0.0, squares: 0.0, ordinary: 0, nan: 0, pos_inf: 0, neg_inf: 0, lowest: 0 }
+    }
+}
+
+impl Tally {
+    fn merge(&mut self, other: &Self) {
+        self.min = self.min.min(other.min);
+        self.max = self.max.max(other.max);
+        self.sum += other.sum;
+        self.squares += other.squares;
+        self.ordinary += other.ordinary;
+        self.nan += other.nan;
+        self.pos_inf += other.pos_inf;
+        self.neg_inf += other.neg_inf;
+        self.lowest += other.lowest;
+    }
+
+    fn stats(&self) -> Stats {
+        let Self { min, max, sum, squares, ordinary, nan, pos_inf, neg_inf, lowest } = *self;
+        let counts = Stats { nan, pos_inf, neg_inf, lowest, ..Stats::default() };
+        if ordinary == 0 {
+            return counts;
+        }
+        Stats { min, max, mean: sum / ordinary as f64, norm: squares.sqrt(), ..counts }
+    }
+}
+
+/// A summary whose statistics are still apart for each group of rows, so that rows can be left out of it.
+#[derive(Clone, Debug)]
+pub struct GroupedSummary {
+    pub tallies: Vec<Tally>,
+    pub sketch: Sketch,
+}
+
+impl GroupedSummary {
+    pub fn truncate(&mut self, groups: usize) {
+        self.tallies.truncate(groups);
+        self.sketch.values.truncate(groups * (1 + self.sketch.buckets));
+    }
+
+    pub fn stats(&self) -> Stats {
+        let mut total = Tally::default();
+        self.tallies.iter().for_each(|tally| total.merge(tally));
+        total.stats()
+    }
+
+    fn into_summary(self) -> Summary {
+        Summary { stats: self.stats(), sketch: self.sketch }
+    }
+}
+
+/// Summarises a numeric tensor a few rows at a time, so that no copy of the whole is needed.
+pub struct Summarizer {
+    dtype: Dtype,
+    row_bytes: usize,
+    rows: usize,
+    groups: usize,
+    next_row: usize,
+    /// Each group's sums while more rows are to come. With one row to a group, one entry serves all.
+    sums: Vec<[f64; BUCKETS]>,
+    summary: GroupedSummary,
+}
+
+impl Summarizer {
+    pub fn new(layout: &Layout, max_groups: usize) -> Self {
+        let rows = layout.rows();
+        let groups = rows.min(max_groups);
+        let buckets = Sketch::buckets_for(layout);
+        Self {
+            dtype: layout.dtype.clone(),
+            row_bytes: layout.width().saturating_mul(layout.dtype.size()),
+            rows,
+            groups,
+            next_row: 0,
+            sums: vec![[0.0; BUCKETS]; if rows > groups { groups } else { 1 }],
+            summary: GroupedSummary {
+                tallies: vec![Tally::default(); groups],
+                sketch: Sketch { buckets, values: vec![0.0; groups * (1 + buckets)] },
+            },
+        }
+    }
+
+    /// `bytes` are the next whole rows.
+    pub fn add_rows(&mut self, bytes: &[u8]) {
+        let mut scratch = [0.0; BLOCK];
+        for row in bytes.chunks_exact(self.row_bytes.max(1)).take(self.rows - self.next_row) {
+            let (fold, group) = (self.next_row / self.groups, self.next_row % self.groups);
+            let sums = if self.rows > self.groups { &mut self.sums[group] } else { &mut self.sums[0] };
+            let tally = &mut self.summary.tallies[group];
             let flip = if fold_is_negated(fold) { u64::MAX } else { 0 };
-            for (index, block) in bytes[row * row_bytes..][..row_bytes].chunks(BLOCK * size).enumerate() {
-                let first_word = (index * BLOCK / BUCKETS) as u64;
-                squares += pass.add(block, Some(Buckets { sums: &mut sums, first_word, flip }));
+            for (index, block) in row.chunks(BLOCK * self.dtype.size()).enumerate() {
+                let (of_block, values) = tally_block(&self.dtype, block, &mut scratch);
+                add_to_buckets(values, sums, (index * BLOCK / BUCKETS) as u64, flip);
+                tally.merge(&of_block);
             }
+            let is_last_of_group = self.next_row + self.groups >= self.rows;
+            if is_last_of_group {
+                let narrow = |value: f64| (value as f32).clamp(f32::MIN, f32::MAX);
+                let stride = 1 + self.summary.sketch.buckets;
+                let entry = &mut self.summary.sketch.values[group * stride..][..stride];
+                entry[0] = narrow(tally.squares.sqrt());
+                entry[1..].iter_mut().zip(*sums).for_each(|(bucket, sum)| *bucket = narrow(sum));
+                *sums = [0.0; BUCKETS];
+            }
+            self.next_row += 1;
         }
-        let narrow = |value: f64| (value as f32).clamp(f32::MIN, f32::MAX);
-        values.push(narrow(squares.sqrt()));
-        values.extend(sums[..buckets].iter().map(|&sum| narrow(sum)));
-    }
-    Summary { stats: pass.finish(), sketch: Sketch { buckets, values } }
-}
-
-struct Buckets<'a> {
-    sums: &'a mut [f64; BUCKETS],
-    first_word: u64,
-    flip: u64,
-}
-
-struct Moments {
-    min: f64,
-    max: f64,
-    sum: f64,
-    squares: f64,
-}
-
-struct Pass<'a> {
-    dtype: &'a Dtype,
-    block: [f64; BLOCK],
-    total: Moments,
-    ordinary: u64,
-    counts: Stats,
-}
-
-impl<'a> Pass<'a> {
-    fn new(dtype: &'a Dtype) -> Self {
-        Self { dtype, block: [0.0; BLOCK], total: moments(&[]), ordinary: 0, counts: Stats::default() }
     }
 
-    /// Returns the block's sum of squares.
-    fn add(&mut self, bytes: &[u8], buckets: Option<Buckets<'_>>) -> f64 {
-        let values = &mut self.block[..bytes.len() / self.dtype.size()];
-        self.dtype.decode(bytes, values);
-        let (mut block, mut count) = (moments(values), values.len());
-        if !(block.squares.is_finite() && block.min > self.dtype.mask_limit()) {
-            let ordinary = set_special_values_aside(values, self.dtype.mask_limit(), &mut self.counts);
-            (block, count) = (moments(&ordinary), ordinary.len());
-        }
-        if let Some(buckets) = buckets {
-            add_to_buckets(values, buckets.sums, buckets.first_word, buckets.flip);
-        }
-        self.ordinary += count as u64;
-        self.total.min = self.total.min.min(block.min);
-        self.total.max = self.total.max.max(block.max);
-        self.total.sum += block.sum;
-        self.total.squares += block.squares;
-        block.squares
+    pub fn finish(self) -> GroupedSummary {
+        self.summary
     }
+}
 
-    fn finish(self) -> Stats {
-        if self.ordinary == 0 {
-            return self.counts;
-        }
-        let Moments { min, max, sum, squares } = self.total;
-        Stats { min, max, mean: sum / self.ordinary as f64, norm: squares.sqrt(), ..self.counts }
+/// Also returns what each element adds to a sketch.
+fn tally_block<'a>(dtype: &Dtype, bytes: &[u8], scratch: &'a mut [f64; BLOCK]) -> (Tally, &'a [f64]) {
+    let values = &mut scratch[..bytes.len() / dtype.size()];
+    dtype.decode(bytes, values);
+    let mut tally = moments(values);
+    if !(tally.squares.is_finite() && tally.min > dtype.mask_limit()) {
+        tally = Tally::default();
+        let ordinary = set_special_values_aside(values, dtype.mask_limit(), &mut tally);
+        tally.merge(&moments(&ordinary));
     }
+    (tally, values)
 }
 
 /// Counts NaNs, infinities and mask entries, puts in their place what they add to a sketch, and returns the rest.
-fn set_special_values_aside(values: &mut [f64], mask_limit: f64, counts: &mut Stats) -> Vec<f64> {
+fn set_special_values_aside(values: &mut [f64], mask_limit: f64, counts: &mut Tally) -> Vec<f64> {
     let mut ordinary = Vec::with_capacity(values.len());
     for value in values {
         let (count, stand_in) = match *value {
@@ -182,7 +257,7 @@ fn set_special_values_aside(values: &mut [f64], mask_limit: f64, counts: &mut St
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+fma"))]
-fn moments(values: &[f64]) -> Moments {
+fn moments(values: &[f64]) -> Tally {
     let (mut min, mut max) = ([f64::INFINITY; LANES], [f64::NEG_INFINITY; LANES]);
     let (mut sum, mut squares) = ([0.0; LANES], [0.0; LANES]);
     let (whole, rest) = values.as_chunks::<LANES>();
@@ -199,11 +274,13 @@ fn moments(values: &[f64]) -> Moments {
     // Otherwise the compiler vectorises across the four below, and the loop above suffers for it.
     let [min, max, sum, squares] = std::hint::black_box([min, max, sum, squares]);
     let [min, max] = [min.into_iter().fold(f64::INFINITY, smaller), max.into_iter().fold(f64::NEG_INFINITY, larger)];
-    Moments {
+    Tally {
         min: rest.iter().fold(min, |least, &x| smaller(x, least)),
         max: rest.iter().fold(max, |most, &x| larger(x, most)),
         sum: sum.iter().chain(rest).sum(),
         squares: squares.iter().sum::<f64>() + rest.iter().map(|x| x * x).sum::<f64>(),
+        ordinary: values.len() as u64,
+        ..Tally::default()
     }
 }
 

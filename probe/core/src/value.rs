@@ -12,6 +12,9 @@ use crate::dtype::Dtype;
 
 pub const MAX_DIMENSIONS: usize = 64;
 
+/// What stands as an opaque value for one whose reading failed. It counts as a gap.
+pub const UNREADABLE: &str = "unreadable tensor";
+
 /// Text that is cheap to clone.
 pub type Name = smol_str::SmolStr;
 pub type Shape = SmallVec<[usize; 4]>;
@@ -41,6 +44,18 @@ impl<T> Value<T> {
         match self {
             Self::Tensor(tensor) => Some(tensor),
             _ => None,
+        }
+    }
+
+    pub fn as_ref(&self) -> Value<&T> {
+        match self {
+            Self::None => Value::None,
+            Self::Bool(value) => Value::Bool(*value),
+            Self::Int(value) => Value::Int(*value),
+            Self::Float(value) => Value::Float(*value),
+            Self::Text(value) => Value::Text(value.clone()),
+            Self::Opaque(value) => Value::Opaque(value.clone()),
+            Self::Tensor(tensor) => Value::Tensor(tensor),
         }
     }
 
@@ -202,6 +217,11 @@ impl Tensor {
     /// All that is known of its elements is what another tool reported.
     pub fn is_reported_only(&self) -> bool {
         self.content == Content::Absent && self.reported.is_some() && !self.gap
+    }
+
+    /// Its elements were asked for, and only its summary was kept.
+    pub fn is_reduced(&self) -> bool {
+        self.gap && matches!(self.content, Content::Sketch { .. })
     }
 
     /// Only its layout was asked for, as of a weight that an operator reads.

@@ -59,6 +59,23 @@ impl<'a> View<'a> {
         Cow::Owned(bytes)
     }
 
+    /// Visits the elements in row-major order, in runs of whole rows. Only about `most_bytes` are copied at a time.
+    pub fn for_each_run(&self, most_bytes: usize, visit: &mut impl FnMut(&[u8])) {
+        let Layout { shape, strides, dtype, .. } = &self.layout;
+        let outer_axis = shape[..shape.len().saturating_sub(1)].iter().position(|&size| size > 1);
+        let axis = match outer_axis {
+            Some(axis) if !self.is_contiguous() && self.layout.bytes() > most_bytes => axis,
+            _ => return visit(&self.row_major()),
+        };
+        let at_once = (most_bytes / (self.layout.bytes() / shape[axis])).max(1);
+        for start in (0..shape[axis]).step_by(at_once) {
+            let mut layout = self.layout.clone();
+            layout.shape[axis] = at_once.min(shape[axis] - start);
+            let memory = &self.memory[start * strides[axis] as usize * dtype.size()..];
+            Self::new(layout, memory).expect("a part lies within the whole").for_each_run(most_bytes, visit);
+        }
+    }
+
     pub fn append_to(&self, out: &mut Vec<u8>) {
         let (outer, run) = self.contiguous_tail();
         if outer == 0 {

@@ -10,7 +10,7 @@ use probe_core::error::Error;
 use probe_core::format::folder::{Peers, claim};
 use probe_core::format::manifest::Task;
 use probe_core::format::record::{CallKind, Outcome, RowRun, Site};
-use probe_core::recorder::{Delivery, Keep, OnFull, Options, Recorder, Slots, Track};
+use probe_core::recorder::{Delivery, Keep, OnFull, Options, Place, Recorder, Slots, Track};
 use probe_core::value::{Content, Layout, Value};
 use probe_core::view::View;
 
@@ -38,13 +38,15 @@ fn record_step(recorder: &Recorder, track: &mut Track, step: u64, len: usize) {
 
 /// Records a tensor of `len` elements, and `numbers` integers. The writer waits at it until it is delivered.
 fn stall_writer(recorder: &Recorder, track: &mut Track, len: usize, numbers: i64) -> Delivery {
-    let (awaited, delivery) = recorder.await_snapshot(Layout::contiguous(Dtype::F32, &[len]), Keep::Elements, false);
+    let mut delivery = recorder.delivery();
+    let place = Place { offset: 0, is_summary: false };
+    let awaited = delivery.add(Layout::contiguous(Dtype::F32, &[len]), Keep::Elements, place);
     let mut held = Slots::default();
     held.push("x", Value::Tensor(awaited));
     (0..numbers).for_each(|number| held.push("n", Value::Int(number)));
     track.enter(&Site::new(CallKind::Saved, "held", ""), held);
     track.exit(Outcome::Returned, Slots::default());
-    delivery.unwrap()
+    delivery
 }
 
 fn record(options: Options, steps: u64, len: usize) {
@@ -136,7 +138,7 @@ fn record_with_a_stalled_writer(len: usize) {
         record_step(&recorder, &mut track, step, len);
         assert!(recorder.queued_bytes() <= QUEUE);
     }
-    delivery.elements(&payload(0, len));
+    delivery.complete(&payload(0, len), 0);
     assert!(recorder.close(PATIENCE));
 
     let whole = verified_tensors(folder.path(), len).unwrap() as u64;
@@ -159,7 +161,7 @@ fn a_writer_that_unpacks_a_call_from_a_full_queue_keeps_to_the_bound() {
     // The second call is small in its page, and large once unpacked.
     let [first, second] = [0, 200].map(|numbers| stall_writer(&recorder, &mut track, 1, numbers));
     (1..=500).for_each(|step| record_step(&recorder, &mut track, step, 4096));
-    first.elements(&payload(0, 1));
+    first.complete(&payload(0, 1), 0);
     while recorder.progress() < 2 {
         std::thread::yield_now();
     }
@@ -167,7 +169,7 @@ fn a_writer_that_unpacks_a_call_from_a_full_queue_keeps_to_the_bound() {
         std::thread::sleep(Duration::from_millis(1));
         assert!((QUEUE * 9 / 10..=QUEUE).contains(&recorder.queued_bytes()));
     }
-    second.elements(&payload(0, 1));
+    second.complete(&payload(0, 1), 0);
     assert!(recorder.close(PATIENCE));
 }
 

@@ -6,21 +6,37 @@ import contextlib
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 
+class Storage(Protocol):
+    """It keeps a tensor's memory alive, and says where that is now."""
+
+    def data_ptr(self) -> int: ...
+
+    def nbytes(self) -> int: ...
+
+
+class _ArrayStorage(NamedTuple):
+    array: Any
+
+    def data_ptr(self) -> int:
+        return int(self.array.ctypes.data)
+
+    def nbytes(self) -> int:
+        return int(self.array.nbytes)
+
+
 class Description(NamedTuple):
     tensor: Any
-    """Keeps the memory alive."""
     dtype: str
     itemsize: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     device: str
-    storage: int
-    storage_bytes: int
+    storage: Storage
     offset: int
 
 
@@ -53,8 +69,8 @@ class Adapter:
             return f"array of {tensor.dtype}"
         array = np.require(tensor, tensor.dtype.newbyteorder("="), "C")
         strides = tuple(stride // array.itemsize for stride in array.strides)
-        name, address = array.dtype.name, array.ctypes.data
-        return Description(array, name, array.itemsize, array.shape, strides, "cpu", address, array.nbytes, 0)
+        storage = _ArrayStorage(array)
+        return Description(array, array.dtype.name, array.itemsize, array.shape, strides, "cpu", storage, 0)
 
     def synchronize(self) -> None:
         """Waits for the devices."""

@@ -36,6 +36,8 @@ class Config:
     modules: tuple[str, ...] = ()
     on_full: str = "drop"
     queue_bytes: int = DEFAULT_QUEUE_BYTES
+    arena_bytes: int | None = None
+    layers_only: bool = False
     keep_last: int | None = None
     synchronous: bool = False
     max_bytes: int | None = None
@@ -214,6 +216,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "modules": _patterns,
     "on_full": _one_of("drop", "block"),
     "queue_bytes": _bytes,
+    "arena_bytes": _bytes,
+    "layers_only": _flag,
     "keep_last": _count,
     "synchronous": _flag,
     "max_bytes": _bytes,

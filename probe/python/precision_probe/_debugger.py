@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MethodType
@@ -84,6 +85,11 @@ class PrecisionDebugger(Recording):
         super().__init__(Session(_config.load(config_path, arguments)))
         self._custom_apis: dict[tuple[Any, str], Any] = {}
         PrecisionDebugger._latest = self
+        if "torch" in sys.modules and self._session.config.level != "debug":
+            from ._torch import graphs
+
+            graphs.watch()
+            graphs.debuggers.add(self._session)
 
     @_also_on_the_class
     def start(
@@ -107,7 +113,7 @@ class PrecisionDebugger(Recording):
         session.passes = (token_range[0], token_range[1]) if token_range else None
         if rank_id is not None:
             session.rank = (rank_id, 0)
-        session.start(as_models(model), [str(name) for name in requests])
+        session.start(as_models(model), [str(name) for name in requests], sum(requests.values()))
         if requests:
             session.rows([Rows(str(name), rows) for name, rows in requests.items()])
 

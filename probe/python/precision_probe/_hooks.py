@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ._adapter import Adapter
 from ._calls import Interceptor
@@ -18,20 +19,53 @@ Models = Mapping[str, Any]
 """Each model, by the prefix of its modules' paths."""
 
 
+class ForwardPass(NamedTuple):
+    """An outermost call of a model."""
+
+    module: int
+    rows: int | None = None
+    """Of its batch, with the padding."""
+    inputs: Hashable = None
+    """Stands for the device buffers that it reads."""
+
+
+class Steps(Protocol):
+    """What hooks need of the session, which knows where steps begin and end."""
+
+    steps_by_itself: bool
+
+    def before_root(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None: ...
+
+    def begin_pass(self, forward: ForwardPass) -> None: ...
+
+    def update(self) -> None: ...
+
+    def shielded(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+class Weight(NamedTuple):
+    module: str
+    name: str
+    is_buffer: bool
+    tensor: Any
+
+
 class Opening(NamedTuple):
     config: Config
     manifest: str
     peers: str
     max_bytes: int | None
-    before_root: Callable[[int], None]
+    steps: Steps
 
 
 class Wiring(NamedTuple):
     queue_bytes: int
     blocks: bool
     synchronous: bool
+    layers_only: bool
+    steps_by_itself: bool
     adapter: Adapter
-    before_root: Callable[[int], None]
+    before_root: Callable[..., None]
     operator_mode: object | None
     chooser: Chooser | None
     max_bytes: int | None
@@ -45,6 +79,9 @@ class Watching(NamedTuple):
     source: str = ""
     has_values: bool = True
     is_fused: bool = False
+    layer: int | None = None
+    """The number of the layer that it is, or lies in, counted over all the model's stacks of layers."""
+    is_layer: bool = False
 
 
 def as_models(model: Any) -> Models:
@@ -66,6 +103,26 @@ def is_selected(path: str, patterns: Sequence[str]) -> bool:
     return not patterns or any(fnmatchcase(f".{path}.", f"*.{pattern}.*") for pattern in patterns)
 
 
+class Layers:
+    """Numbers a model's layers, which are the outermost modules that have a number for a name."""
+
+    def __init__(self, models: Models) -> None:
+        self._prefixes = set(models)
+        self._numbers: dict[str, int] = {}
+
+    def place_of(self, path: str) -> tuple[int | None, bool]:
+        """A module's `layer` and `is_layer`."""
+        parts = path.split(".")
+        for end, part in enumerate(parts, 1):
+            if part.isdigit() and (layer := ".".join(parts[:end])) not in self._prefixes:
+                return self._numbers.setdefault(layer, len(self._numbers)), layer == path
+        return None, False
+
+    def is_inside_one(self, path: str) -> bool:
+        layer, is_layer = self.place_of(path)
+        return layer is not None and not is_layer
+
+
 class Hooks:
     def __init__(
         self, opening: Opening, adapter: Adapter, interceptor: Interceptor, operator_mode: object | None
@@ -80,8 +137,10 @@ class Hooks:
             config.queue_bytes,
             config.on_full == "block",
             config.synchronous,
+            config.layers_only,
+            opening.steps.steps_by_itself,
             adapter,
-            opening.before_root,
+            opening.steps.before_root,
             operator_mode,
             self._chooser,
             opening.max_bytes,
@@ -109,6 +168,22 @@ class Hooks:
 
     def finish_step(self) -> None:
         """After a step that was recorded."""
+
+    def describe_pass(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ForwardPass:
+        return ForwardPass(module)
+
+    def note_captured_pass(self, forward: ForwardPass) -> None:
+        """For a call of the model inside a graph that is being captured."""
+
+    def take_was_only_captured(self) -> bool:
+        """Whether this step's pass went into graphs, and did not run."""
+        return False
+
+    def wait_for_weights(self) -> None:
+        """Returns when the summaries of all weights are queued."""
+
+    def device_bytes(self) -> int:
+        return 0
 
     def discard_step(self, step: int) -> None:
         self._step = None

@@ -9,7 +9,8 @@ import paddle
 
 from ._adapter import Adapter, Description
 from ._calls import Interceptor
-from ._hooks import Hooks, Opening, Watching, is_selected
+from ._hooks import Hooks, Layers, Opening, Watching, Weight, is_selected
+from ._native import record_weight
 
 _interceptor = Interceptor(paddle.nn.Layer, lambda: not paddle.in_dynamic_mode())
 
@@ -33,31 +34,29 @@ class PaddleAdapter(Adapter):
 class PaddleHooks(Hooks):
     def __init__(self, opening: Opening) -> None:
         super().__init__(opening, PaddleAdapter(), _interceptor, None)
-        self._unweighed: list[tuple[str, Any]] = []
         self._predictors: list[Any] = []
         self._note({"paddle": paddle.__version__, "devices": paddle.get_device()})
 
-    def prepare_step(self, step: int) -> None:
-        super().prepare_step(step)
-        for path, layer in self._unweighed:
-            for name, weight in layer.named_parameters(include_sublayers=False):
-                # Stored as torch stores it, so that the two compare.
-                is_transposed = isinstance(layer, paddle.nn.Linear) and name == "weight"
-                self.tap.weight(
-                    path, name, False, weight.numpy().T if is_transposed and weight.dtype != paddle.bfloat16 else weight
-                )
-        self._unweighed.clear()
+    def _record_weights(self, path: str, layer: Any) -> None:
+        for name, weight in layer.named_parameters(include_sublayers=False):
+            # Stored as torch stores it, so that the two compare.
+            if isinstance(layer, paddle.nn.Linear) and name == "weight" and weight.dtype != paddle.bfloat16:
+                weight = weight.numpy().T
+            record_weight(self.tap, Weight(path, name, False, weight))
 
     def _attach(self) -> None:
-        watching = []
+        watching, layers = [], Layers(self._models)
         for prefix, model in self._models.items():
             if not isinstance(model, paddle.nn.Layer):
                 self._hook_predictor(model)
                 continue
             for path, layer in model.named_sublayers(prefix=prefix, include_self=True):
                 selected = is_selected(path, self._config.modules)
-                watching.append(Watching(layer, path if selected else None, type(layer).__name__))
-                self._unweighed += [(path, layer)] if selected else []
+                number, is_layer = layers.place_of(path)
+                name = path if selected else None
+                watching.append(Watching(layer, name, type(layer).__name__, layer=number, is_layer=is_layer))
+                if selected:
+                    self._record_weights(path, layer)
                 if isinstance(layer, paddle.nn.Embedding):
                     self.tap.table(path, layer.weight.shape[0], None)
         self.tap.watch(watching, [])

@@ -9,7 +9,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,9 +18,10 @@ from ._config import Config, ConfigError, selects
 from ._messages import say
 from ._native import REPLAY_OF, VERSION, OpenDump, Tap
 from ._switch import Switch
+from ._warm_up import WarmUp
 
 if TYPE_CHECKING:
-    from ._hooks import Hooks, Models
+    from ._hooks import ForwardPass, Hooks, Models
     from ._torch.replay import Replay
 
 _PATIENCE_SECONDS = 120.0
@@ -50,7 +51,7 @@ class Session:
         """The first and the last forward pass of each step that is to be recorded."""
         self.before_pass: Callable[[], None] | None = None
         self.tap: Tap | None = None
-        self._steps_by_itself = steps_by_itself
+        self.steps_by_itself = steps_by_itself
         self._outermost: set[int] = set()
         self._pass = 0
         self._stepping = threading.Lock()
@@ -58,6 +59,8 @@ class Session:
         self._ended = self._closed = False
         self._has_model = False
         self._requests: Sequence[str] = ()
+        self._tokens: int | None = None
+        self._warm_up = WarmUp()
         self._switch = Switch(config)
         self._root: Path | None = None
         self._hooks: Hooks | None = None
@@ -76,6 +79,10 @@ class Session:
     def recording(self) -> bool:
         return bool(self.tap and self.tap.recording)
 
+    @property
+    def awaits_a_model(self) -> bool:
+        return not (self.tap or self._ended)
+
     def attach(self, models: Models) -> None:
         """Raises for a replay of another model; any other failure only stops the recording."""
         if self._target and models and not self._replay:
@@ -91,18 +98,19 @@ class Session:
             if (hooks := self._open(models)) and models and self.config.level != "debug":
                 hooks.follow(models)
 
-    def start(self, models: Models, requests: Sequence[str] = ()) -> None:
+    def start(self, models: Models, requests: Sequence[str] = (), tokens: int | None = None) -> None:
+        """`tokens` are the rows that the requests fill. Any further rows of the batch are padding."""
         level = self.config.level
-        needs_model = level in ("L0", "mix") or (level == "L1" and bool(self.config.modules or self._steps_by_itself))
+        needs_model = level in ("L0", "mix") or (level == "L1" and bool(self.config.modules or self.steps_by_itself))
         if needs_model and not (models or self._has_model):
             raise TypeError(f"at level {level}, start() needs the model, as in start(model)")
         if self._closed:
             self._closed = False
             say("start() after close() records nothing; make a new debugger")
         self.attach(models)
-        self._started, self._requests = True, requests
+        self._started, self._requests, self._tokens = True, requests, tokens
         with self.shielded():
-            self._update()
+            self.update()
 
     def rows(self, rows: Sequence[Rows]) -> None:
         with self.shielded():
@@ -116,24 +124,36 @@ class Session:
     def stop(self) -> None:
         self._started = False
         with self.shielded():
-            self._update()
+            self._ship()
+            self.update()
 
     def next_step(self, *, keep: bool = True) -> None:
         """Without `keep`, what this step holds is taken back, and its number is used again."""
         with self.shielded():
             self._finish_step(keep)
-            self._update()
+            self.update()
 
     def save(self, value: Any, name: str) -> None:
         with self.shielded():
-            if self._is_wanted() and self._open({}) and self.tap:
+            is_captured = bool(self.tap and self.tap.capturing)
+            if (is_captured or self._is_wanted()) and self._open({}) and self.tap:
                 self.tap.save(self.step, name, value)
+                if self.steps_by_itself or not self._started:
+                    self._ship()
+
+    def wait_for_weights(self) -> None:
+        if self._hooks:
+            self._hooks.wait_for_weights()
+
+    def device_bytes(self) -> int:
+        """The memory that the recording has taken on devices."""
+        return self._hooks.device_bytes() if self._hooks else 0
 
     def close(self) -> None:
         self.stop()
         with self.shielded():
-            if self._hooks and self._step_is_recorded:
-                self._hooks.finish_step()
+            self._finish_step(keep=True)
+            self.wait_for_weights()
         tap, hooks, self._root = self.tap, self._hooks, self.root
         self._forget()
         self._ended = self._closed = True
@@ -173,7 +193,7 @@ class Session:
             return None
         manifest, peers = json.dumps(self._manifest(rank, world_size)), json.dumps(_process.peers(world_size))
         share = config.max_bytes and config.max_bytes // max(world_size, 1)
-        opening = Opening(config, manifest, peers, share, self._before_root)
+        opening = Opening(config, manifest, peers, share, self)
         if any(map(is_of_paddle, models.values())) or ("paddle" in sys.modules and "torch" not in sys.modules):
             from ._paddle import PaddleHooks
 
@@ -207,37 +227,77 @@ class Session:
             "settings": {"probe": VERSION, "python": sys.version.split()[0], **replay},
         }
 
-    def _before_root(self, module: int) -> None:
-        """A forward pass ends when an outermost module is called again.
+    def before_root(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
+        """The native hook calls this before each outermost call of a watched module."""
+        if not (self.tap and self._hooks):
+            return
+        forward = self._hooks.describe_pass(module, args, kwargs or {})
+        if not self.tap.capturing:
+            self.begin_pass(forward)
+            return
+        self._hooks.note_captured_pass(forward)
+        if steps := self._warm_up.take_steps(forward.inputs):
+            self._take_back(steps)
+            self.update()
+
+    def begin_pass(self, forward: ForwardPass) -> None:
+        """A forward pass ends when an outermost module is called again, or replayed in a graph.
 
         So `save` after a forward pass belongs to that pass, and so does an encoder that `generate` calls by itself.
         """
-        if self._steps_by_itself or self.passes:
+        if self.steps_by_itself or self.passes:
             with self._stepping:
-                if module in self._outermost:
+                if forward.module in self._outermost:
                     self._outermost.clear()
                     self._pass += 1
-                    if self._steps_by_itself:
+                    if self.steps_by_itself:
                         self._finish_step(keep=True)
-                self._outermost.add(module)
-                self._update()
+                if self.steps_by_itself and not self._outermost:
+                    self._warm_up.note_step(forward.inputs)
+                self._outermost.add(forward.module)
+                self.update()
+        if self.tap and self.tap.recording and self._tokens and forward.rows:
+            self.tap.batch(self.step, forward.rows, self._tokens, len(self._requests))
         if self.before_pass:
             self.before_pass()
 
     def _finish_step(self, keep: bool) -> None:
-        if self._hooks and self._step_is_recorded:
-            if keep:
+        self._ship()
+        self._tokens = None
+        if self._hooks and self._hooks.take_was_only_captured():
+            self._take_back(max(1, self._warm_up.take_steps(self._warm_up.inputs)))
+        elif not keep:
+            self._take_back(1)
+        else:
+            if self._hooks and self._step_is_recorded:
                 self._hooks.finish_step()
-            else:
-                self._hooks.discard_step(self.step)
-        self.step += keep
+            self._begin_step(self.step + 1)
+
+    def _take_back(self, steps: int) -> None:
+        """Discards this step and those before it, and uses their numbers again."""
+        first = self.step + 1 - steps
+        if self._hooks and (self._step_is_recorded or steps > 1):
+            for step in range(first, self.step + 1):
+                self._hooks.discard_step(step)
+        if self.steps_by_itself:
+            passes = "pass" if steps == 1 else f"{steps} passes"
+            say(f"the model's last {passes} only prepared a graph, so step {first} comes next")
+        self._begin_step(first)
+
+    def _begin_step(self, step: int) -> None:
+        self.step = step
         self._step_is_recorded, self._pass = False, 0
         self._outermost.clear()
+
+    def _ship(self) -> None:
+        if self.tap:
+            self.tap.ship()
 
     def _is_wanted(self) -> bool:
         return self._switch.allows(self.step, self._requests) and selects(self.config.step, self.step)
 
-    def _update(self) -> None:
+    def update(self) -> None:
+        """Turns the hooks on or off, as the step, the switch and a capture ask."""
         if not (self.tap and self._hooks):
             return
         listening = self._started and self.tap.live
@@ -247,7 +307,7 @@ class Session:
             self._step_is_recorded = True
             self._hooks.prepare_step(self.step)
         self.tap.set_step(self.step, recording)
-        self._hooks.listen(listening if self._steps_by_itself else wanted)
+        self._hooks.listen(self.tap.capturing or (listening if self.steps_by_itself else wanted))
 
     def _forget(self) -> None:
         if self._hooks:

@@ -53,11 +53,12 @@ impl Exchange {
         }
     }
 
-    /// The layout of a dense host tensor, with the address of its first element as `storage`.
+    /// The layout of a dense tensor, with the address of its first element as `storage`. For one that is not on the
+    /// host, also DLPack's numbers for its kind of device and for the device itself.
     ///
     /// # Safety
     /// `tensor` must be an instance of the class that this came from.
-    pub unsafe fn host_layout(self, tensor: &Bound<'_, PyAny>) -> Option<Layout> {
+    pub unsafe fn layout(self, tensor: &Bound<'_, PyAny>) -> Option<(Layout, Option<(i32, i32)>)> {
         // SAFETY: all zeros is a valid `DlTensor`. The call fills it with pointers to `ndim` sizes and strides,
         // which stay valid until Python code runs again.
         unsafe {
@@ -67,17 +68,18 @@ impl Exchange {
                 return None;
             }
             let dimensions = usize::try_from(found.ndim).ok()?;
-            if found.device_type != CPU || found.lanes != 1 || (dimensions > 0 && found.strides.is_null()) {
+            if found.lanes != 1 || (dimensions > 0 && found.strides.is_null()) {
                 return None;
             }
-            Some(Layout {
+            let layout = Layout {
                 dtype: dtype(found.code, found.bits)?,
                 shape: (0..dimensions).map(|axis| *found.shape.add(axis) as usize).collect(),
                 strides: (0..dimensions).map(|axis| *found.strides.add(axis) as isize).collect(),
                 device: Name::new_inline("cpu"),
                 storage: found.data as u64 + found.byte_offset,
                 offset: 0,
-            })
+            };
+            Some((layout, (found.device_type != CPU).then_some((found.device_type, found.device_id))))
         }
     }
 }

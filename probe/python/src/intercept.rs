@@ -1,13 +1,12 @@
 //! The hot path: a call, with its inputs recorded before it runs and its outputs after.
 
-use std::sync::atomic::Ordering;
-
 use probe_core::format::record::{CallKind, Outcome, Site};
 use probe_core::recorder::Slots;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::tap::{Tap, Watch};
+use crate::device::Copies;
+use crate::tap::{Nesting, Tap, Watch};
 use crate::walk::{Origin, Walker, clipped};
 
 pub type Answer<'py> = PyResult<Bound<'py, PyAny>>;
@@ -55,34 +54,91 @@ impl<'py> ModuleCall<'_, 'py> {
         };
         if is_root {
             if let Some(before_root) = &tap.before_root {
-                tap.shielded(py, Origin::Module, || before_root.call1(py, (self.module.as_ptr() as usize,)))?;
+                let arguments = (self.module.as_ptr() as usize, self.arguments.args, self.arguments.kwargs);
+                tap.shielded(py, Origin::Module, || before_root.call1(py, arguments))?;
             }
             tap.with_thread(|thread| thread.in_model = true);
         }
-        let answer = match watch.filter(|_| tap.is_recording()) {
-            Some(watch) => self.record(tap, &watch, || self.run_from(index + 1)),
-            None => self.run_from(index + 1),
+        let answer = match watch {
+            Some(watch) if tap.is_recording() => self.record(tap, &watch, || self.run_from(index + 1)),
+            _ => self.run_from(index + 1),
         };
         if is_root {
             tap.with_thread(|thread| thread.in_model = false);
+            tap.after_outermost_call(py, answer.is_err())?;
         }
         answer
     }
 
     fn record(&self, tap: &Tap, watch: &Watch, run: impl FnOnce() -> Answer<'py>) -> Answer<'py> {
         let py = self.module.py();
+        let detail = detail(tap, watch);
+        if detail == Detail::Nothing {
+            return run();
+        }
         let run = || {
             let listened = tap.listen_to_operators(py, !watch.is_fused)?;
             let answer = run();
             tap.listen_to_operators(py, listened).and(answer)
         };
         if watch.has_values || watch.is_fused || tap.with_thread(|thread| thread.track.depth() == 0) {
-            let outputs = |result: &Bound<'py, PyAny>| Ok(Walker::outputs(tap, Origin::Module, result)?.finish());
-            return recorded(tap, &watch.site, Origin::Module, self.arguments, run, outputs);
+            let arguments = (detail == Detail::Everything).then_some(self.arguments);
+            return recorded(tap, &watch.site, Some(watch), arguments, py, run, |walker, result| {
+                walker.outputs(result)
+            });
         }
         // At level L1, a module only gives its operators their place.
         with_choice(tap, py, &watch.site, |_| as_bare_call(tap, py, &watch.site, run))
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Detail {
+    Everything,
+    Result,
+    Nothing,
+}
+
+/// How much to keep of a module's call.
+fn detail(tap: &Tap, watch: &Watch) -> Detail {
+    match (tap.keeps_only_layers(&watch.site.name, watch.nesting), watch.nesting) {
+        (true, Nesting::Layer) => Detail::Result,
+        (true, Nesting::InsideLayer { .. }) => Detail::Nothing,
+        _ => Detail::Everything,
+    }
+}
+
+/// Starts a call of a module inside compiled code, which no hook of ours surrounds.
+#[pyfunction]
+pub fn enter_module(tap: &Bound<'_, Tap>, module: &Bound<'_, PyAny>, inputs: &Bound<'_, PyDict>) -> PyResult<()> {
+    let (py, tap) = (tap.py(), tap.get());
+    let Some(watch) = tap.watch_of(module).flatten() else { return Ok(()) };
+    if !tap.is_recording() {
+        return Ok(());
+    }
+    let inputs = match detail(tap, &watch) {
+        Detail::Everything => tap.shielded(py, Origin::Module, || Walker::named(tap, inputs))?.unwrap_or_default(),
+        Detail::Result => Slots::default(),
+        Detail::Nothing => return Ok(()),
+    };
+    tap.enter(py, &watch.site, inputs);
+    Ok(())
+}
+
+/// Ends such a call. A break in the compiled code, or between two graphs, can leave its start elsewhere.
+#[pyfunction]
+pub fn leave_module(tap: &Bound<'_, Tap>, module: &Bound<'_, PyAny>, outputs: &Bound<'_, PyDict>) -> PyResult<()> {
+    let (py, tap) = (tap.py(), tap.get());
+    let Some(watch) = tap.watch_of(module).flatten() else { return Ok(()) };
+    let is_wanted = tap.is_recording() && detail(tap, &watch) != Detail::Nothing;
+    let read = || tap.shielded(py, Origin::Module, || Walker::named(tap, outputs)).map(Option::unwrap_or_default);
+    if tap.with_thread(|thread| thread.track.is_innermost(&watch.site.name)) {
+        tap.exit(py, Outcome::Returned, if tap.is_recording() { read()? } else { Slots::default() });
+    } else if is_wanted && tap.is_capturing() {
+        let outputs = read()?;
+        tap.with_thread(|thread| thread.track.exit_on_tape(watch.site.name.clone(), Outcome::Returned, outputs));
+    }
+    Ok(())
 }
 
 fn as_bare_call<'py>(tap: &Tap, py: Python<'py>, site: &Site, run: impl FnOnce() -> Answer<'py>) -> Answer<'py> {
@@ -110,38 +166,55 @@ fn with_choice<'py>(tap: &Tap, py: Python<'py>, site: &Site, run: impl FnOnce(Ch
     answer
 }
 
+/// Without `arguments`, only the results are kept. An operator has no `watch`.
 pub fn recorded<'py>(
     tap: &Tap,
     site: &Site,
-    origin: Origin,
-    Arguments { args, kwargs }: Arguments<'_, 'py>,
+    watch: Option<&Watch>,
+    arguments: Option<Arguments<'_, 'py>>,
+    py: Python<'py>,
     run: impl FnOnce() -> Answer<'py>,
-    outputs: impl FnOnce(&Bound<'py, PyAny>) -> PyResult<Slots>,
+    walk_outputs: impl FnOnce(&mut Walker<'_>, &Bound<'py, PyAny>) -> PyResult<()>,
 ) -> Answer<'py> {
-    let py = args.py();
+    let origin = if watch.is_some() { Origin::Module } else { Origin::Operator };
     with_choice(tap, py, site, |choice| {
         if !choice.inputs && !choice.outputs {
             let holds_operators = origin == Origin::Module && tap.operators.is_some();
             return if holds_operators { as_bare_call(tap, py, site, run) } else { run() };
         }
-        let inputs = || Walker::inputs(tap, origin, args, kwargs);
-        let Some(inputs) = read(tap, py, origin, choice.inputs.then_some(choice), inputs)? else { return run() };
+        let read_inputs = || {
+            let previous = tap.with_thread(|thread| thread.last_results.take());
+            let mut walker = Walker::new(tap, origin, choice.elements).with_copies(Copies::after(previous));
+            if let Some(Arguments { args, kwargs }) = arguments
+                && choice.inputs
+            {
+                walker.inputs(args, kwargs)?;
+            }
+            Ok(walker.finish().0)
+        };
+        let read_outputs = |result: &Bound<'py, PyAny>| {
+            let mut walker = Walker::new(tap, origin, choice.elements);
+            if choice.outputs {
+                walk_outputs(&mut walker, result)?;
+            }
+            let (slots, copies) = walker.finish();
+            let results = match watch {
+                Some(watch) => copies.into_results(py, &watch.is_followed_by_code)?,
+                None => None,
+            };
+            let _older = tap.with_thread(|thread| std::mem::replace(&mut thread.last_results, results));
+            Ok(slots)
+        };
+        let Some(inputs) = tap.shielded(py, origin, read_inputs)? else { return run() };
         tap.enter(py, site, inputs);
         let depth = tap.with_thread(|thread| thread.track.depth());
         let finish = || {
             tap.synchronize(py)?;
             let result = run();
-            // Calls in compiled code do not end when an error passes through them.
-            for _ in depth..tap.with_thread(|thread| thread.track.depth()) {
-                tap.exit(
-                    py,
-                    result.as_ref().map_or_else(|error| raised(py, error), |_| Outcome::Returned),
-                    Slots::default(),
-                );
-            }
+            end_calls_left_open(tap, py, depth, &result);
             let result = result?;
             tap.synchronize(py)?;
-            Ok((read(tap, py, origin, choice.outputs.then_some(choice), || outputs(&result))?, result))
+            Ok((tap.shielded(py, origin, || read_outputs(&result))?, result))
         };
         match finish() {
             Ok((outputs, result)) => {
@@ -156,18 +229,15 @@ pub fn recorded<'py>(
     })
 }
 
-fn read(
-    tap: &Tap,
-    py: Python<'_>,
-    origin: Origin,
-    choice: Option<Choice>,
-    slots: impl FnOnce() -> PyResult<Slots>,
-) -> PyResult<Option<Slots>> {
-    let Some(choice) = choice else { return Ok(Some(Slots::default())) };
-    tap.keeps_elements.store(choice.elements, Ordering::Relaxed);
-    let slots = tap.shielded(py, origin, slots);
-    tap.keeps_elements.store(false, Ordering::Relaxed);
-    slots
+/// Calls in compiled code do not end when an error passes through them, or when their end lies behind a graph break.
+fn end_calls_left_open(tap: &Tap, py: Python<'_>, depth: usize, result: &Answer<'_>) {
+    let left_open = tap.with_thread(|thread| thread.track.depth()).saturating_sub(depth);
+    for _ in 0..left_open {
+        tap.exit(py, result.as_ref().map_or_else(|error| raised(py, error), |_| Outcome::Returned), Slots::default());
+    }
+    if left_open > 0 {
+        tap.recorder.bypassed("compiled code that raised, or broke its graph");
+    }
 }
 
 pub fn raised(py: Python<'_>, error: &PyErr) -> Outcome {

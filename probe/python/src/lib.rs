@@ -1,6 +1,6 @@
 //! `precision_probe._native`: the hooks' hot path, and the way from Python to the rest of the workspace.
 
-mod delivery;
+mod device;
 mod dlpack;
 mod intercept;
 mod operators;
@@ -9,6 +9,7 @@ mod replay;
 mod tap;
 mod tensor;
 mod walk;
+mod weights;
 
 use pyo3::prelude::*;
 
@@ -17,12 +18,20 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("DEFAULT_QUEUE_BYTES", probe_core::recorder::DEFAULT_QUEUE_BYTES)?;
     module.add("REPLAY_OF", probe_core::format::manifest::REPLAY_OF)?;
+    module.add("LAYERS_ONLY", probe_core::format::manifest::LAYERS_ONLY)?;
     module.add_class::<tap::Tap>()?;
-    module.add_class::<delivery::Delivery>()?;
+    module.add_class::<device::delivery::Delivery>()?;
+    module.add_class::<device::graphs::GraphTape>()?;
+    module.add_function(wrap_pyfunction!(device::graphs::begin_capture, module)?)?;
+    module.add_function(wrap_pyfunction!(device::graphs::end_capture, module)?)?;
+    module.add_function(wrap_pyfunction!(device::graphs::replay_graph, module)?)?;
+    module.add_function(wrap_pyfunction!(weights::record_weight, module)?)?;
+    module.add_function(wrap_pyfunction!(intercept::enter_module, module)?)?;
+    module.add_function(wrap_pyfunction!(intercept::leave_module, module)?)?;
     module.add_function(wrap_pyfunction!(intercept::call_module, module)?)?;
     module.add_function(wrap_pyfunction!(operators::call_operator, module)?)?;
-    module.add_function(wrap_pyfunction!(delivery::negated_columns, module)?)?;
-    module.add_function(wrap_pyfunction!(delivery::negated_folds, module)?)?;
+    module.add_function(wrap_pyfunction!(device::delivery::negated_columns, module)?)?;
+    module.add_function(wrap_pyfunction!(device::delivery::negated_folds, module)?)?;
     module.add("DumpError", module.py().get_type::<read::DumpError>())?;
     module.add_class::<read::OpenDump>()?;
     module.add_class::<read::StoredTensor>()?;

@@ -3,7 +3,6 @@
 use std::sync::{Arc, Mutex};
 
 use probe_core::format::record::{CallKind, Collective, Site};
-use probe_core::recorder::Slots;
 use probe_core::value::Name;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -11,7 +10,7 @@ use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHashMap;
 
 use crate::intercept::{Answer, Arguments, recorded};
-use crate::tap::{Tap, locked};
+use crate::tap::{Nesting, Tap, locked};
 use crate::walk::{Origin, Walker};
 
 /// Programs that make functions on the fly must not grow the caches for ever.
@@ -110,18 +109,21 @@ pub fn call_operator<'py>(
     let Some((operator, site, is_deferred)) = tap.shielded(py, Origin::Operator, prepare)?.flatten() else {
         return run();
     };
-    let outputs = |result: &Bound<'py, PyAny>| {
+    if tap.keeps_only_layers(&site.name, Nesting::Outside) {
+        return run();
+    }
+    let outputs = |walker: &mut Walker<'_>, result: &Bound<'py, PyAny>| {
         if is_deferred {
-            return Ok(Slots::default());
+            return Ok(());
         }
-        let mut walker = Walker::outputs(tap, Origin::Operator, result)?;
+        walker.outputs(result)?;
         for (position, keyword) in &operator.written {
             let by_keyword = kwargs.map(|kwargs| kwargs.get_item(keyword)).transpose()?.flatten();
             if let Some(argument) = by_keyword.or_else(|| args.get_item(*position).ok()) {
                 walker.written(*position, &argument)?;
             }
         }
-        Ok(walker.finish())
+        Ok(())
     };
-    recorded(tap, &site, Origin::Operator, Arguments { args, kwargs }, run, outputs)
+    recorded(tap, &site, None, Some(Arguments { args, kwargs }), py, run, outputs)
 }

@@ -8,19 +8,20 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use probe_core::format::folder::Peers;
-use probe_core::format::record::{CallKind, Outcome, RowRun, Site, Table, Weight};
-use probe_core::recorder::{OnFull, Options, Recorder, Slots, Track};
-use probe_core::value::Value;
+use probe_core::format::manifest::LOST_BECAUSE;
+use probe_core::format::record::{CallKind, Outcome, RowRun, Site, Table};
+use probe_core::recorder::{Batch, OnFull, Options, Recorder, Slots, Track, say};
+use probe_core::value::Name;
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
 
+use crate::device::{Capture, Devices, IsFollowedByCode, Loss, Results};
 use crate::intercept::raised;
 use crate::operators::Operators;
-use crate::tensor::{self, Role};
-use crate::walk::{Origin, Treatment, Treatments, Walker};
+use crate::walk::{Origin, Treatments, Walker};
 
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
@@ -35,6 +36,9 @@ thread_local! {
 pub struct Thread {
     pub track: Track,
     pub in_model: bool,
+    pub capture: Capture,
+    /// Of the module that returned last.
+    pub last_results: Option<Results>,
     listens_to_operators: bool,
 }
 
@@ -42,11 +46,21 @@ pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Where a module stands among the model's layers.
+#[derive(Clone, Copy)]
+pub enum Nesting {
+    Outside,
+    Layer,
+    InsideLayer { index: usize, layers: usize },
+}
+
 pub struct Watch {
     pub site: Site,
+    pub nesting: Nesting,
     pub has_values: bool,
     /// It would leave its fused kernel, and so give other bits, if it saw a function mode.
     pub is_fused: bool,
+    pub is_followed_by_code: IsFollowedByCode,
 }
 
 struct Watched {
@@ -65,6 +79,8 @@ struct Watching {
     source: String,
     has_values: bool,
     is_fused: bool,
+    layer: Option<usize>,
+    is_layer: bool,
 }
 
 /// The Python side's `Wiring`.
@@ -73,6 +89,8 @@ struct Wiring {
     queue_bytes: usize,
     blocks: bool,
     synchronous: bool,
+    layers_only: bool,
+    steps_by_itself: bool,
     adapter: Py<PyAny>,
     before_root: Option<Py<PyAny>>,
     operator_mode: Option<Py<PyAny>>,
@@ -96,14 +114,20 @@ pub struct Tap {
     /// Knows the framework's tensors and devices.
     pub adapter: Py<PyAny>,
     pub treatments: Treatments,
-    /// Called with the module's id before each outermost call of a watched module.
+    /// Called with the module's id and arguments before each outermost call of a watched module.
     pub before_root: Option<Py<PyAny>>,
     pub operators: Option<Operators>,
     /// Says what to keep of each call, where msprobe's filters are in use.
     pub chooser: Option<Py<PyAny>>,
-    /// For the values that are being read now, whatever the task.
-    pub keeps_elements: AtomicBool,
-    blocks: bool,
+    pub devices: Devices,
+    /// How many threads are capturing a graph.
+    pub captures: AtomicUsize,
+    pub has_narrowed_steps: AtomicBool,
+    pub blocks: bool,
+    layers_only: bool,
+    /// Nobody will say when a step has ended.
+    steps_by_itself: bool,
+    losses: Mutex<Vec<Loss>>,
     synchronous: bool,
     recording: AtomicBool,
     modules: Mutex<FxHashMap<usize, Watched>>,
@@ -115,7 +139,46 @@ pub struct Tap {
 
 impl Tap {
     pub fn is_recording(&self) -> bool {
-        self.recording.load(Ordering::Relaxed) && self.recorder.is_live()
+        (self.recording.load(Ordering::Relaxed) || self.is_capturing()) && self.recorder.is_live()
+    }
+
+    /// On this thread. A graph gets its copies even while recording is off, since they cannot be added later.
+    pub fn is_capturing(&self) -> bool {
+        self.captures.load(Ordering::Relaxed) > 0 && self.with_thread(|thread| thread.capture.is_active())
+    }
+
+    /// Whether, from this call on, nothing is kept from inside the layers.
+    pub fn keeps_only_layers(&self, name: &Name, nesting: Nesting) -> bool {
+        let is_narrowed = self.is_capturing() && self.with_thread(|thread| thread.capture.meet_call(name, nesting));
+        is_narrowed || self.layers_only
+    }
+
+    /// A step that has a known end is sent to the host then, in one piece. After an error that end may never come.
+    pub fn after_outermost_call(&self, py: Python<'_>, has_raised: bool) -> PyResult<()> {
+        if has_raised || (self.steps_by_itself && self.with_thread(|thread| thread.track.depth() == 0)) {
+            self.ship(py)?;
+        }
+        Ok(())
+    }
+
+    /// Says it once for each kind, and leaves it in the dump for whoever reads that.
+    pub fn note_loss(&self, loss: Loss) {
+        let mut losses = locked(&self.losses);
+        if losses.iter().all(|known| std::mem::discriminant(known) != std::mem::discriminant(&loss)) {
+            say(&format!("some tensors are kept as summaries or not at all, because {}", loss.clause()));
+            losses.push(loss);
+            let clauses: Vec<String> = losses.iter().map(Loss::clause).collect();
+            self.recorder.setting(LOST_BECAUSE, &clauses.join(", and "));
+        }
+    }
+
+    /// Ctrl-C and its like are the program's, and are handed back.
+    pub fn note_unreadable(&self, py: Python<'_>, error: PyErr) -> PyResult<()> {
+        if !error.is_instance_of::<PyException>(py) {
+            return Err(error);
+        }
+        self.note_loss(Loss::Unreadable(error.to_string().lines().next().unwrap_or_default().into()));
+        Ok(())
     }
 
     /// The outer `None` is for a module that is no part of the model.
@@ -145,7 +208,8 @@ impl Tap {
 
     /// In synchronous mode, waits for the devices. An error that this brings out is the model's own.
     pub fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        if self.synchronous {
+        if self.synchronous && !self.is_capturing() {
+            self.ship(py)?;
             self.adapter.call_method0(py, "synchronize")?;
         }
         Ok(())
@@ -201,7 +265,13 @@ impl Tap {
             let own = threads.iter().position(|(recorder, _)| recorder.as_ptr() == Arc::as_ptr(&self.recorder));
             let index = own.unwrap_or_else(|| {
                 threads.retain(|(recorder, _)| recorder.strong_count() > 0);
-                let thread = Thread { track: self.recorder.track(), in_model: false, listens_to_operators: false };
+                let thread = Thread {
+                    track: self.recorder.track(),
+                    in_model: false,
+                    capture: Capture::default(),
+                    last_results: None,
+                    listens_to_operators: false,
+                };
                 threads.push((Arc::downgrade(&self.recorder), thread));
                 threads.len() - 1
             });
@@ -233,7 +303,12 @@ impl Tap {
             before_root: wiring.before_root,
             operators: wiring.operator_mode.map(Operators::new),
             chooser: wiring.chooser,
-            keeps_elements: AtomicBool::new(false),
+            devices: Devices::default(),
+            captures: AtomicUsize::new(0),
+            has_narrowed_steps: AtomicBool::new(false),
+            layers_only: wiring.layers_only,
+            steps_by_itself: wiring.steps_by_itself,
+            losses: Mutex::default(),
             blocks: wiring.blocks,
             synchronous: wiring.synchronous,
             recording: AtomicBool::new(false),
@@ -246,10 +321,19 @@ impl Tap {
 
     /// Replaces the watched modules, and the weights by the address of their storage.
     fn watch(&self, modules: Vec<Watching>, weights: Vec<(u64, Py<PyAny>)>) {
-        let watched = modules.into_iter().map(|Watching { module, path, class_name, source, has_values, is_fused }| {
+        let layers = modules.iter().filter_map(|module| module.layer).max().map_or(0, |last| last + 1);
+        let watched = modules.into_iter().map(|watching| {
+            let Watching { module, path, class_name, source, has_values, is_fused, layer, is_layer } = watching;
+            let nesting = match layer {
+                None => Nesting::Outside,
+                Some(_) if is_layer => Nesting::Layer,
+                Some(index) => Nesting::InsideLayer { index, layers },
+            };
             let site =
                 path.map(|path| Site { source: source.into(), ..Site::new(CallKind::Module, &path, &class_name) });
-            let watch = site.map(|site| Arc::new(Watch { site, has_values, is_fused }));
+            let watch = site.map(|site| {
+                Arc::new(Watch { site, nesting, has_values, is_fused, is_followed_by_code: Arc::default() })
+            });
             (module.as_ptr() as usize, Watched { _module: module, watch })
         });
         let (watched, weights) = (watched.collect(), weights.into_iter().collect());
@@ -300,6 +384,27 @@ impl Tap {
         Ok(())
     }
 
+    /// Says that the next forward pass has this many rows, of which the first `tokens` belong to requests.
+    fn batch(&self, step: u64, rows: usize, tokens: usize, requests: usize) {
+        self.recorder.batch(Batch { step, rows, tokens, requests });
+    }
+
+    /// Sends what the devices' arenas hold on its way to the host.
+    fn ship(&self, py: Python<'_>) -> PyResult<()> {
+        self.shielded(py, Origin::Module, || self.devices.ship(py, self)).map(drop)
+    }
+
+    #[getter]
+    fn capturing(&self) -> bool {
+        self.is_capturing()
+    }
+
+    /// Whether this thread is inside a call of a watched module.
+    #[getter]
+    fn in_model(&self) -> bool {
+        self.with_thread(|thread| thread.in_model)
+    }
+
     /// How many calls are open on this thread.
     fn depth(&self) -> usize {
         self.with_thread(|thread| thread.track.depth())
@@ -332,24 +437,11 @@ impl Tap {
         self.recording.store(recording, Ordering::Relaxed);
     }
 
-    fn weight(&self, module: &str, name: &str, buffer: bool, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        let record = || {
-            if let Treatment::Tensor(exchange) = self.treatments.of(&self.adapter, tensor)?
-                && let Value::Tensor(tensor) =
-                    tensor::capture(self, tensor, exchange, Role::Weight)?.into_value(tensor.py(), self)
-            {
-                self.recorder.weight(Weight { module: module.into(), name: name.into(), buffer, tensor });
-            }
-            Ok(())
-        };
-        self.shielded(tensor.py(), Origin::Module, record).map(drop)
-    }
-
     fn save(&self, step: u64, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = value.py();
-        if let Some(outputs) =
-            self.shielded(py, Origin::Saved, || Ok(Walker::outputs(self, Origin::Saved, value)?.finish()))?
-        {
+        let mut walker = Walker::new(self, Origin::Saved, false);
+        if self.shielded(py, Origin::Saved, || walker.outputs(value))?.is_some() {
+            let (outputs, _) = walker.finish();
             let site = Site::new(CallKind::Saved, name, "");
             self.may_wait(py, || self.with_thread(|thread| thread.track.enter_in(step, &site, Slots::default())));
             self.exit(py, Outcome::Returned, outputs);
@@ -380,6 +472,7 @@ impl Tap {
         if self.operators.is_some() && !self.closed.swap(true, Ordering::Relaxed) {
             OPERATOR_TAPS.fetch_sub(1, Ordering::Relaxed);
         }
+        self.devices.release();
         let (mut progress, mut since) = (self.recorder.progress(), Instant::now());
         while !py.detach(|| self.recorder.close(SIGNAL_CHECK)) {
             py.check_signals()?;

@@ -3,17 +3,18 @@
 use std::sync::Mutex;
 
 use probe_core::dtype::Dtype;
-use probe_core::recorder::{Slots, Snapshot};
-use probe_core::value::{Layout, Name, Value};
+use probe_core::recorder::{Keep, Slots, Snapshot};
+use probe_core::value::{Layout, Name, UNREADABLE, Value};
 use probe_core::view::View;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PySlice, PyString, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
+use crate::device::Copies;
 use crate::dlpack::Exchange;
 use crate::tap::{Tap, locked};
-use crate::tensor::{self, Captured, Role};
+use crate::tensor::{self, Described};
 
 /// These also end the walk of a container that holds itself.
 const MAX_DEPTH: usize = 12;
@@ -69,43 +70,43 @@ pub enum Origin {
 pub struct Walker<'a> {
     tap: &'a Tap,
     origin: Origin,
+    /// Whatever the task.
+    keeps_elements: bool,
     name: String,
     slots: Slots,
     visited: usize,
+    copies: Copies,
 }
 
 impl<'a> Walker<'a> {
-    fn new(tap: &'a Tap, origin: Origin) -> Self {
-        Self { tap, origin, name: String::with_capacity(64), slots: Slots::default(), visited: 0 }
+    pub fn new(tap: &'a Tap, origin: Origin, keeps_elements: bool) -> Self {
+        let name = String::with_capacity(64);
+        Self { tap, origin, keeps_elements, name, slots: Slots::default(), visited: 0, copies: Copies::default() }
     }
 
-    pub fn inputs(
-        tap: &'a Tap,
-        origin: Origin,
-        args: &Bound<'_, PyTuple>,
-        kwargs: Option<&Bound<'_, PyDict>>,
-    ) -> PyResult<Slots> {
-        let mut walker = Self::new(tap, origin);
-        walker.name.push_str("input");
-        walker.numbered(args.iter(), 0)?;
+    pub fn with_copies(self, copies: Copies) -> Self {
+        Self { copies, ..self }
+    }
+
+    pub fn inputs(&mut self, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
+        self.name.replace_range(.., "input");
+        self.numbered(args.iter(), 0)?;
         if let Some(kwargs) = kwargs.filter(|kwargs| !kwargs.is_empty()) {
-            walker.name.replace_range(.., "kwargs");
-            walker.keyed(kwargs, 0)?;
+            self.name.replace_range(.., "kwargs");
+            self.keyed(kwargs, 0)?;
         }
-        Ok(walker.slots)
+        Ok(())
     }
 
     /// A lone result is `output.0`, as if it were a tuple of one.
-    pub fn outputs(tap: &'a Tap, origin: Origin, result: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let mut walker = Self::new(tap, origin);
-        walker.name.push_str("output");
-        walker.value(result, 0)?;
-        Ok(walker)
+    pub fn outputs(&mut self, result: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.name.replace_range(.., "output");
+        self.value(result, 0)
     }
 
     /// Values by the names of their slots.
     pub fn named(tap: &'a Tap, values: &Bound<'_, PyDict>) -> PyResult<Slots> {
-        let mut walker = Self::new(tap, Origin::Module);
+        let mut walker = Self::new(tap, Origin::Module, false);
         for (name, value) in values {
             walker.name = name.extract()?;
             walker.value(&value, 1)?;
@@ -119,11 +120,47 @@ impl<'a> Walker<'a> {
         self.value(argument, 1)
     }
 
-    pub fn finish(self) -> Slots {
-        self.slots
+    pub fn finish(self) -> (Slots, Copies) {
+        (self.slots, self.copies)
     }
 
+    /// A value that cannot be read is a gap, and the walk goes on.
     fn value(&mut self, object: &Bound<'_, PyAny>, depth: usize) -> PyResult<()> {
+        let name_length = self.name.len();
+        if let Err(error) = self.read(object, depth) {
+            self.tap.note_unreadable(object.py(), error)?;
+            self.name.truncate(name_length);
+            self.slots.push(slot_name(&self.name), Value::Opaque(UNREADABLE.into()));
+        }
+        Ok(())
+    }
+
+    fn tensor(&mut self, tensor: &Bound<'_, PyAny>, exchange: Option<Exchange>) -> PyResult<()> {
+        let (tap, name) = (self.tap, slot_name(&self.name));
+        let dense = match tensor::describe(tap, tensor, exchange)? {
+            Described::Dense(dense) => dense,
+            Described::Opaque(reason) => {
+                self.slots.push(name, Value::Opaque(reason));
+                return Ok(());
+            }
+        };
+        let keep = if self.keeps_elements { Keep::Elements } else { tap.recorder.keep_for(&dense.layout) };
+        // A weight's summary is taken once, and a copy would cost as much as the op that reads it.
+        let is_weight = self.origin == Origin::Operator && tap.holds_a_weight(tensor.py(), dense.layout.storage);
+        // A replay does not look at what the host held during the capture.
+        let is_outside_graph = dense.is_on_host() && tap.is_capturing();
+        let slots = &mut self.slots;
+        if is_weight || is_outside_graph {
+            slots.push(name, Value::Tensor(Snapshot::layout_only(dense.layout)));
+        } else if dense.is_on_host() && slots.has_room_for(&dense.layout) {
+            dense.read(|view| slots.push_if_small(name, &view, keep))?;
+        } else {
+            slots.push(name, Value::Tensor(dense.snapshot(tap, keep, &mut self.copies)?));
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, object: &Bound<'_, PyAny>, depth: usize) -> PyResult<()> {
         let value = if object.is_none() {
             Value::None
         } else if let Ok(flag) = object.cast_exact::<PyBool>() {
@@ -150,14 +187,7 @@ impl<'a> Walker<'a> {
             return self.keyed(&dict.as_mapping().items().and_then(|items| PyDict::from_sequence(&items))?, depth);
         } else {
             match self.tap.treatments.of(&self.tap.adapter, object)? {
-                Treatment::Tensor(exchange) => {
-                    match tensor::capture(self.tap, object, exchange, Role::Value(self.origin))? {
-                        Captured::Host(view, keep) if self.slots.push_if_small(slot_name(&self.name), &view, keep) => {
-                            return Ok(());
-                        }
-                        captured => captured.into_value(object.py(), self.tap),
-                    }
-                }
+                Treatment::Tensor(exchange) => return self.tensor(object, exchange),
                 Treatment::Opaque(class) => Value::Opaque(class),
                 Treatment::Convert => {
                     let plain = self.tap.adapter.bind(object.py()).call_method1("convert", (object,))?;

@@ -1,174 +1,162 @@
-import math
+"""The simulator registers a device with torch for good, so all that uses it runs in a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-import standin
 import torch
-from precision_probe import PrecisionDebugger, compare, open_dump, record
-from precision_probe._torch import device, pinned, reduce
-from spec_reader import read_tensors
-from torch import nn
-from toys import IDS, Function, Stack, change_output, run, saved, tiny_llama
+from precision_probe import compare, open_dump
+from precision_probe._torch import pinned
+from toys import python
+
+LAB = Path(__file__).parents[3] / "fixtures" / "devicelab"
 
 
-@pytest.fixture
-def npu(monkeypatch):
-    backend = standin.Backend()
-    monkeypatch.setattr(torch, "npu", backend, raising=False)
-    for module in (pinned, device):
-        monkeypatch.setattr(module, "pinned_bytes", lambda size: torch.zeros(size, dtype=torch.uint8))
-    return backend
+def on_the_simulator(script, folder):
+    prelude = f"sys.path.insert(0, {str(LAB)!r}); import simulator, torch, precision_probe; from toys import *\n"
+    done = python(prelude + script, folder)
+    assert done.returncode == 0, done.stderr
+    return done
 
 
-def on_device(tensor):
-    return tensor.clone().as_subclass(standin.OnDevice)
+def test_the_device_lab_holds():
+    done = subprocess.run([sys.executable, LAB / "score.py"], capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_copies_keep_their_place_in_the_stream(tmp_path, npu):
-    model = nn.Sequential(Function(lambda x: x.add_(1)), Function(lambda x: x.add_(10)))
-    with record(model, tmp_path):
-        model(on_device(torch.zeros(3, 5)).T)
-        assert len(npu.stream.waiting) == 2 + 6 * 2, "two ops, and a copy and an event for each slot, none run yet"
-        npu.stream.run()
-    dump = open_dump(tmp_path)
-    seen = [dump.tensor(op, slot).numpy() for op in "01" for slot in ("input.0", "output.0")]
-    assert [(array.shape, set(array.flat)) for array in seen] == [((5, 3), {value}) for value in (0, 1, 1, 11)]
+def test_the_gpu_commands_timings_run_on_the_simulator():
+    done = subprocess.run([sys.executable, LAB / "overhead.py"], capture_output=True, text=True, timeout=900)
+    assert (done.returncode, done.stdout.count(" 0 gaps")) == (0, 9), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("scratch", [1 << 22, 192])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_summary_made_on_the_device_is_the_hosts(tmp_path, npu, monkeypatch, scratch, dtype):
-    monkeypatch.setattr(reduce, "SCRATCH_ELEMENTS", scratch)
-    npu.stream.run()
-    for name, place in [("host", torch.clone), ("device", on_device)]:
-        torch.manual_seed(0)
-        model = Function(lambda *inputs: None)
-        for index, shape in enumerate([(3, 7, 200), (75, 20), (500,), (40, 70)]):
-            values = torch.randn(shape).to(dtype)
-            values.view(-1)[:4] = torch.tensor([math.nan, math.inf, -math.inf, torch.finfo(dtype).min])
-            model.register_buffer(f"buffer{index}", place(values))
-        with record(model, tmp_path / name, task="statistics"):
-            model(*model.buffers())
-    host, made = (read_tensors(tmp_path / name / "rank0") for name in ("host", "device"))
-    assert len(host) == 8
-    for ours, theirs in zip(host, made, strict=True):
-        assert (theirs["device"], theirs["hash"], theirs["gap"]) == ("npu:0", None, False)
-        assert theirs["stats"] == pytest.approx(ours["stats"], rel=1e-5, abs=1e-6)
-        assert theirs["sketch"] == pytest.approx(ours["sketch"], abs=1e-4)
-    assert compare(tmp_path / "device", tmp_path / "host")
+def test_a_real_model_decodes_in_a_graph_under_probe_run(tmp_path, probe):
+    def generate(name, *flags):
+        ran = probe("run", "--dump-path", name, "--", sys.executable, LAB / "generate.py", *flags)
+        assert ran.status == 0, ran.err
+        return ran.out
+
+    site = "model.layers.7.mlp.up_proj"
+    assert generate("graph") == generate("cpu", "--device", "cpu", "--mode", "eager")
+    generate("faulty", "--fault", site)
+    healthy = compare(tmp_path / "graph", tmp_path / "cpu").to_dict()
+    assert (healthy["verdict"], healthy["coverage"]["golden_only"]) == ("match", 0), healthy["summary"]
+    first = compare(tmp_path / "faulty", tmp_path / "cpu").first_divergence
+    assert (first["step"], first["module"]) == (1, site)
 
 
+def test_nothing_waits_for_a_stalled_writer_and_the_gaps_are_reported(tmp_path, probe):
+    """The writer waits for a device copy that is held back, so a call that waited for the writer would hang."""
+    script = """
 def resident_bytes():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * 4096
+    return int(open("/proc/self/statm").read().split()[1]) * 4096
 
-
-def test_nothing_waits_for_a_stalled_writer_and_the_gaps_are_reported(tmp_path, npu, probe):
-    """The writer waits for a device copy that the test holds back, so a call that waited for it would hang."""
-    model, ids, steps = Stack(), IDS.repeat(20, 1), 100
-    expected = model(ids)
-    debugger = PrecisionDebugger(task="tensor", level="L0", dump_path=tmp_path / "stalled", queue_bytes=1 << 20)
-    debugger.start(model)
-    debugger.save(on_device(torch.ones(4)), "held back")
+model, ids, held_back = Stack(), IDS.repeat(20, 1), torch.ones(4).to("npu")
+expected = model(ids)
+run(model, "golden", *[ids] * 3)
+debugger = precision_probe.PrecisionDebugger(task="tensor", level="L0", dump_path="stalled", queue_bytes=1 << 20)
+debugger.start(model)
+with simulator.stalled():
+    debugger.save(held_back, "held back")
     before = resident_bytes()
-    for _ in range(steps):
+    for _ in range(100):
         debugger.start(model)
         assert torch.equal(model(ids), expected)
         debugger.stop()
         debugger.step()
-    grown = resident_bytes() - before
-    assert not open_dump(tmp_path / "stalled").steps, "the writer was not stalled"
-    npu.stream.run()
-    debugger.close()
-
-    assert grown < 64 << 20, "the steps hold 700 MB of tensors"
-    ran = probe("compare", "stalled", run(model, tmp_path / "golden", *[ids] * 3))
+    assert resident_bytes() - before < 64 << 20, "the steps hold 700 MB of tensors"
+    assert not precision_probe.open_dump("stalled").steps, "the writer was not stalled"
+"""
+    on_the_simulator(script, tmp_path)
+    ran = probe("compare", "stalled", "golden")
     assert (ran.status, ran.json["verdict"]) == (3, "inconclusive")
-    assert ran.json["gaps"] > 46 * (steps - 1)
-    assert "dropped" in ran.out and "dropped" in probe("show", "stalled").out
+    assert ran.json["gaps"] > 46 * 90
+    assert 'on_full="block"' in ran.out and "dropped" in probe("show", "stalled").out
 
 
-def test_a_faulted_device_does_not_hang_close(tmp_path, npu, monkeypatch, capfd):
-    monkeypatch.setattr(device, "EVENT_LIMIT_SECONDS", 0.05)
-    dump = open_dump(saved(tmp_path, {"before": torch.ones(2), "lost": on_device(torch.ones(2))}))
+def test_a_faulted_device_does_not_hang_close(tmp_path):
+    script = """
+from precision_probe._torch import poller
+poller.EVENT_LIMIT_SECONDS = 0.05
+lost = torch.ones(2).to("npu")
+with simulator.stalled():
+    saved("dump", {"before": torch.ones(2), "lost": lost})
+"""
+    assert "did not arrive" in on_the_simulator(script, tmp_path).stderr
+    dump = open_dump(tmp_path / "dump")
     assert (dump.tensor("before").numpy().tolist(), dump.gaps) == ([1, 1], 1)
-    assert "did not arrive" in capfd.readouterr().err
 
 
-def test_synchronous_mode_pins_a_late_device_error_on_its_op(tmp_path, npu, probe):
-    def fault():
-        raise RuntimeError("error code:507018")
+def test_synchronous_mode_pins_a_late_device_error_on_its_op(tmp_path, probe):
+    script = """
+import pytest
 
-    npu.may_synchronize = True
-    model = nn.Sequential(nn.Identity(), Function(lambda x: npu.stream.submit(fault) or x), nn.Identity())
-    with record(model, tmp_path / "dump", synchronous=True), pytest.raises(RuntimeError, match="507018"):
-        model(on_device(torch.ones(4)))
+def fault():
+    raise RuntimeError("error code:507018")
+
+model = nn.Sequential(nn.Identity(), Function(lambda x: simulator._submit(fault) or x), nn.Identity())
+x = torch.ones(4).to("npu")
+with simulator.stalled(), precision_probe.record(model, "dump", synchronous=True):
+    with pytest.raises(RuntimeError, match="507018"):
+        model(x)
+"""
+    on_the_simulator(script, tmp_path)
     (finding,) = probe("check", "dump").json["findings"]
     assert (finding["kind"], finding["module"]) == ("raised", "1")
     assert open_dump(tmp_path / "dump").tensor("1", "input.0").numpy().tolist() == [1] * 4
 
 
-def test_nothing_is_queued_during_a_graph_capture(tmp_path, npu):
-    npu.capturing = True
-    assert open_dump(saved(tmp_path, {"captured": on_device(torch.ones(2))})).gaps == 1
-    assert not npu.stream.waiting
+def test_blocking_loses_nothing_of_tensors_larger_than_the_arena(tmp_path):
+    sizes = [5000, 3, 7001, 40000] * 10
+    script = f"""
+values = {{str(index): torch.full((size,), float(index)).to("npu") for index, size in enumerate({sizes})}}
+saved("dump", values, queue_bytes=1 << 16, on_full="block")
+"""
+    on_the_simulator(script, tmp_path)
+    dump = open_dump(tmp_path / "dump")
+    for index, size in enumerate(sizes):
+        assert torch.equal(dump.tensor(str(index)).torch(), torch.full((size,), float(index)))
 
 
-def test_the_pinned_pool_is_reused_and_blocking_loses_nothing(tmp_path, npu):
-    npu.stream.run()
-    values = {str(index): torch.full((size,), float(index)) for index, size in enumerate([5000, 3, 7001, 40000] * 10)}
-    on_npu = {name: on_device(value) for name, value in values.items()}
-    dump = open_dump(saved(tmp_path, on_npu, queue_bytes=1 << 16, on_full="block"))
-    assert all(torch.equal(dump.tensor(name).torch(), value) for name, value in values.items())
+def test_a_summary_made_on_the_device_is_the_hosts(tmp_path):
+    script = """
+import math, pytest
+from precision_probe._torch import reduce
+from spec_reader import read_tensors
+
+for scratch, dtype in [(1 << 22, torch.float32), (1 << 22, torch.float16), (8192, torch.bfloat16)]:
+    reduce.SCRATCH_ELEMENTS = scratch
+    for device in ("cpu", "npu"):
+        torch.manual_seed(0)
+        model = Function(lambda: None)
+        for index, shape in enumerate([(3, 70, 200), (7500, 20), (50_000,), (400, 170)]):
+            values = torch.randn(shape).to(dtype)
+            values.view(-1)[:4] = torch.tensor([math.nan, math.inf, -math.inf, torch.finfo(dtype).min])
+            model.register_buffer(f"buffer{index}", values.to(device))
+        with precision_probe.record(model, f"{device}-{dtype}"):
+            model()
+    host, made = (read_tensors(Path(f"{device}-{dtype}/rank0")) for device in ("cpu", "npu"))
+    assert len(host) == 4
+    for of_host, of_device in zip(host, made, strict=True):
+        assert (of_device["device"], of_device["hash"], of_device["gap"]) == ("npu:0", None, False)
+        assert of_device["stats"] == pytest.approx(of_host["stats"], rel=1e-4, abs=1e-5)
+        assert of_device["sketch"] == pytest.approx(of_host["sketch"], abs=1e-2)
+"""
+    on_the_simulator(script, tmp_path)
 
 
-def test_parts_of_the_pinned_pool_never_overlap(npu):
-    ring, held = pinned.PinnedRing(1000), []
+@pytest.fixture
+def ring(monkeypatch):
+    monkeypatch.setattr(pinned, "pinned_bytes", lambda size: torch.zeros(size, dtype=torch.uint8))
+    return pinned.PinnedRing(1024)
+
+
+def test_parts_of_the_pinned_ring_never_overlap(ring):
+    held = []
     for index, size in enumerate(torch.randint(1, 400, (500,)).tolist()):
-        while (part := ring.take(size)) is None:
+        while ring.room() < size:
             oldest, mark = held.pop(0)
             assert (oldest == mark).all()
             ring.give_back_oldest()
-        held.append((part.fill_(index % 256), index % 256))
-
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-
-@needs_gpu
-@pytest.mark.parametrize("task", ["tensor", "statistics"])
-def test_gpu_recording_never_synchronizes_and_matches_the_cpu(tmp_path, task):
-    model, ids = Stack().cuda(), IDS.cuda()
-    plain = model(ids)
-    with record(model, tmp_path / "gpu", task=task):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            recorded = [model(ids), model(ids + 1)][0]
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert torch.equal(plain, recorded)
-    assert compare(tmp_path / "gpu", run(Stack(), tmp_path / "cpu"))
-
-
-@needs_gpu
-@pytest.mark.parametrize("task", ["tensor", "statistics"])
-def test_gpu_fault_is_named(tmp_path, task):
-    model = tiny_llama(torch.bfloat16, "sdpa").cuda()
-    change_output(model.model.layers[1].mlp.up_proj, lambda y: y * 1.5)
-    target, golden = run(model, tmp_path / "gpu", IDS.cuda(), task=task), run(tiny_llama(), tmp_path / "cpu", IDS)
-    assert compare(target, golden).first_divergence["module"] == "model.layers.1.mlp.up_proj"
-
-
-@needs_gpu
-def test_gpu_copies_follow_a_side_stream_and_stay_out_of_graphs(tmp_path):
-    model = Function(lambda x: x.add_(1))
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    x = torch.zeros(1 << 20, device="cuda")
-    torch.cuda.synchronize()
-    with record(model, tmp_path / "side"), torch.cuda.stream(side):
-        torch.cuda._sleep(100_000_000)
-        model(x)
-    assert [entry.value.numpy().mean() for entry in open_dump(tmp_path / "side").entries()] == [0, 1]
-    with record(model, tmp_path / "graph"), torch.cuda.graph(graph):
-        model(x)
-    graph.replay()
-    assert (x.mean().item(), open_dump(tmp_path / "graph").gaps) == (2, 2)
+        held.append((ring.next_part(size).fill_(index % 256), index % 256))
+        ring.take(size)

@@ -5,14 +5,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 import torch
 from precision_probe import PrecisionDebugger, compare, open_dump, record
+from precision_probe._torch import weights
 from sandbox import sandbox
-from toys import IDS, Stack, python, run
+from toys import IDS, Stack, python, run, saved
 
 TESTS = str(Path(__file__).parent)
 
@@ -177,3 +179,47 @@ def test_a_long_recording_holds_no_more_memory_or_files_than_a_short_one(tmp_pat
     (early_bytes, early_files), _, (late_bytes, late_files) = json.loads(python(script, tmp_path).stdout)
     # 400,000 calls lie between the two, so a leak of the least that can be allocated would show.
     assert late_files == early_files and late_bytes - early_bytes < 4 << 20
+
+
+def test_a_tensor_may_be_given_other_memory_while_the_recorder_waits(tmp_path):
+    script = """
+    import os, threading, time, torch, precision_probe
+    model, x = torch.nn.Identity(), torch.ones(10 << 20)
+
+    def replace():
+        while True:
+            x.data = torch.ones(10 << 20)
+
+    threading.Thread(target=replace, daemon=True).start()
+    with precision_probe.record(model, "dump", task="statistics", on_full="block", queue_bytes=96 << 20):
+        for _ in range(20):
+            model(x)
+    os._exit(0)
+    """
+    assert python(script, tmp_path).returncode == 0
+    assert open_dump(tmp_path / "dump").gaps == 0
+
+
+def test_a_value_that_cannot_be_read_is_a_gap_and_the_recording_goes_on(tmp_path):
+    class Unreadable(torch.Tensor):
+        def untyped_storage(self):
+            raise OSError("no access")
+
+    values = {"before": torch.ones(2), "unreadable": torch.ones(2).as_subclass(Unreadable), "after": torch.ones(2)}
+    dump = open_dump(saved(tmp_path, values))
+    assert (dump.gaps, dump.tensor("after").numpy().tolist()) == (1, [1, 1])
+
+
+def test_large_weights_are_summarised_off_the_models_thread(tmp_path, monkeypatch):
+    threads, record_weight = set(), weights.record_weight
+
+    def note_thread(tap, weight, *rows):
+        threads.add((weight.tensor.nbytes > weights._AT_ONCE_BYTES, threading.current_thread().name))
+        record_weight(tap, weight, *rows)
+
+    monkeypatch.setattr(weights, "record_weight", note_thread)
+    model, x = torch.nn.Linear(4096, 4096).requires_grad_(False), torch.ones(4096)
+    golden = run(model, tmp_path / "golden", x)
+    assert threads == {(False, "MainThread"), (True, "probe-weights")}
+    model.weight[7] *= 2
+    assert compare(run(model, tmp_path / "target", x), golden).first_divergence["kind"] == "weight"

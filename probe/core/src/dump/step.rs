@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::format::record::{CallKind, Outcome, RowRun, Site, StepRecord};
-use crate::value::{Name, Slot};
+use crate::value::{Name, Slot, Tensor, UNREADABLE, Value};
 
 /// Python's own limit on recursion keeps real calls well within this.
 const MAX_DEPTH: usize = 1000;
@@ -130,7 +130,18 @@ impl Step {
 
     /// Records in this step that were reduced or left out.
     pub fn gaps(&self) -> u64 {
-        let reduced = |call: &Call| call.all_slots().filter(|slot| slot.value.tensor().is_some_and(|t| t.gap)).count();
-        self.calls.iter().fold(0, |sum, call| sum.saturating_add(call.dropped).saturating_add(reduced(call) as u64))
+        let is_gap = |slot: &&Slot| match &slot.value {
+            Value::Tensor(tensor) => tensor.gap,
+            Value::Opaque(what) => what == UNREADABLE,
+            _ => false,
+        };
+        let of_call = |call: &Call| call.dropped.saturating_add(call.all_slots().filter(is_gap).count() as u64);
+        self.calls.iter().map(of_call).fold(0, u64::saturating_add)
+    }
+
+    /// The gaps that still hold a summary.
+    pub fn reduced(&self) -> impl Iterator<Item = &Tensor> {
+        let tensors = self.calls.iter().flat_map(Call::all_slots).filter_map(|slot| slot.value.tensor());
+        tensors.filter(|tensor| tensor.is_reduced())
     }
 }

@@ -13,6 +13,10 @@ use crate::error::{Error, Result};
 const FORMAT: &str = "probe-dump";
 /// The setting that says what ran past the hooks, in a dump that has gaps for that reason.
 pub const BYPASSED: &str = "bypassed by";
+/// The setting that says why tensors were lost on a device, and which option would have kept them.
+pub const LOST_BECAUSE: &str = "lost because";
+/// The setting of a run in which some steps, or all, hold each layer's result and nothing from inside the layers.
+pub const LAYERS_ONLY: &str = "layers only";
 /// The setting of a replay, which holds the id of the run that it replays.
 pub const REPLAY_OF: &str = "replay of";
 const MAX_BYTES: u64 = 16 << 20;
@@ -63,6 +67,11 @@ struct Versioned<'a> {
 }
 
 impl Manifest {
+    /// Whether some of the modules that ran were left out on purpose.
+    pub fn leaves_modules_out(&self) -> bool {
+        !self.modules.is_empty() || self.settings.contains_key(LAYERS_ONLY)
+    }
+
     /// Nodes with their own disks each make up a run id, and their ranks may be copied into one folder later.
     pub fn belongs_with(&self, other: &Self) -> bool {
         let is_spread = self.machine != other.machine && self.world_size == other.world_size && self.world_size > 1;

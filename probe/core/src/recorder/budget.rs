@@ -27,6 +27,8 @@ pub struct Budget {
     used: AtomicUsize,
     /// Set while a blocked caller would wait in vain, because all that is held is not yet in the queue.
     writer_idle: AtomicBool,
+    /// Set while the writer waits for a shipment from a device, and so frees nothing.
+    writer_awaits_device: AtomicBool,
     /// Entries written. It is kept here, among what the writer changes anyway, and away from what callers read.
     progress: AtomicU64,
     idle: Mutex<IdleBuffers>,
@@ -64,6 +66,7 @@ impl Budget {
             on_full,
             used: AtomicUsize::new(0),
             writer_idle: AtomicBool::new(false),
+            writer_awaits_device: AtomicBool::new(false),
             progress: AtomicU64::new(0),
             idle,
         })
@@ -87,6 +90,10 @@ impl Budget {
 
     pub fn set_writer_idle(&self, idle: bool) {
         self.writer_idle.store(idle, Ordering::Relaxed);
+    }
+
+    pub fn set_writer_awaits_device(&self, awaits: bool) {
+        self.writer_awaits_device.store(awaits, Ordering::Relaxed);
     }
 
     pub fn could_ever_hold(&self, len: usize) -> bool {
@@ -126,6 +133,12 @@ impl Budget {
         Some(Buffer { bytes, lease })
     }
 
+    /// For bytes that the writer takes next, and so frees at once.
+    pub fn overdrawn_buffer(self: &Arc<Self>, len: usize) -> Buffer {
+        let size = size_class(len).1;
+        Buffer { bytes: Vec::with_capacity(size), lease: self.overdraw(size) }
+    }
+
     pub fn free_idle_buffers(&self) {
         let mut idle = locked(&self.idle);
         idle.by_class.fill(Vec::new());
@@ -136,12 +149,17 @@ impl Budget {
         self.limit - self.limit / RESERVE_DIVISOR
     }
 
+    /// The caller may be the very thread that has yet to send, or to deliver, what the writer awaits.
+    fn would_wait_in_vain(&self) -> bool {
+        self.writer_idle.load(Ordering::Relaxed) || self.writer_awaits_device.load(Ordering::Relaxed)
+    }
+
     fn lease_below(self: &Arc<Self>, limit: usize, bytes: usize) -> Option<Lease> {
         let grow = |used: usize| used.checked_add(bytes).filter(|&total| total <= limit);
         while self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, grow).is_err() {
             match self.on_full {
                 OnFull::Drop => return None,
-                OnFull::Block if self.writer_idle.load(Ordering::Relaxed) => return Some(self.overdraw(bytes)),
+                OnFull::Block if self.would_wait_in_vain() => return Some(self.overdraw(bytes)),
                 OnFull::Block => std::thread::sleep(Duration::from_micros(200)),
             }
         }

@@ -5,7 +5,7 @@ use crate::dtype::Dtype;
 use crate::error::Result;
 use crate::format::record::{RunRecord, StepRecord, Weight};
 use crate::format::writer::{Recent, Writer};
-use crate::summary;
+use crate::summary::{self, GroupedSummary};
 use crate::value::{Content, Layout, Slot, Stats, Tensor, content_hash};
 
 /// Equal bytes have equal summaries if they are read as the same type, in rows of the same length.
@@ -59,8 +59,7 @@ impl Encoder {
         slots.into_iter().map(store).collect()
     }
 
-    fn tensor(&mut self, mut snapshot: Snapshot) -> Result<Tensor> {
-        snapshot.settle();
+    fn tensor(&mut self, snapshot: Snapshot) -> Result<Tensor> {
         let Snapshot { layout, keep, held } = snapshot;
         if let Some(bytes) = held.elements() {
             let hash = content_hash(bytes);
@@ -72,7 +71,7 @@ impl Encoder {
                 let summary = digest.summary.as_ref();
                 let content =
                     summary.map_or(Ok(Content::Absent), |summary| self.writer.store_sketch(&summary.sketch))?;
-                let stats = summary.map(|summary| summary.stats);
+                let stats = summary.map(GroupedSummary::stats);
                 Ok(Tensor {
                     stats,
                     hash: digest.hash,

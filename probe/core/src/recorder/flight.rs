@@ -44,10 +44,11 @@ impl Flight {
     }
 
     /// Takes an entry in, and returns those that are now to be written.
-    pub fn admit(&mut self, mut queued: Queued, budget: &Budget) -> Vec<Queued> {
-        let (step, record) = match &mut queued.entry {
+    pub fn admit(&mut self, queued: Queued, budget: &Budget) -> Vec<Queued> {
+        let (step, record) = match &queued.entry {
             Entry::Step(step, record) => (*step, record),
             Entry::Flush => return self.release(),
+            Entry::Batch(_) => return Vec::new(),
             Entry::Run(record) => {
                 if let RunRecord::Table(table) = record {
                     self.table_rows.insert(table.module.clone(), table.rows);
@@ -88,34 +89,33 @@ impl Flight {
     }
 
     /// Operators' values are not looked at: they pass through scratch buffers that may hold anything.
-    fn shows_failure(&mut self, record: &mut StepRecord<Snapshot>) -> bool {
+    fn shows_failure(&mut self, record: &StepRecord<Snapshot>) -> bool {
         match record {
             StepRecord::Enter { call, parent, site, inputs, .. } => {
                 self.open.insert(*call, (site.kind, parent.is_none()));
                 let rows = self.table_rows.get(&site.name).copied();
-                site.kind != CallKind::Operator && inputs.iter_mut().any(|slot| is_bad(slot, rows))
+                site.kind != CallKind::Operator && inputs.iter().any(|slot| is_bad(slot, rows))
             }
             StepRecord::Exit { call, outcome, outputs, .. } => {
                 let Some((kind, is_outermost)) = self.open.remove(call) else { return false };
                 (is_outermost && *outcome != Outcome::Returned)
-                    || (kind != CallKind::Operator && outputs.iter_mut().any(|slot| is_bad(slot, None)))
+                    || (kind != CallKind::Operator && outputs.iter().any(|slot| is_bad(slot, None)))
             }
             StepRecord::Rows(_) => false,
         }
     }
 }
 
-fn is_bad(slot: &mut Slot<Snapshot>, table_rows: Option<u64>) -> bool {
-    let snapshot = match &mut slot.value {
+fn is_bad(slot: &Slot<Snapshot>, table_rows: Option<u64>) -> bool {
+    let snapshot = match &slot.value {
         Value::Tensor(snapshot) if snapshot.layout.dtype.is_numeric() => snapshot,
         Value::Int(number) => return suspect::as_float((*number).into(), false).is_some(),
         _ => return false,
     };
-    snapshot.settle();
     let layout = &snapshot.layout;
     let bytes = snapshot.held.elements();
     let stats = match &snapshot.held {
-        Held::Digest(digest) => digest.summary.as_ref().map(|summary| summary.stats),
+        Held::Digest(digest) => digest.summary.as_ref().map(|summary| summary.stats()),
         _ => bytes.map(|bytes| summary::stats(layout, bytes)),
     };
     stats.is_some_and(|stats| {

@@ -4,12 +4,16 @@
 //! a failure stops the recording, with one message on standard error.
 
 mod budget;
+mod digest;
 mod encoder;
 mod flight;
 mod fork;
+mod padding;
 mod page;
 mod queue;
+mod shipment;
 mod snapshot;
+mod tape;
 mod track;
 mod worker;
 
@@ -21,8 +25,12 @@ use std::thread::Thread;
 use std::time::Duration;
 
 pub use budget::OnFull;
+pub use digest::{Digester, device_summary_bytes};
+pub use padding::Batch;
 pub use page::Slots;
-pub use snapshot::{Delivery, Keep, Snapshot};
+pub use shipment::{Delivery, Place};
+pub use snapshot::{Keep, Room, Snapshot};
+pub use tape::Tape;
 pub use track::Track;
 
 use crate::format::breadcrumb::Breadcrumb;
@@ -32,6 +40,7 @@ use crate::format::record::{RowRun, RunRecord, StepRecord, Table, Weight};
 use crate::value::Layout;
 use crate::view::View;
 use budget::{Budget, Lease};
+use digest::Digest;
 use page::Page;
 use queue::{Entry, Parcel, Queue, Queued};
 
@@ -229,22 +238,29 @@ impl Recorder {
         Keep::for_task(self.task, layout)
     }
 
-    pub fn snapshot(&self, view: View<'_>, keep: Keep) -> Snapshot {
-        match keep {
-            _ if !self.is_live() => Snapshot::lost(view.into_layout()),
-            // Summarised here and now: a model's weights would not fit in any queue.
-            Keep::WEIGHT => Snapshot::of_weight(view, &self.shared.budget),
-            _ => Snapshot::take(view, keep, &self.shared.budget),
-        }
+    /// With `OnFull::Block` this waits for the writer.
+    pub fn reserve(&self, layout: &Layout, keep: Keep) -> Room {
+        if self.is_live() { Room::reserve(layout, keep, &self.shared.budget) } else { Room::nothing(keep) }
     }
 
-    /// For a tensor that is still on a device; `reduced` if the device sends a summary. There is no delivery
-    /// if the queue has no room.
-    pub fn await_snapshot(&self, layout: Layout, keep: Keep, reduced: bool) -> (Snapshot, Option<Delivery>) {
-        if !self.is_live() {
-            return (Snapshot::lost(layout), None);
-        }
-        Snapshot::awaited(layout, keep, reduced, &self.shared.budget)
+    pub fn snapshot(&self, view: View<'_>, keep: Keep) -> Snapshot {
+        self.reserve(view.layout(), keep).fill(view)
+    }
+
+    /// For a weight that is read a few rows at a time.
+    pub fn weight_digester(&self, layout: Layout) -> Digester {
+        let room = self.shared.budget.overdraw(Digest::bytes_for(&layout, Keep::WEIGHT));
+        Digester::new(layout, Keep::WEIGHT, room)
+    }
+
+    /// Starts a shipment of tensors from a device.
+    pub fn delivery(&self) -> Delivery {
+        Delivery::new(self.shared.clone())
+    }
+
+    /// Says how many of the rows of the forward pass that is about to run are padding.
+    pub fn batch(&self, batch: Batch) {
+        self.shared.push(Entry::Batch(batch), self.shared.budget.overdraw(size_of::<Queued>()));
     }
 
     pub fn weight(&self, weight: Weight<Snapshot>) {

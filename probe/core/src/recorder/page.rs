@@ -81,10 +81,15 @@ impl Slots {
         self.len += 1;
     }
 
+    /// Whether a tensor is small enough to travel among the slots.
+    pub fn has_room_for(&self, layout: &Layout) -> bool {
+        let len = layout.bytes();
+        len <= SMALL_TENSOR_BYTES && self.bytes.len() + len <= PAGE_BYTES / 2
+    }
+
     /// Returns false, having done nothing, for a tensor that needs a snapshot.
     pub fn push_if_small(&mut self, name: &str, view: &View<'_>, keep: Keep) -> bool {
-        let len = view.layout().bytes();
-        let is_small = len <= SMALL_TENSOR_BYTES && self.bytes.len() + len <= PAGE_BYTES / 2;
+        let is_small = self.has_room_for(view.layout());
         if is_small {
             self.write(&Item::Small(name, Cow::Borrowed(view.layout()), keep));
             view.append_to(&mut self.bytes);
@@ -141,7 +146,7 @@ impl Page {
     pub(super) fn records(self) -> impl Iterator<Item = (u64, StepRecord<Snapshot>)> {
         let (bytes, mut apart, mut at) = (Arc::new(self.bytes), self.apart.into_iter(), 0);
         std::iter::from_fn(move || {
-            let snapshot = |layout, keep, range| Snapshot { layout, keep, held: Held::InPage(bytes.clone(), range) };
+            let snapshot = |layout, keep, range| Snapshot { layout, keep, held: Held::Shared(bytes.clone(), range) };
             match read_call(&bytes, &mut at, &mut apart, snapshot) {
                 (inputs, Some(Item::Enter { step, call, parent, thread, site })) => {
                     Some((step, StepRecord::Enter { call, parent, thread, site: site.into_owned(), inputs }))

@@ -1,8 +1,10 @@
 //! What passes from the recording threads to the writer.
 
 use super::budget::Lease;
+use super::padding::Batch;
 use super::page::Page;
 use super::snapshot::Snapshot;
+use super::tape::Replay;
 use crate::format::record::{Gap, RunRecord, StepRecord};
 use crate::value::{Slot, Value};
 
@@ -14,6 +16,8 @@ pub enum Entry {
     Run(RunRecord<Snapshot>),
     /// Asks a flight recorder for the steps that it holds.
     Flush,
+    /// Comes before the calls of a forward pass.
+    Batch(Batch),
 }
 
 pub struct Queued {
@@ -22,10 +26,10 @@ pub struct Queued {
     pub _room: Option<Lease>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a box would cost each entry an allocation")]
 pub enum Parcel {
     One(Queued),
     Page(Page),
+    Replay(Replay, Lease),
 }
 
 /// What an entry with these slots takes from the budget. Lists grow by doubling, so they count twice.

@@ -2,20 +2,19 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use serde::{Deserialize, Serialize};
 
 use super::budget::{Budget, Buffer, Lease};
+use super::digest::{Digest, Digester};
+use super::shipment::{Place, Shipment};
 use crate::format::manifest::Task;
-use crate::summary::{self, ACTIVATION_GROUPS, Sketch, Summary, WEIGHT_GROUPS};
-use crate::value::{Layout, content_hash};
+use crate::summary::{ACTIVATION_GROUPS, WEIGHT_GROUPS};
+use crate::value::Layout;
 use crate::view::View;
 
 /// Ids, positions and indexes up to this size are kept whole under every task.
 const SMALL_INTEGER_BYTES: usize = 512 << 10;
-/// With the queue full, a tensor up to this size is summarised by the caller, in about 0.2 ms.
-const ON_THE_SPOT_BYTES: usize = 1 << 20;
 
 /// How much of a tensor is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,19 +27,23 @@ impl Keep {
     pub const WEIGHT: Self = Self::Summary { max_groups: WEIGHT_GROUPS };
 
     pub fn for_task(task: Task, layout: &Layout) -> Self {
-        let exact = layout.dtype.is_numeric() && !layout.dtype.is_float();
         // A lone number is smaller than its summary.
-        if task == Task::Tensor || (exact && layout.bytes() <= SMALL_INTEGER_BYTES) || layout.elements() <= 1 {
+        if task == Task::Tensor || Self::holds_ids(layout) || layout.elements() <= 1 {
             Self::Elements
         } else {
             Self::Summary { max_groups: ACTIVATION_GROUPS }
         }
     }
 
-    pub fn max_groups(self) -> usize {
+    /// Whether a tensor may hold ids, positions or indexes, for which a summary is no substitute.
+    pub fn holds_ids(layout: &Layout) -> bool {
+        layout.dtype.is_numeric() && !layout.dtype.is_float() && layout.bytes() <= SMALL_INTEGER_BYTES
+    }
+
+    pub fn groups(self, layout: &Layout) -> usize {
         match self {
-            Self::Elements => ACTIVATION_GROUPS,
-            Self::Summary { max_groups } => max_groups,
+            Self::Elements => layout.rows().min(ACTIVATION_GROUPS),
+            Self::Summary { max_groups } => layout.rows().min(max_groups),
         }
     }
 }
@@ -53,10 +56,13 @@ pub struct Snapshot {
 
 pub(super) enum Held {
     Bytes(Buffer),
-    InPage(Arc<Buffer>, Range<usize>),
-    Digest(Box<Digest>),
+    /// A part of a page or of a shipment.
+    Shared(Arc<Buffer>, Range<usize>),
+    Digest(Arc<Digest>),
     /// On its way from a device.
-    Awaited(Receiver<Held>),
+    Shipped(Arc<Shipment>, Place),
+    /// Each replay of a graph will leave it at this place of the arena.
+    Captured(Place),
     Lost,
     Unwanted,
 }
@@ -65,53 +71,64 @@ impl Held {
     pub fn elements(&self) -> Option<&[u8]> {
         match self {
             Self::Bytes(bytes) => Some(bytes),
-            Self::InPage(page, range) => Some(&page[range.clone()]),
+            Self::Shared(bytes, range) => Some(&bytes[range.clone()]),
             _ => None,
         }
     }
 }
 
-pub(super) struct Digest {
-    /// Raw types have a hash only.
-    pub summary: Option<Summary>,
-    pub hash: Option<u64>,
-    _room: Lease,
+/// Room in the queue for one tensor. Getting it may wait; filling it never does, so the tensor's memory is only
+/// borrowed for as long as the copy takes.
+pub struct Room {
+    keep: Keep,
+    space: Space,
 }
 
-fn digest_bytes(layout: &Layout, keep: Keep) -> usize {
-    size_of::<Digest>() + Sketch::bytes_for(layout, layout.rows().min(keep.max_groups()))
+enum Space {
+    Elements(Buffer),
+    Digest(Lease),
+    Nothing,
+}
+
+impl Room {
+    pub(super) fn reserve(layout: &Layout, keep: Keep, budget: &Arc<Budget>) -> Self {
+        // A broadcast view can stand for more bytes than the machine has.
+        let is_broadcast = crate::view::span(layout).is_some_and(|span| span < layout.bytes());
+        if is_broadcast && !budget.could_ever_hold(layout.bytes()) {
+            return Self::nothing(keep);
+        }
+        let space = if keep == Keep::WEIGHT {
+            // A model's weights would not fit in any queue, and their summaries are small.
+            Space::Digest(budget.overdraw(Digest::bytes_for(layout, keep)))
+        } else if let Some(buffer) = budget.buffer(layout.bytes()) {
+            Space::Elements(buffer)
+        } else {
+            budget.lease(Digest::bytes_for(layout, keep)).map_or(Space::Nothing, Space::Digest)
+        };
+        Self { keep, space }
+    }
+
+    pub(super) fn nothing(keep: Keep) -> Self {
+        Self { keep, space: Space::Nothing }
+    }
+
+    pub fn fill(self, view: View<'_>) -> Snapshot {
+        let held = match self.space {
+            Space::Elements(mut buffer) => {
+                view.append_to(&mut buffer);
+                Held::Bytes(buffer)
+            }
+            Space::Digest(room) => return Digester::new(view.layout().clone(), self.keep, room).of_whole(&view),
+            Space::Nothing if self.keep == Keep::WEIGHT => Held::Unwanted,
+            Space::Nothing => Held::Lost,
+        };
+        Snapshot { layout: view.into_layout(), keep: self.keep, held }
+    }
 }
 
 impl Snapshot {
     pub(super) fn take(view: View<'_>, keep: Keep, budget: &Arc<Budget>) -> Self {
-        let len = view.layout().bytes();
-        // A broadcast view can stand for more bytes than the machine has.
-        let is_safe = budget.could_ever_hold(len) || !view.is_broadcast();
-        if let Some(mut buffer) = is_safe.then(|| budget.buffer(len)).flatten() {
-            view.append_to(&mut buffer);
-            return Self { layout: view.into_layout(), keep, held: Held::Bytes(buffer) };
-        }
-        // No writer, however quick, would ever make room for a tensor that is larger than the queue.
-        let worth_it = len <= ON_THE_SPOT_BYTES || (view.is_contiguous() && !budget.could_ever_hold(len));
-        match worth_it.then(|| budget.lease(digest_bytes(view.layout(), keep))).flatten() {
-            Some(room) => Self::digest(view, keep, room),
-            None => Self::lost(view.into_layout()),
-        }
-    }
-
-    pub(super) fn of_weight(view: View<'_>, budget: &Arc<Budget>) -> Self {
-        if view.is_broadcast() && !budget.could_ever_hold(view.layout().bytes()) {
-            return Self::layout_only(view.into_layout());
-        }
-        let room = budget.overdraw(digest_bytes(view.layout(), Keep::WEIGHT));
-        Self::digest(view, Keep::WEIGHT, room)
-    }
-
-    fn digest(view: View<'_>, keep: Keep, room: Lease) -> Self {
-        let (bytes, layout) = (view.row_major(), view.into_layout());
-        let summary = layout.dtype.is_numeric().then(|| summary::summarize(&layout, &bytes, keep.max_groups()));
-        let digest = Digest { summary, hash: Some(content_hash(&bytes)), _room: room };
-        Self { layout, keep, held: Held::Digest(Box::new(digest)) }
+        Room::reserve(view.layout(), keep, budget).fill(view)
     }
 
     /// A tensor that could not be read. It counts as a gap.
@@ -124,64 +141,15 @@ impl Snapshot {
         Self { layout, keep: Keep::Elements, held: Held::Unwanted }
     }
 
+    /// A tensor that the graph which is being captured copies to this place of the arena.
+    pub fn captured(layout: Layout, keep: Keep, place: Place) -> Self {
+        Self { layout, keep, held: Held::Captured(place) }
+    }
+
     /// Waits for what a device is to deliver.
-    pub(super) fn settle(&mut self) {
-        if let Held::Awaited(receiver) = &self.held {
-            self.held = receiver.recv().unwrap_or(Held::Lost);
-        }
-    }
-
-    /// Holds room for what a device will deliver: its elements, or a summary that it has reduced them to.
-    pub(super) fn awaited(layout: Layout, keep: Keep, reduced: bool, budget: &Arc<Budget>) -> (Self, Option<Delivery>) {
-        let room = match (reduced, keep) {
-            (true, Keep::WEIGHT) => Some(Room::Summary(budget.overdraw(digest_bytes(&layout, keep)))),
-            (true, _) => budget.lease(digest_bytes(&layout, keep)).map(Room::Summary),
-            (false, _) => budget.buffer(layout.bytes()).map(Room::Elements),
-        };
-        let Some(room) = room else { return (Self::lost(layout), None) };
-        let (sender, receiver) = sync_channel(1);
-        let delivery = Delivery { layout: layout.clone(), max_groups: keep.max_groups(), room, sender };
-        (Self { layout, keep, held: Held::Awaited(receiver) }, Some(delivery))
-    }
-}
-
-enum Room {
-    Elements(Buffer),
-    Summary(Lease),
-}
-
-/// The writer waits for this. Dropping it, or delivering the wrong thing, leaves a gap.
-pub struct Delivery {
-    layout: Layout,
-    max_groups: usize,
-    room: Room,
-    sender: SyncSender<Held>,
-}
-
-impl Delivery {
-    pub fn layout(&self) -> &Layout {
-        &self.layout
-    }
-
-    pub fn groups(&self) -> usize {
-        self.layout.rows().min(self.max_groups)
-    }
-
-    pub fn elements(self, bytes: &[u8]) {
-        if let Room::Elements(mut buffer) = self.room
-            && bytes.len() == self.layout.bytes()
-        {
-            buffer.extend_from_slice(bytes);
-            // A writer that has stopped has said so already.
-            let _ = self.sender.send(Held::Bytes(buffer));
-        }
-    }
-
-    pub fn summary(self, summary: Summary) {
-        let fits = 4 * summary.sketch.values.len() == Sketch::bytes_for(&self.layout, self.groups());
-        if let (Room::Summary(room), true) = (self.room, fits) {
-            let _ =
-                self.sender.send(Held::Digest(Box::new(Digest { summary: Some(summary), hash: None, _room: room })));
+    pub(super) fn settle(&mut self, recorder: &super::Shared) {
+        if let Held::Shipped(shipment, place) = &self.held {
+            self.held = shipment.wait_for(*place, &self.layout, self.keep, recorder);
         }
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::budget::Budget;
 use super::encoder::Encoder;
 use super::flight::Flight;
+use super::padding::Trimmer;
 use super::page::Page;
 use super::queue::{Entry, Parcel, Queue, Queued, room_for};
 use super::snapshot::Snapshot;
@@ -16,7 +17,7 @@ use crate::format::breadcrumb::Breadcrumb;
 use crate::format::folder;
 use crate::format::record::{RunRecord, StepRecord};
 use crate::format::writer::Writer;
-use crate::value::content_hash;
+use crate::value::{Value, content_hash};
 
 /// The writer polls, since waking it would cost the caller a system call.
 const BUSY_POLL: Duration = Duration::from_millis(5);
@@ -55,6 +56,7 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
     let mut flight = manifest.keep_last.map(Flight::new);
     // Only a flight recorder holds on to unpacked records, so only there do they count.
     let charged = flight.is_some().then_some(&shared.budget);
+    let mut trimmer = Trimmer::default();
     let (mut batch, mut pause) = (Queue::default(), BUSY_POLL);
     while !batch.closed {
         {
@@ -69,11 +71,12 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
         for gap in batch.gaps.drain(..) {
             encoder.run_record(RunRecord::Gap(gap))?;
         }
-        for queued in batch.entries.drain(..).flat_map(|parcel| unpack(parcel, charged)) {
+        for mut queued in batch.entries.drain(..).flat_map(|parcel| unpack(parcel, charged)) {
             if let Some(quota) = max_bytes.filter(|&quota| encoder.writer.bytes_written() >= quota) {
                 shared.fail(&format!("this process has written its quota of {quota} bytes"));
                 break;
             }
+            complete(&mut queued.entry, &mut trimmer, shared);
             match &mut flight {
                 Some(flight) => write(&mut encoder, flight.admit(queued, &shared.budget))?,
                 None => write(&mut encoder, [queued])?,
@@ -95,9 +98,10 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
 }
 
 fn unpack(parcel: Parcel, charged: Option<&Arc<Budget>>) -> impl Iterator<Item = Queued> {
-    let (one, page) = match parcel {
-        Parcel::One(queued) => (Some(queued), None),
-        Parcel::Page(page) => (None, Some(page)),
+    let (one, page, replayed) = match parcel {
+        Parcel::One(queued) => (Some(queued), None, Vec::new()),
+        Parcel::Page(page) => (None, Some(page), Vec::new()),
+        Parcel::Replay(replay, _room) => (None, None, replay.records()),
     };
     let queued = move |(step, record): (u64, StepRecord<Snapshot>)| {
         let slots = match &record {
@@ -106,13 +110,32 @@ fn unpack(parcel: Parcel, charged: Option<&Arc<Budget>>) -> impl Iterator<Item =
         };
         Queued { _room: charged.map(|budget| budget.overdraw(room_for(slots))), entry: Entry::Step(step, record) }
     };
-    one.into_iter().chain(page.into_iter().flat_map(Page::records).map(queued))
+    one.into_iter().chain(page.into_iter().flat_map(Page::records).chain(replayed).map(queued))
+}
+
+/// Waits for the entry's tensors that are still on a device, and cuts their padding off.
+fn complete(entry: &mut Entry, trimmer: &mut Trimmer, shared: &Shared) {
+    match entry {
+        Entry::Step(step, record) => {
+            if let StepRecord::Enter { inputs: slots, .. } | StepRecord::Exit { outputs: slots, .. } = record {
+                for slot in slots {
+                    if let Value::Tensor(snapshot) = &mut slot.value {
+                        snapshot.settle(shared);
+                    }
+                }
+            }
+            trimmer.trim(*step, record, &shared.budget);
+        }
+        Entry::Run(RunRecord::Weight(weight)) => weight.tensor.settle(shared),
+        Entry::Batch(batch) => trimmer.begin(*batch),
+        Entry::Run(_) | Entry::Flush => {}
+    }
 }
 
 fn write(encoder: &mut Encoder, entries: impl IntoIterator<Item = Queued>) -> Result<()> {
     entries.into_iter().try_for_each(|queued| match queued.entry {
         Entry::Step(step, record) => encoder.step_record(step, record),
         Entry::Run(record) => encoder.run_record(record),
-        Entry::Flush => Ok(()),
+        Entry::Flush | Entry::Batch(_) => Ok(()),
     })
 }

@@ -28,7 +28,9 @@ class PrecisionDebugger(_debugger.PrecisionDebugger):
 
 def stand_in() -> None:
     package, module = ModuleType("msprobe"), ModuleType("msprobe.pytorch")
-    # In graph mode the engine asks for a dumper of graphs. Ours says which steps ran past it.
+    # Code from an earlier start would lack our ops, and a later start must not get them.
+    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+    # In graph mode vllm-ascend asks for a dumper of graphs, and starts it before it captures them.
     vars(module).update(
         PrecisionDebugger=PrecisionDebugger, AclGraphDumper=PrecisionDebugger, seed_all=_debugger.seed_all
     )

@@ -71,6 +71,11 @@ class _Worker:
             if sampler is not None and not isinstance(sampler, torch.nn.Module):
                 self._save_logits(self._worker.get_model())
             session.before_pass = self._note_attention if session.config.kv_cache else None
+            # The server is not taking requests yet, and may later put its weights to sleep.
+            session.wait_for_weights()
+            # vLLM sizes its cache by what the model took while it was loaded.
+            if hasattr(self._worker.model_runner, "model_memory_usage"):
+                self._worker.model_runner.model_memory_usage += session.device_bytes()
         return result
 
     def _save_logits(self, model: Any) -> None:
@@ -100,7 +105,7 @@ class _Worker:
                 self._follow_requests(scheduled)
                 self._in_step = scheduled.total_num_scheduled_tokens > 0
             if self._in_step:
-                session.start({}, list(scheduled.num_scheduled_tokens))
+                session.start({}, list(scheduled.num_scheduled_tokens), scheduled.total_num_scheduled_tokens)
         result = None
         try:
             result = method(scheduled, *args, **kwargs)

@@ -8,19 +8,20 @@ from typing import Any
 import torch
 
 from .._adapter import Adapter, Description
-from .._native import Delivery
-from .device import DeviceLink
-
-_POOL_BYTES = 256 << 20
+from .._bytecode import runs_nothing_between
+from .._config import Config
+from .._messages import say, size_in_words
+from . import graphs
+from .arena import Arena, is_capturing
 
 
 class TorchAdapter(Adapter):
     hide = torch._C.DisableTorchFunction
+    runs_nothing_between = staticmethod(runs_nothing_between)
 
-    def __init__(self, queue_bytes: int, blocks: bool) -> None:
-        self._pool_bytes = min(_POOL_BYTES, queue_bytes)
-        self._blocks = blocks
-        self._links: dict[str, DeviceLink] = {}
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._arenas: dict[str, Arena] = {}
         self._lock = threading.Lock()
 
     def classify(self, kind: type) -> str:
@@ -46,36 +47,51 @@ class TorchAdapter(Adapter):
             tensor = tensor.detach().resolve_conj().resolve_neg()
         try:
             storage = tensor.untyped_storage()
-            address, size = storage.data_ptr(), storage.nbytes()
+            storage.data_ptr()
         except (RuntimeError, NotImplementedError):
             return "tensor without storage"
         dtype, shape, strides = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride()
         device = "cpu" if tensor.is_cpu else str(tensor.device)
         offset = tensor.storage_offset()
-        return Description(tensor, dtype, tensor.element_size(), shape, strides, device, address, size, offset)
+        return Description(tensor, dtype, tensor.element_size(), shape, strides, device, storage, offset)
 
-    def send_elements(self, tensor: torch.Tensor, delivery: Delivery) -> bool:
-        return self._link(tensor).send_elements(tensor, delivery)
+    def arena(self, name: str) -> Arena | None:
+        """None if the device has none yet, and is being captured: the graph's own memory would not do for it."""
+        with self._lock:
+            if name not in self._arenas:
+                device = torch.device(name)
+                if graphs.is_any_being_captured() or is_capturing(device):
+                    graphs.warn_of_unrecorded_graph(f"a graph is being captured before the model has run on {name}")
+                    return None
+                arena = self._arenas[name] = Arena(device, self._config, self._fail)
+                self._tell_of(arena, name)
+            return self._arenas[name]
 
-    def send_summary(self, tensor: torch.Tensor, delivery: Delivery) -> bool:
-        return self._link(tensor).send_summary(tensor, delivery)
+    def arenas(self) -> list[Arena]:
+        return list(self._arenas.values())
 
     def synchronize(self) -> None:
-        for link in list(self._links.values()):
-            link.synchronize()
+        for arena in self.arenas():
+            arena.synchronize()
 
     def close(self) -> None:
-        for link in self._links.values():
-            link.close()
-        self._links.clear()
+        for arena in self.arenas():
+            arena.close()
+        self._arenas.clear()
         super().close()
 
-    def _link(self, tensor: torch.Tensor) -> DeviceLink:
-        kind = tensor.device.type
-        with self._lock:
-            if kind not in self._links:
-                self._links[kind] = DeviceLink(getattr(torch, kind), self._pool_bytes, self._blocks, self._fail)
-            return self._links[kind]
+    def _tell_of(self, arena: Arena, device: str) -> None:
+        config = self._config
+        what = {"L0": "modules", "L1": "operators", "mix": "modules and operators"}.get(config.level, "saved values")
+        if config.layers_only:
+            what = "each layer's result"
+        chosen = " that the filters choose" if config.modules or config.list or config.scope else ""
+        if arena.size:
+            say(
+                f"recording {what}{chosen} on {device}, also inside the graphs that are captured from now on. That "
+                f"takes {size_in_words(arena.size)} there and {size_in_words(arena.pinned_size)} of pinned host "
+                "memory, which arena_bytes sets"
+            )
 
     def _fail(self, reason: str) -> None:
         if self.on_failure:

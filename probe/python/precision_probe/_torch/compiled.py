@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._messages import say
-from .._native import Tap
+from .._native import Tap, enter_module, leave_module
 from . import tree
 from .calls import is_compiling
 
@@ -65,10 +65,8 @@ class CompiledTaps:
     def __init__(self, tap: Tap) -> None:
         self._tap = tap
         self._number = next(_numbers)
-        self._sites: dict[str, tuple[str, str, str, str]] = {}
+        self._sites: dict[str, nn.Module] = {}
         self._handles: list[Any] = []
-        self._open: list[tuple[str, int]] = []
-        """Each call's path, and the tap's depth inside it."""
         self._has_fired = self._has_warned = False
         _owners[self._number] = self
 
@@ -78,12 +76,7 @@ class CompiledTaps:
         inside = {path: module for path, module in selected.items() if path and path.startswith(regions)}
         if not (inside := {path: module for path, module in inside.items() if path not in self._sites}):
             return
-        self._sites.update(
-            {
-                path: ("module", path, type(module).__name__, tree.source_of(type(module)))
-                for path, module in inside.items()
-            }
-        )
+        self._sites.update(inside)
         if not _TRACES_OUR_HOOKS:
             return
         _library()
@@ -103,18 +96,9 @@ class CompiledTaps:
 
     def record(self, path: str, values: dict[str, Tensor], ends: bool) -> None:
         self._has_fired = True
-        if not ends and self._tap.recording:
-            self._tap.enter(self._sites[path], values)
-            self._open.append((path, self._tap.depth()))
-        # A break in the graph can leave one half of a call outside it.
-        elif ends and (path, self._tap.depth()) in self._open[-1:]:
-            self._open.pop()
-            self._tap.leave(values, None)
+        (leave_module if ends else enter_module)(self._tap, self._sites[path], values)
 
     def finish_step(self) -> None:
-        if self._open:
-            self._tap.bypassed("compiled code that raised, or broke its graph")
-        self._open.clear()
         if self._sites and not self._has_fired:
             how = "before recording began" if _TRACES_OUR_HOOKS else "by a torch older than 2.3"
             self._tap.bypassed(f"code that was compiled {how}")

@@ -1,43 +1,132 @@
-"""Notices the replay of a captured graph, which runs its kernels past every hook."""
+"""Tells the recordings of this process when a graph is captured or replayed."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 from .._messages import say
-from .calls import interceptor
 
-_GRAPHS = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
+if TYPE_CHECKING:
+    from .._session import Session
+
+_GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph", "xpu": "XPUGraph", "accelerator": "Graph"}
+
+
+class Listener(Protocol):
+    def begin_capture(self, graph: object) -> None: ...
+
+    def end_capture(self, graph: object) -> None: ...
+
+    def replay(self, graph: object, run: Callable[[], Any]) -> Any: ...
+
+
+listeners: list[Listener] = []
+debuggers: weakref.WeakSet[Session] = weakref.WeakSet()
+"""The sessions that get their model only when they are first started."""
+
 _watched: set[type] = set()
+_being_captured: set[int] = set()
+_gate = threading.Condition()
 
 
 def watch() -> None:
-    for device, name in _GRAPHS.items():
-        graph = getattr(getattr(torch, device, None), name, None)
-        if graph is not None and graph not in _watched:
-            _watched.add(graph)
-            graph.replay = _noticed(graph.replay)
+    """A back end may be registered at any time, so this is called again for each model."""
+    for backend, name in _GRAPH_CLASSES.items():
+        graph_class = getattr(getattr(torch, backend, None), name, None)
+        if graph_class is None or graph_class in _watched:
+            continue
+        _watched.add(graph_class)
+        for method, wrapper in (("capture_begin", _capture_begin), ("capture_end", _capture_end), ("replay", _replay)):
+            if original := getattr(graph_class, method, None):
+                setattr(graph_class, method, _wrapped(original, wrapper))
 
 
-def _noticed(replay: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(replay)
-    def noticed(*args: Any, **kwargs: Any) -> Any:
-        for tap in interceptor.taps:
-            if tap.recording:
-                _warn()
-                tap.bypassed("a captured graph")
-        return replay(*args, **kwargs)
+def is_any_being_captured() -> bool:
+    return bool(_being_captured)
 
-    return noticed
+
+@contextlib.contextmanager
+def between_captures() -> Iterator[None]:
+    """For our own threads. During a capture, a call to the device from any thread can be an error for the engine."""
+    with _gate:
+        _gate.wait_for(lambda: not _being_captured)
+        yield
 
 
 @functools.cache
-def _warn() -> None:
-    say(
-        "WARNING: a captured graph is being replayed, and what runs inside it is NOT RECORDED. Such steps are marked. "
-        "Turn graphs off to see inside; in vLLM, -cc.cudagraph_mode=NONE keeps compilation on"
-    )
+def warn_of_unrecorded_graph(cause: str) -> None:
+    say(f"WARNING: {cause}, so what runs inside it is NOT RECORDED, and its steps are marked. {_advice()}")
+
+
+def _advice() -> str:
+    if "vllm_ascend" in sys.modules:
+        return "Start vLLM with --enforce-eager to see inside"
+    if "sglang" in sys.modules:
+        return "Start SGLang with --disable-cuda-graph to see inside"
+    if "vllm" in sys.modules:
+        return "Start vLLM with -cc.cudagraph_mode=NONE to see inside, which keeps compilation on"
+    return "To see inside, run the model once while recording and only then capture it"
+
+
+def _wrapped(original: Callable[..., Any], wrapper: Callable[[object, Callable[[], Any]], Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(graph: object, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(graph, functools.partial(original, graph, *args, **kwargs))
+
+    return method
+
+
+def _capture_begin(graph: object, begin: Callable[[], Any]) -> Any:
+    with _gate:
+        _being_captured.add(id(graph))
+    try:
+        result = begin()
+    except BaseException:
+        _open_gate(graph)
+        raise
+    if any(session.awaits_a_model for session in debuggers):
+        warn_of_unrecorded_graph("a graph is being captured before the debugger has been given the model")
+    for listener in list(listeners):
+        listener.begin_capture(graph)
+    return result
+
+
+def _capture_end(graph: object, end: Callable[[], Any]) -> Any:
+    try:
+        return end()
+    finally:
+        _open_gate(graph)
+        for listener in list(listeners):
+            listener.end_capture(graph)
+
+
+def _replay(graph: object, run: Callable[[], Any]) -> Any:
+    for listener in listeners:
+        run = functools.partial(listener.replay, graph, run)
+    return run()
+
+
+def _open_gate(graph: object) -> None:
+    with _gate:
+        _being_captured.discard(id(graph))
+        _gate.notify_all()
+
+
+def _start_afresh() -> None:
+    """A thread of the parent's may have held the gate."""
+    global _gate
+    _gate = threading.Condition()
+    _being_captured.clear()
+    listeners.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
 from torch import nn
 
-from .._hooks import Hooks, Opening, Watching, is_selected
+from .._hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
 from .._messages import say
-from . import graphs, settings, tree
+from .._native import LAYERS_ONLY
+from . import forward, graphs, settings, tree
 from .adapter import TorchAdapter
+from .arena import is_capturing
 from .calls import interceptor
+from .captures import GraphRecorder
 from .compiled import CompiledTaps
 from .operators import OperatorMode
 from .replay import Replay
+from .weights import WeightRecorder
 
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 """These take another path, with other rounding, when they see a function mode."""
@@ -21,26 +29,29 @@ class TorchHooks(Hooks):
     def __init__(self, opening: Opening, replay: Replay | None) -> None:
         config = opening.config
         self._mode = OperatorMode() if config.level in ("L1", "mix") else None
-        super().__init__(opening, TorchAdapter(config.queue_bytes, config.on_full == "block"), interceptor, self._mode)
+        self._torch_adapter = TorchAdapter(config)
+        super().__init__(opening, self._torch_adapter, interceptor, self._mode)
         if self._mode:
             self._mode.tap = self.tap
         self._replay = replay
         self._compiled = CompiledTaps(self.tap)
+        self._graphs = GraphRecorder(self.tap, self._torch_adapter, opening.steps)
+        self._weights = WeightRecorder(self.tap)
         self._tables: set[tuple[str, int, int | None]] = set()
         self._selected: dict[str, nn.Module] = {}
         self._unweighed: dict[str, nn.Module] = {}
-        self._device_types: set[str] = set()
+        self._devices: set[torch.device] = set()
         self._steps_between_scans = self._steps_until_scan = 1
         self._note(settings.of_libraries())
         graphs.watch()
+        graphs.listeners.append(self._graphs)
 
     def prepare_step(self, step: int) -> None:
         super().prepare_step(step)
         if self.tap.take_strangers():
             self._look_for_new_modules()
-        while self._unweighed:
-            self._weigh(*self._unweighed.popitem())
-        self._note(settings.of_numerics(self._device_types))
+        self._record_new_weights()
+        self._note(settings.of_numerics({device.type for device in self._devices}))
 
     def listen(self, on: bool) -> None:
         super().listen(on)
@@ -53,7 +64,25 @@ class TorchHooks(Hooks):
     def finish_step(self) -> None:
         self._compiled.finish_step()
 
+    def describe_pass(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ForwardPass:
+        rows = forward.token_rows(args, kwargs, is_captured=self.tap.capturing)
+        return ForwardPass(module, rows, forward.device_inputs(args, kwargs))
+
+    def note_captured_pass(self, forward: ForwardPass) -> None:
+        self._graphs.note_forward(forward)
+
+    def take_was_only_captured(self) -> bool:
+        return self._graphs.take_was_only_captured()
+
+    def wait_for_weights(self) -> None:
+        self._weights.wait()
+
+    def device_bytes(self) -> int:
+        return sum(arena.size for arena in self._torch_adapter.arenas())
+
     def release(self) -> None:
+        if self._graphs in graphs.listeners:
+            graphs.listeners.remove(self._graphs)
         self._compiled.release()
         super().release()
 
@@ -64,12 +93,26 @@ class TorchHooks(Hooks):
             examples = [path for path in modules if path][:4]
             say(f"no module matches {list(self._config.modules)}, so none is recorded; paths look like {examples}")
         if not self._config.skip_compiled:
-            self._compiled.attach(modules, self._selected)
+            layers, hooked = Layers(self._models), self._selected
+            # A hook inside a layer would keep the compiler from fusing there, even if it recorded nothing.
+            if self._config.layers_only:
+                hooked = {path: module for path, module in hooked.items() if not layers.is_inside_one(path)}
+            self._compiled.attach(modules, hooked)
         if self._replay:
             self._replay.follow(self._selected)
         devices = {parameter.device for model in self._models.values() for parameter in model.parameters()}
-        self._device_types |= {device.type for device in devices}
+        self._devices |= devices
         self._note(settings.of_model(next(iter(self._models.values())), devices))
+        if self._config.layers_only:
+            self._note({LAYERS_ONLY: "in every step"})
+        graphs.watch()
+        # An engine sizes its cache by the memory that is left, and no arena can be made during a capture.
+        for device in self._accelerators():
+            self._torch_adapter.arena(str(device))
+        self._record_new_weights()
+
+    def _accelerators(self) -> list[torch.device]:
+        return [device for device in self._devices if device.type not in ("cpu", "meta")]
 
     def _begin_step(self, step: int) -> None:
         super()._begin_step(step)
@@ -84,18 +127,9 @@ class TorchHooks(Hooks):
         selected = {path: module for path, module in modules.items() if is_selected(path, self._config.modules)}
         new = {path: module for path, module in selected.items() if self._selected.get(path) is not module}
         self._selected = selected
-        self._unweighed.update(reversed(new.items()))
-        watching = [
-            Watching(
-                module,
-                path if path in selected else None,
-                type(tree.uncompiled(module)).__name__,
-                tree.source_of(type(tree.uncompiled(module))),
-                has_values=self._config.level != "L1",
-                is_fused=self._mode is not None and isinstance(module, _FUSED),
-            )
-            for path, module in modules.items()
-        ]
+        self._unweighed.update(new)
+        layers = Layers(self._models)
+        watching = [self._watching(path, module, layers) for path, module in modules.items()]
         spares_weights = self._mode and not self._config.keep_weights
         self.tap.watch(watching, list(tree.weight_storages(self._models.values())) if spares_weights else [])
         for table in tree.tables(modules):
@@ -104,6 +138,20 @@ class TorchHooks(Hooks):
                 self.tap.table(*table)
         return bool(new)
 
+    def _watching(self, path: str, module: nn.Module, layers: Layers) -> Watching:
+        kind = type(tree.uncompiled(module))
+        layer, is_layer = layers.place_of(path)
+        return Watching(
+            module,
+            path if path in self._selected else None,
+            kind.__name__,
+            tree.source_of(kind),
+            has_values=self._config.level != "L1" or self._config.layers_only,
+            is_fused=self._mode is not None and isinstance(module, _FUSED),
+            layer=layer,
+            is_layer=is_layer,
+        )
+
     def _look_for_new_modules(self) -> None:
         """Some models build throwaway modules in every pass, so a scan that finds nothing delays the next."""
         self._steps_until_scan -= 1
@@ -111,8 +159,8 @@ class TorchHooks(Hooks):
             self._steps_between_scans = 1 if self._scan() else 2 * self._steps_between_scans
             self._steps_until_scan = self._steps_between_scans
 
-    def _weigh(self, path: str, module: nn.Module) -> None:
-        for name, parameter in tree.uncompiled(module).named_parameters(recurse=False):
-            self.tap.weight(path, name, False, parameter)
-        for name, buffer in tree.uncompiled(module).named_buffers(recurse=False):
-            self.tap.weight(path, name, True, buffer)
+    def _record_new_weights(self) -> None:
+        # The ops that summarise a weight must not become a part of a graph.
+        if self._unweighed and not any(map(is_capturing, self._accelerators())):
+            unweighed, self._unweighed = self._unweighed, {}
+            self._weights.add(unweighed)

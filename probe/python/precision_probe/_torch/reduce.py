@@ -2,80 +2,110 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .._native import negated_columns, negated_folds
-from . import pinned
+from . import graphs
+from .pinned import pinned_bytes
+from .rows import row_blocks
 
 SCRATCH_ELEMENTS = 1 << 22
 """Tensors are reduced in tiles of at most this many elements, which caps the device memory that we take."""
 _BUCKETS = 64
 _FEWEST_SIGNS = 1 << 18
+_FLOAT8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_COUNTS, _SUM, _SQUARES, _SKETCH = slice(0, 4), slice(4, 5), slice(5, 6), slice(6, None)
+"""The columns of the totals that are kept for each group of rows."""
 
 
-class Signs:
-    """The sketch's signs, uploaded once for each stream: another stream could read them before they arrive."""
+class Reducer:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._signs: dict[Callable[[int], bytes], list[Tensor]] = {negated_columns: [], negated_folds: []}
+        """The longest table comes last. A graph may still read the shorter ones."""
+        self._float8_values: dict[torch.dtype, Tensor] = {}
+        # Nothing can be uploaded during a capture, so it is done now. A device without the memory makes no summaries.
+        with contextlib.suppress(RuntimeError):
+            for dtype in _FLOAT8_TYPES:
+                every_value = torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float()
+                self._float8_values[dtype] = self._upload(every_value)
+            for negated in self._signs:
+                self._signs_of(negated, _FEWEST_SIGNS)
 
-    def __init__(self) -> None:
-        self._tables: dict[Hashable, Tensor] = {}
+    def summarize(self, tensor: Tensor, groups: int, mask_limit: float) -> Tensor:
+        """For each group of rows: four counts, the minimum, the maximum, the sum, the norm and the buckets."""
+        width = tensor.shape[-1] if tensor.dim() else 1
+        totals = torch.zeros(groups, _SKETCH.start + min(width, _BUCKETS), dtype=torch.float32, device=self._device)
+        peaks = totals.new_full((groups, 2), -math.inf)
+        first_row = 0
+        for block in row_blocks(tensor, SCRATCH_ELEMENTS):
+            rows = block.reshape(-1, width)
+            for left in range(0, width, SCRATCH_ELEMENTS):
+                tile = self._as_float32(rows[:, left : left + SCRATCH_ELEMENTS])
+                signs = self._signs_of(negated_columns, width)[left : left + SCRATCH_ELEMENTS]
+                of_rows = _reduce_rows(tile, signs, min(width, _BUCKETS), mask_limit)
+                self._add_to_groups(totals, peaks, *of_rows, first_row)
+            first_row += len(rows)
+        figures = [totals[:, _COUNTS], -peaks[:, :1], peaks[:, 1:], totals[:, _SUM], totals[:, _SQUARES].sqrt()]
+        largest = torch.finfo(torch.float32).max
+        return torch.cat([*figures, totals[:, _SKETCH]], 1).clamp(-largest, largest).flatten()
 
-    def get(self, negated: Callable[[int], bytes], count: int, like: Tensor, stream: Hashable) -> Tensor:
-        table = self._tables.get((negated, stream))
-        if table is None or table.numel() < count:
-            flags = bytearray(negated(max(count, _FEWEST_SIGNS)))
-            host = pinned.pinned_bytes(len(flags)).copy_(torch.frombuffer(flags, dtype=torch.uint8))
-            uploaded = like.new_empty(len(flags), dtype=torch.uint8).copy_(host, non_blocking=True)
-            table = self._tables[negated, stream] = 1 - 2 * uploaded.float()
-        return table[:count]
+    def _add_to_groups(self, totals: Tensor, peaks: Tensor, row_totals: Tensor, row_peaks: Tensor, first: int) -> None:
+        groups, count = len(totals), len(row_totals)
+        fold, group = divmod(first, groups)
+        if first + count > groups:
+            margins = (0, 0, group, -(group + count) % groups)
+            row_totals = pad(row_totals, margins).view(-1, groups, totals.shape[1])
+            end = fold + len(row_totals)
+            row_totals[:, :, _SKETCH].mul_(self._signs_of(negated_folds, end)[fold:end, None, None])
+            row_totals = row_totals.sum(0)
+            row_peaks = pad(row_peaks, margins, value=-math.inf).view(-1, groups, 2).amax(0)
+        else:
+            totals, peaks = totals[first : first + count], peaks[first : first + count]
+        totals.add_(row_totals)
+        torch.maximum(peaks, row_peaks, out=peaks)
+
+    def _as_float32(self, tile: Tensor) -> Tensor:
+        # Ascend refuses to cast float8.
+        if tile.dtype in _FLOAT8_TYPES:
+            return self._float8_values[tile.dtype][tile.view(torch.uint8).long()]
+        return tile.float()
+
+    def _signs_of(self, negated: Callable[[int], bytes], count: int) -> Tensor:
+        tables = self._signs[negated]
+        if not tables or len(tables[-1]) < count:
+            flags = torch.frombuffer(bytearray(negated(1 << (count - 1).bit_length())), dtype=torch.uint8)
+            tables.append(self._upload(1 - 2 * flags.float()))
+        return tables[-1][:count]
+
+    def _upload(self, values: Tensor) -> Tensor:
+        if graphs.is_any_being_captured():
+            raise RuntimeError("the tensor is too large to be summarised inside a graph")
+        pinned = pinned_bytes(4 * len(values)).view(torch.float32).copy_(values)
+        return pinned.to(self._device, non_blocking=True)
 
 
-def summarize(tensor: Tensor, groups: int, mask_limit: float, signs: Signs, stream: Hashable) -> Tensor:
-    """Returns the bytes that `Delivery.complete` reads: counts, then min, max and sum, then the sketch."""
-    width = tensor.shape[-1] if tensor.dim() else 1
-    rows, buckets = tensor.reshape(-1, width), min(width, _BUCKETS)
-    column_signs = signs.get(negated_columns, width, tensor, stream)
-    fold_signs = signs.get(negated_folds, math.ceil(len(rows) / groups), tensor, stream)
-    sketch = tensor.new_zeros((groups, 1 + buckets), dtype=torch.float32)
-    counts, moments = [], []
-    for row_range, column_range in _tiles(len(rows), width, groups):
-        tile = rows[row_range, column_range].float()
-        nan, pos_inf, neg_inf, masked = tile != tile, tile == math.inf, tile == -math.inf, tile <= mask_limit
-        special = nan | pos_inf | masked
-        ordinary = tile.masked_fill(special, 0.0)
-        counts.append(torch.stack([nan, pos_inf, neg_inf, masked & ~neg_inf]).sum((1, 2)))
-        least, most = tile.masked_fill(special, math.inf).min(), tile.masked_fill(special, -math.inf).max()
-        moments.append(torch.stack([least, most, ordinary.sum()]))
-
-        signed = ordinary.masked_fill(masked, -1.0) * column_signs[column_range]
-        sums = pad(signed, (0, -tile.shape[1] % buckets)).reshape(len(tile), -1, buckets).sum(1)
-        fold, group = divmod(row_range.start, groups)
-        touched = min(len(tile), groups)
-        by_fold = _by_fold(sums, touched)
-        sketch[group : group + touched, 1:] += (by_fold * fold_signs[fold : fold + len(by_fold), None, None]).sum(0)
-        sketch[group : group + touched, :1] += _by_fold(ordinary.square().sum(1, keepdim=True), touched).sum(0)
-    sketch[:, 0].sqrt_()
-    tiles = torch.stack(moments)
-    head = torch.stack([tiles[:, 0].min(), tiles[:, 1].max(), tiles[:, 2].sum()])
-    largest = torch.finfo(torch.float32).max
-    floats = torch.cat([head, sketch.flatten()]).clamp(-largest, largest)
-    return torch.cat([torch.stack(counts).sum(0).view(torch.uint8), floats.view(torch.uint8)])
-
-
-def _by_fold(values: Tensor, groups: int) -> Tensor:
-    return pad(values, (0, 0, 0, -len(values) % groups)).reshape(-1, groups, values.shape[1])
-
-
-def _tiles(rows: int, width: int, groups: int) -> Iterator[tuple[slice, slice]]:
-    """A tile's rows are whole folds or a part of one fold, and its columns start at a multiple of the buckets."""
-    columns = min(width, SCRATCH_ELEMENTS)
-    height = max(1, SCRATCH_ELEMENTS // columns)
-    band = max(groups, height // groups * groups)
-    for first in range(0, rows, band):
-        for top in range(first, min(first + band, rows), height):
-            for left in range(0, width, columns):
-                yield slice(top, min(top + height, first + band)), slice(left, left + columns)
+def _reduce_rows(tile: Tensor, signs: Tensor, buckets: int, mask_limit: float) -> tuple[Tensor, Tensor]:
+    """Each row's totals; and its peaks, which are its negated minimum and its maximum."""
+    masked = tile <= mask_limit
+    kinds = torch.stack([tile != tile, tile == math.inf, tile == -math.inf, masked], 1)
+    special = kinds.any(1)
+    ordinary = tile.masked_fill(special, 0.0)
+    peaks = [-tile.masked_fill(special, math.inf).amin(1), tile.masked_fill(special, -math.inf).amax(1)]
+    # A product with a matrix of signs would be one op, but TF32 and HF32 would round its factors.
+    signed = ordinary.masked_fill(masked, -1.0) * signs
+    if short := -tile.shape[1] % buckets:
+        signed = pad(signed, (0, short))
+    totals = [
+        kinds.sum(2, dtype=torch.float32),
+        ordinary.sum(1, keepdim=True),
+        ordinary.square().sum(1, keepdim=True),
+        signed.reshape(len(tile), -1, buckets).sum(1),
+    ]
+    return torch.cat(totals, 1), torch.stack(peaks, 1)

@@ -1,0 +1,83 @@
+"""Summarises a model's weights when it is attached, and keeps the slow part of that off the engine's thread."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from .._hooks import Weight
+from .._native import Tap, record_weight
+from . import tree
+from .arena import has_private_format
+from .forward import version_of
+from .rows import row_blocks
+
+_AT_ONCE_BYTES = 32 << 20
+"""This much of a model on the host is summarised on the spot, in some 20 ms."""
+_BLOCK_BYTES = 1 << 20
+"""The GIL is held while a block is copied, which takes about 0.1 ms."""
+
+
+class WeightRecorder:
+    def __init__(self, tap: Tap) -> None:
+        self._tap = tap
+        self._threads: deque[threading.Thread] = deque()
+
+    def add(self, modules: Mapping[str, nn.Module]) -> None:
+        later: list[tuple[Weight, int]] = []
+        allowance = _AT_ONCE_BYTES
+        with torch._C.DisableTorchFunction():
+            # Buffers may hold running state, so they are the first to be read before the model runs.
+            for weight in sorted(_weights_of(modules), key=lambda weight: not weight.is_buffer):
+                host_tensor = _plain_host_tensor(weight.tensor)
+                if host_tensor is None:
+                    # To read a weight in a private format, the device would need room for all of it again.
+                    record_weight(self._tap, weight, () if has_private_format(weight.tensor) else None)
+                elif host_tensor.nbytes <= allowance:
+                    allowance -= host_tensor.nbytes
+                    record_weight(self._tap, weight)
+                else:
+                    later.append((weight._replace(tensor=host_tensor), version_of(host_tensor)))
+        self._tap.ship()
+        if later:
+            thread = threading.Thread(target=self._record, args=(deque(later),), name="probe-weights", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def wait(self) -> None:
+        while self._threads:
+            self._threads.popleft().join()
+
+    def _record(self, weights: deque[tuple[Weight, int]]) -> None:
+        while weights and self._tap.live:
+            weight, version = weights.popleft()
+            record_weight(self._tap, weight, _rows_while_unchanged(weight.tensor, version))
+
+
+def _weights_of(modules: Mapping[str, nn.Module]) -> Iterator[Weight]:
+    for path, module in modules.items():
+        for name, parameter in tree.uncompiled(module).named_parameters(recurse=False):
+            yield Weight(path, name, False, parameter)
+        for name, buffer in tree.uncompiled(module).named_buffers(recurse=False):
+            yield Weight(path, name, True, buffer)
+
+
+def _plain_host_tensor(weight: Tensor) -> Tensor | None:
+    """An alias, which keeps the weight's present memory whatever is assigned to it later."""
+    if nn.parameter.is_lazy(weight) or not weight.is_cpu or weight.layout != torch.strided or weight.is_nested:
+        return None
+    alias = weight.detach()
+    is_broadcast = 0 in alias.stride()
+    return alias if type(alias) is Tensor and not is_broadcast else None
+
+
+def _rows_while_unchanged(tensor: Tensor, version: int) -> Iterator[Tensor]:
+    """A summary of half the old weight and half the new would differ from any other run's."""
+    for block in row_blocks(tensor, _BLOCK_BYTES // tensor.element_size()):
+        if version_of(tensor) != version:
+            return
+        yield block

@@ -1,0 +1,113 @@
+//! Tensors on a device: each is copied into an arena there, and the arena is brought to the host in one piece.
+
+mod capture;
+pub mod delivery;
+pub mod graphs;
+mod reuse;
+mod stage;
+
+use std::sync::{Arc, Mutex};
+
+use probe_core::recorder::{Keep, Snapshot};
+use probe_core::value::{Layout, Name};
+use pyo3::prelude::*;
+
+use crate::tap::{Tap, locked};
+pub use capture::Capture;
+pub use reuse::{Copies, IsFollowedByCode, Results};
+use stage::Stage;
+
+/// Why less was kept of a tensor than was asked for.
+#[derive(Clone, PartialEq)]
+pub enum Loss {
+    PinnedMemoryFull,
+    ArenaFull,
+    UnseenCapture,
+    Unreadable(String),
+}
+
+impl Loss {
+    /// Each names the option that would have kept the tensor.
+    pub fn clause(&self) -> String {
+        match self {
+            Self::PinnedMemoryFull => {
+                "the host could not keep up with the device (on_full=\"block\" waits for it)".into()
+            }
+            Self::ArenaFull => "a graph's tensors did not fit the arena (raise arena_bytes)".into(),
+            Self::UnseenCapture => "a graph was captured that could not be recorded".into(),
+            Self::Unreadable(error) => format!("a value could not be read ({error})"),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Devices {
+    stages: Mutex<Vec<Arc<Stage>>>,
+    /// torch's name for each device that DLPack has numbered.
+    names: Mutex<Vec<((i32, i32), Name)>>,
+    quiet_code: reuse::QuietCode,
+}
+
+impl Devices {
+    pub fn name_of(&self, tensor: &Bound<'_, PyAny>, numbers: (i32, i32)) -> PyResult<Name> {
+        if let Some((_, name)) = locked(&self.names).iter().find(|(known, _)| *known == numbers) {
+            return Ok(name.clone());
+        }
+        let name = Name::from(tensor.getattr("device")?.str()?.to_string_lossy());
+        locked(&self.names).push((numbers, name.clone()));
+        Ok(name)
+    }
+
+    /// Sends all that has been copied into the arenas on its way to the host.
+    pub fn ship(&self, py: Python<'_>, tap: &Tap) -> PyResult<()> {
+        let stages = locked(&self.stages).clone();
+        if stages.is_empty() || tap.is_capturing() {
+            return Ok(());
+        }
+        stages.iter().try_for_each(|stage| stage.lock(py)?.ship(tap))
+    }
+
+    /// Lets go of the arenas.
+    pub fn release(&self) {
+        // They are dropped outside the lock, since a finalizer can run any code.
+        let _stages = std::mem::take(&mut *locked(&self.stages));
+    }
+
+    /// `None` during a capture, if the device has no arena yet.
+    fn stage(&self, py: Python<'_>, tap: &Tap, device: &Name) -> PyResult<Option<Arc<Stage>>> {
+        let find = |stages: &[Arc<Stage>]| stages.iter().find(|stage| stage.device == *device).cloned();
+        if let Some(stage) = find(&locked(&self.stages)) {
+            return Ok(Some(stage));
+        }
+        let arena = tap.adapter.bind(py).call_method1("arena", (&device[..],))?;
+        if arena.is_none() {
+            return Ok(None);
+        }
+        let stage = Arc::new(Stage::new(device.clone(), &arena)?);
+        // Another thread may have been quicker, and an arena must have one stage only.
+        let mut stages = locked(&self.stages);
+        if find(&stages).is_none() {
+            stages.push(stage.clone());
+        }
+        Ok(find(&stages))
+    }
+}
+
+/// Queues a copy of a tensor, or of its summary, on its device. `copies` are those that are still up to date.
+pub fn snapshot(
+    tap: &Tap,
+    tensor: &Bound<'_, PyAny>,
+    layout: Layout,
+    keep: Keep,
+    copies: &mut Copies,
+) -> PyResult<Snapshot> {
+    let py = tensor.py();
+    let Some(stage) = tap.devices.stage(py, tap, &layout.device)? else {
+        tap.note_loss(Loss::UnseenCapture);
+        return Ok(Snapshot::lost(layout));
+    };
+    if tap.is_capturing() {
+        return capture::snapshot(tap, &stage, tensor, layout, keep, copies);
+    }
+    stage.lock(py)?.snapshot(tap, tensor, layout, keep, copies)
+}
