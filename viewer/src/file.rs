@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use probe_compare::Result;
-use probe_compare::words::{counted, grouped};
+use probe_compare::base::words::{counted, grouped};
 use rustc_hash::FxHashSet;
 
 use crate::overview::Overview;
@@ -84,12 +84,7 @@ impl Packer<'_> {
                 if read > TENSOR_BYTES || !self.add(part, at.rank, at.step)? {
                     return Ok(false);
                 }
-                let tensors = self.site.tensors(&opened, index)?;
-                read += tensors
-                    .iter()
-                    .filter_map(|(_, tensor)| tensor.content.blob())
-                    .map(|blob| blob.len as usize)
-                    .sum::<usize>();
+                read += opened.bytes_of(index);
             }
         }
         Ok(true)

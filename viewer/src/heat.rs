@@ -1,6 +1,7 @@
 //! The heat map of steps by layers. A cell shows the worst value that it covers.
 
 use probe_compare::Result;
+use probe_compare::semantics::paths::layer_or_module;
 use probe_core::value::Name;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -44,18 +45,6 @@ impl Cell {
     }
 }
 
-/// A module's path up to its first number: `model.layers.7` of `model.layers.7.mlp`.
-fn layer_of(path: &str) -> &str {
-    let mut end = 0;
-    for part in path.split('.') {
-        end += part.len() + 1;
-        if part.ends_with(|last: char| last.is_ascii_digit()) {
-            break;
-        }
-    }
-    &path[..end - 1]
-}
-
 /// In the order in which the layers first give something.
 fn layers_of(outline: &Outline, rank: u32, step: u64) -> Vec<(Name, Cell)> {
     let (mut layers, mut places) = (Vec::<(Name, Cell)>::new(), FxHashMap::default());
@@ -65,7 +54,7 @@ fn layers_of(outline: &Outline, rank: u32, step: u64) -> Vec<(Name, Cell)> {
         let Some(size) = value.level.or(is_finding.then_some(0.0)).filter(|_| is_new || is_finding) else { continue };
         let call = &outline.calls[value.call as usize];
         let layer = outline.module_of(value.call).unwrap_or(call);
-        let layer = layer_of(if layer.name.is_empty() { &layer.class } else { &layer.name });
+        let layer = layer_or_module(if layer.name.is_empty() { &layer.class } else { &layer.name });
         let at = Address { rank, step, call: Some(value.call), value: Some(index as u32) };
         let cell = Cell { level: short_level(Some(size)), is_finding, at, size };
         let place = *places.entry(layer).or_insert(layers.len());

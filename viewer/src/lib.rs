@@ -4,6 +4,7 @@
 
 mod file;
 mod heat;
+mod opened;
 mod outline;
 mod overview;
 mod page;

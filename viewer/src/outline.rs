@@ -1,8 +1,7 @@
 //! One step as the page sees it, whether it comes from a comparison or from one dump.
 
-use probe_compare::judge::Status;
+use probe_compare::judge::{Status, StepView};
 use probe_compare::measure::values::Difference;
-use probe_compare::report::StepView;
 use probe_core::dump::{Side, Step};
 use probe_core::format::record::{CallKind, label};
 use probe_core::value::{Content, Name, Tensor};
@@ -46,8 +45,6 @@ pub struct Call {
     pub class: Name,
     pub alias: Name,
     pub parent: Option<u32>,
-    /// In each dump's step.
-    pub indexes: [Option<u32>; 2],
     pub mark: Mark,
 }
 
@@ -55,8 +52,8 @@ pub struct Value {
     pub call: u32,
     pub slot: Name,
     pub side: Side,
-    /// In each dump's call.
-    pub indexes: [Option<u16>; 2],
+    /// With one dump. In a comparison, the plan knows it.
+    pub place_in_call: Option<usize>,
     pub is_tensor: bool,
     /// The first value that had these bytes.
     pub original: u32,
@@ -86,7 +83,6 @@ impl Outline {
             class: call.class.clone(),
             alias: call.alias.clone(),
             parent: call.parent,
-            indexes: call.indexes,
             mark: Mark::Plain,
         });
         let values =
@@ -94,7 +90,7 @@ impl Outline {
                 call: pair.call,
                 slot: pair.slot.clone(),
                 side: if pair.is_output { Side::Outputs } else { Side::Inputs },
-                indexes: pair.indexes,
+                place_in_call: None,
                 is_tensor: pair.is_tensor,
                 original: measured.original(index) as u32,
                 mark: assessment.status.into(),
@@ -109,20 +105,19 @@ impl Outline {
         let mut outline = Self { calls: calls.collect(), values: values.collect() };
         outline.mark_calls();
         for finding in &judged.findings {
-            outline.calls[finding.owner.unwrap_or(finding.call) as usize].mark = Mark::Made;
+            outline.calls[finding.culprit() as usize].mark = Mark::Made;
         }
         outline
     }
 
     /// With `is_rough`, magnitudes are powers of ten, which give no element away.
     pub fn of_step(step: &Step, is_rough: bool) -> Self {
-        let calls = step.calls.iter().enumerate().map(|(index, call)| Call {
+        let calls = step.calls.iter().map(|call| Call {
             kind: call.site.kind,
             name: call.site.name.clone(),
             class: call.site.class.clone(),
             alias: call.site.alias.clone(),
             parent: call.parent.map(|parent| parent as u32),
-            indexes: [Some(index as u32), None],
             mark: Mark::Plain,
         });
         let (mut values, mut seen) = (Vec::new(), rustc_hash::FxHashMap::default());
@@ -136,7 +131,7 @@ impl Outline {
                     call: call as u32,
                     slot: slot.name.clone(),
                     side,
-                    indexes: [u16::try_from(index).ok(), None],
+                    place_in_call: Some(index),
                     is_tensor: tensor.is_some(),
                     original: identity.map_or(next, |identity| *seen.entry(identity).or_insert(next)),
                     mark: match tensor {

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use probe_compare::check::Checkup;
-use probe_compare::judge::{Finding, Status};
-use probe_compare::measure::values::Skip;
-use probe_compare::place::Spot;
-use probe_compare::report::{self, SettingDifference, StepView, Verdict};
-use probe_compare::trace::{Hop, Trace};
+use probe_compare::align::Skip;
+use probe_compare::base::place::Spot;
+use probe_compare::diagnose::check::Checkup;
+use probe_compare::diagnose::trace::{Hop, Trace};
+use probe_compare::explain::{NoteKind, coverage_sentence};
+use probe_compare::judge::{self, Finding, Status, StepView, Verdict};
+use probe_compare::report::SettingDifference;
 use probe_compare::{Comparison, Result};
 use probe_core::format::manifest::Task;
 use serde::Serialize;
@@ -111,7 +112,10 @@ impl Overview {
     }
 
     fn add_comparison(&mut self, Comparison { report, ranks, .. }: &Comparison) {
-        (self.command, self.summary, self.notes) = ("compare", report.summary.clone(), report.notes.clone());
+        (self.command, self.summary) = ("compare", report.summary.clone());
+        // The table of omissions says what was not comparable, with links.
+        let notes = report.notes.iter().filter(|note| note.kind != NoteKind::NotComparable);
+        self.notes = notes.map(|note| note.text.clone()).collect();
         (self.tone, self.word) = match report.verdict {
             Verdict::Match => (Tone::Good, "match"),
             Verdict::Diverged => (Tone::Bad, "diverged"),
@@ -120,10 +124,11 @@ impl Overview {
         self.evidence = report.first_divergence.iter().flat_map(|divergence| divergence.evidence.clone()).collect();
         self.evidence
             .extend(report.faults.iter().filter(|_| report.faults.len() > 1).map(|fault| ("faults", fault.line())));
-        (self.settings, self.coverage) = (report.differing_settings.clone(), Some(report.coverage.sentence()));
+        self.evidence.extend(report.next_steps().into_iter().map(|next| ("to settle it", next.into())));
+        (self.settings, self.coverage) = (report.differing_settings.clone(), Some(coverage_sentence(&report.coverage)));
 
         let link = |(view, finding): (StepView<'_>, &Finding)| {
-            let (step, call) = (view.measured, finding.owner.unwrap_or(finding.call));
+            let (step, call) = (view.measured, finding.culprit());
             let at = Address {
                 rank: step.rank,
                 step: step.step,
@@ -133,14 +138,14 @@ impl Overview {
             Link { text: step.calls[call as usize].label().to_string(), at }
         };
         let mut all: Vec<_> =
-            report::steps(ranks).flat_map(|view| view.judged.findings.iter().map(move |f| (view, f))).collect();
+            judge::steps(ranks).flat_map(|view| view.judged.findings.iter().map(move |f| (view, f))).collect();
         all.sort_by_key(|(view, _)| view.measured.step);
-        self.findings.extend(report::first_finding(ranks).map(link));
+        self.findings.extend(judge::first_finding(ranks).map(link));
         let first = self.findings.first().map(|first| first.at);
         self.findings.extend(all.into_iter().map(link).filter(|link| Some(link.at) != first).take(MOST_FINDINGS - 1));
 
         let mut omissions = BTreeMap::<Skip, Omission>::new();
-        for StepView { measured: step, judged, .. } in report::steps(ranks) {
+        for StepView { measured: step, judged, .. } in judge::steps(ranks) {
             for (index, pair) in step.pairs.iter().enumerate().filter(|(_, pair)| pair.is_tensor) {
                 let Status::Skipped(why) = judged.assessments[index].status else { continue };
                 let omission =
@@ -154,8 +159,6 @@ impl Overview {
             }
         }
         self.omissions = omissions.into_values().collect();
-        // The table of omissions says the same, with links.
-        self.notes.retain(|note| !note.starts_with("Not comparable:"));
     }
 
     fn add_checkup(&mut self, site: &Site, checkup: &Checkup) {

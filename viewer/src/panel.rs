@@ -1,19 +1,20 @@
 //! What an op's panel says of its inputs, weights and outputs.
 
 use probe_compare::Result;
+use probe_compare::base::words::{counted, grouped, number, redacted_error, redacted_value, share, special_values};
 use probe_compare::judge::weights::{Standing, standing};
-use probe_compare::judge::{Settings, Signal, Status};
+use probe_compare::judge::{Settings, Status, StepView};
 use probe_compare::measure::metrics::{Basis, Metrics};
 use probe_compare::measure::values::Difference;
-use probe_compare::report::StepView;
-use probe_compare::words::{counted, grouped, number, redacted_error, redacted_value, share, special_values};
+use probe_compare::semantics::paths;
 use probe_core::dump::{Rank, Side};
 use probe_core::format::record::{CallKind, Outcome};
 use probe_core::value::{Name, Tensor, Value};
 use serde::Serialize;
 
+use crate::opened::Opened;
 use crate::outline::Mark;
-use crate::site::{Opened, Site};
+use crate::site::Site;
 use crate::table::short_level;
 
 /// How many calls' panels are made and sent together. The page knows this number too.
@@ -51,8 +52,7 @@ struct Described {
 
 pub fn panels(site: &Site, opened: &Opened, run: usize) -> Result<Vec<Panel>> {
     let (outline, ranks) = (&opened.outline, site.ranks(opened.rank)?);
-    let writer =
-        Writer { opened, view: site.view(opened.rank, opened.steps[0].number), ranks, is_redacted: site.is_redacted };
+    let writer = Writer { opened, view: site.view(opened.rank, opened.step), ranks, is_redacted: site.is_redacted };
     let first = run.saturating_mul(CALLS_IN_A_RUN).min(outline.calls.len());
     let calls = first..(first + CALLS_IN_A_RUN).min(outline.calls.len());
     let mut panels: Vec<Panel> = calls.clone().map(|call| writer.panel(call as u32)).collect();
@@ -60,15 +60,14 @@ pub fn panels(site: &Site, opened: &Opened, run: usize) -> Result<Vec<Panel>> {
     {
         let panel = &mut panels[value.call as usize - first];
         let cards = if value.side == Side::Inputs { &mut panel.inputs } else { &mut panel.outputs };
-        cards.push(writer.card(index, value.slot.to_string()));
+        cards.push(writer.card(index, value.slot.to_string())?);
     }
     // What a module's own code gets wrong shows in what it hands to a child.
     for finding in writer.view.iter().flat_map(|view| &view.judged.findings) {
         let owner = finding.owner.filter(|&owner| owner != finding.call && calls.contains(&(owner as usize)));
         let Some((owner, pair)) = owner.zip(finding.pair) else { continue };
-        let (parent, child) = (&outline.calls[owner as usize].name, outline.calls[finding.call as usize].label());
-        let child = child.strip_prefix(&format!("{parent}.")).unwrap_or(child);
-        let card = writer.card(pair, format!("to {child} as {}", outline.values[pair].slot));
+        let child = paths::inside(outline.calls[finding.call as usize].label(), &outline.calls[owner as usize].name);
+        let card = writer.card(pair, format!("to {child} as {}", outline.values[pair].slot))?;
         panels[owner as usize - first].outputs.insert(0, card);
     }
     Ok(panels)
@@ -83,7 +82,7 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn panel(&self, call: u32) -> Panel {
-        let sides: Vec<_> = (0..self.ranks.len()).map(|side| self.opened.call(call, side)).collect();
+        let sides = self.opened.calls(call);
         let endings = sides.iter().map(|call| match &(*call)?.outcome {
             Some(Outcome::Returned) => None,
             Some(Outcome::Raised(error)) if self.is_redacted => Some(format!("raised {}", redacted_error(error))),
@@ -97,20 +96,18 @@ impl Writer<'_> {
     }
 
     fn weights(&self, module: &Name) -> Vec<Card> {
-        let card = |name: &Name, mark: Mark, difference: Option<&Difference>| {
-            let of_rank = |rank: &&Rank| {
-                let weight = rank.weights.iter().find(|weight| (&weight.module, &weight.name) == (module, name))?;
-                Some(self.described_tensor(&weight.tensor))
-            };
+        let card = |name: &Name, mark: Mark, sides, difference: Option<&Difference>| {
             let level = short_level(difference.and_then(Difference::metrics).map(|metrics| metrics.relative_l2 as f32));
-            let (sides, facts) = (self.ranks.iter().map(of_rank).collect(), self.facts(difference));
+            let facts = self.facts(difference);
             Card { label: name.to_string(), value: None, picture: None, mark: mark as u8, level, sides, facts }
         };
         let Some(view) = self.view else {
             let own = self.ranks[0].weights.iter().filter(|weight| weight.module == *module);
-            return own.map(|weight| card(&weight.name, Mark::Plain, None)).collect();
+            return own
+                .map(|weight| card(&weight.name, Mark::Plain, vec![Some(self.described_tensor(&weight.tensor))], None))
+                .collect();
         };
-        let own = view.rank.measured.weights.iter().filter(|weight| weight.module == *module);
+        let own = view.rank.weights.iter().filter(|weight| weight.module == *module);
         own.map(|weight| {
             let mark = match standing(weight, &Settings::default()) {
                 Standing::Same if weight.difference.is_identical() => Mark::Identical,
@@ -118,23 +115,23 @@ impl Writer<'_> {
                 Standing::Unknown => Mark::NotCompared,
                 Standing::Suspect | Standing::Different => Mark::Finding,
             };
-            card(&weight.name, mark, Some(&weight.difference))
+            let modules = [Some(module), weight.golden_module.as_ref()];
+            let of_rank = |(rank, module): (&&Rank, Option<&Name>)| {
+                let found =
+                    rank.weights.iter().find(|other| Some(&other.module) == module && other.name == weight.name)?;
+                Some(self.described_tensor(&found.tensor))
+            };
+            card(&weight.name, mark, self.ranks.iter().zip(modules).map(of_rank).collect(), Some(&weight.difference))
         })
         .collect()
     }
 
-    fn card(&self, index: usize, label: String) -> Card {
+    fn card(&self, index: usize, label: String) -> Result<Card> {
         let value = &self.opened.outline.values[index];
         let mut facts = Vec::new();
         if let Some(view) = self.view {
             let assessment = &view.judged.assessments[index];
-            let signal = match assessment.signal {
-                Signal::Error => "error",
-                Signal::WorstRow => "worst row",
-                Signal::WorstChannel => "worst channel",
-                Signal::Gain => "gain",
-                Signal::Threshold => "relative L2",
-            };
+            let signal = assessment.signal.name;
             let (observed, limit) = (share(assessment.observed), share(assessment.limit));
             match assessment.status {
                 Status::Skipped(why) => facts.push(("not compared", why.reason().into())),
@@ -146,9 +143,20 @@ impl Writer<'_> {
             }
             facts.extend(self.facts(Some(view.measured.difference(index))));
         }
-        let sides = (0..self.ranks.len()).map(|side| self.opened.value(index, side).map(|value| self.described(value)));
+        let sides = match self.opened.views(index)? {
+            Some(views) => {
+                if !views.is_whole() {
+                    facts.push(("rows", format!("only those of {} that both runs have", views.whole)));
+                }
+                if views.is_summed {
+                    facts.push(("golden run", "a sum of recorded values".into()));
+                }
+                views.runs.into_iter().map(|view| Some(self.described_tensor(&view.tensor))).collect()
+            }
+            None => self.opened.values(index).into_iter().map(|value| Some(self.described(&*value?))).collect(),
+        };
         let (picture, level) = (value.is_tensor.then_some(value.original), short_level(value.level));
-        Card { label, value: Some(index), picture, mark: value.mark as u8, level, sides: sides.collect(), facts }
+        Ok(Card { label, value: Some(index), picture, mark: value.mark as u8, level, sides, facts })
     }
 
     fn facts(&self, difference: Option<&Difference>) -> Vec<(&'static str, String)> {
@@ -172,7 +180,7 @@ impl Writer<'_> {
 
     fn described_tensor(&self, tensor: &Tensor) -> Described {
         let stats = tensor.stats.filter(|_| !self.is_redacted).map(|stats| {
-            let [min, max, mean, norm] = probe_compare::words::statistics(stats, tensor.layout.elements());
+            let [min, max, mean, norm] = probe_compare::base::words::statistics(stats, tensor.layout.elements());
             let special =
                 if stats.non_finite() > 0 || stats.lowest > 0 { special_values(stats) } else { "none".into() };
             [min, max, mean, norm, special]

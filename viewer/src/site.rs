@@ -2,18 +2,16 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use probe_compare::align::padding::Padding;
-use probe_compare::check::Checkup;
-use probe_compare::inspect::{self, Picture};
-use probe_compare::measure::rank_pairs;
-use probe_compare::place::Spot;
-use probe_compare::report::StepView;
-use probe_compare::trace::Trace;
+use probe_compare::base::place::Spot;
+use probe_compare::diagnose::check::Checkup;
+use probe_compare::diagnose::trace::Trace;
+use probe_compare::explain::inspect::{self, Picture};
+use probe_compare::judge::StepView;
 use probe_compare::{Comparison, Error, Result};
-use probe_core::dump::{Call, Dump, Rank, Step};
-use probe_core::value::{Tensor, Value};
+use probe_core::dump::{Dump, Rank};
 use serde::Serialize;
 
+use crate::opened::{Opened, Recorded};
 use crate::outline::{Mark, Outline};
 use crate::panel;
 use crate::table::Table;
@@ -62,30 +60,16 @@ pub struct Site {
     latest: Mutex<Option<Arc<Opened>>>,
 }
 
-/// One step of one rank, read from each dump.
-pub struct Opened {
-    pub rank: u32,
-    pub steps: Vec<Step>,
-    pub outline: Outline,
-    paddings: (Vec<Padding>, Vec<Option<usize>>),
-}
-
-impl Opened {
-    pub fn call(&self, call: u32, side: usize) -> Option<&Call> {
-        self.steps.get(side)?.calls.get(self.outline.calls.get(call as usize)?.indexes[side]? as usize)
-    }
-
-    pub fn value(&self, value: usize, side: usize) -> Option<&Value> {
-        let value = self.outline.values.get(value)?;
-        Some(&self.call(value.call, side)?.slots(value.side).get(usize::from(value.indexes[side]?))?.value)
-    }
-}
-
 fn absent(what: String) -> Error {
     Error::Request(format!("there is no {what}"))
 }
 
 impl Site {
+    pub fn of_comparison(comparison: Comparison, is_redacted: bool) -> Self {
+        let dumps = comparison.alignment.dumps().into_iter().cloned().collect();
+        Self::new(dumps, Study::Comparison(comparison), is_redacted)
+    }
+
     pub fn new(dumps: Vec<Dump>, study: Study, is_redacted: bool) -> Self {
         Self { dumps, study, is_redacted, latest: Mutex::default() }
     }
@@ -94,7 +78,7 @@ impl Site {
     pub(crate) fn steps(&self) -> Vec<(u32, Vec<u64>)> {
         match &self.study {
             Study::Comparison(comparison) => {
-                let ranks = comparison.ranks.iter().map(|rank| &rank.measured);
+                let ranks = comparison.ranks.iter();
                 ranks.map(|rank| (rank.rank, rank.steps.iter().map(|step| step.step).collect())).collect()
             }
             _ => self.dumps[0].ranks.iter().map(|rank| (rank.number(), rank.steps.clone())).collect(),
@@ -103,10 +87,8 @@ impl Site {
 
     /// One for each dump.
     pub(crate) fn ranks(&self, number: u32) -> Result<Vec<&Rank>> {
-        let found = match &self.dumps[..] {
-            [target, golden] => {
-                rank_pairs(target, golden).into_iter().find(|pair| pair[0].number() == number).map(Vec::from)
-            }
+        let found = match &self.study {
+            Study::Comparison(comparison) => comparison.alignment.ranks_numbered(number).map(Vec::from_iter),
             _ => self.dumps[0].rank(number).map(|rank| vec![rank]),
         };
         found.ok_or_else(|| absent(format!("rank {number}")))
@@ -114,9 +96,9 @@ impl Site {
 
     pub(crate) fn view(&self, rank: u32, step: u64) -> Option<StepView<'_>> {
         let Study::Comparison(comparison) = &self.study else { return None };
-        let rank = comparison.ranks.iter().find(|judged| judged.measured.rank == rank)?;
-        let index = rank.measured.steps.binary_search_by_key(&step, |measured| measured.step).ok()?;
-        Some(StepView { rank, measured: &rank.measured.steps[index], judged: &rank.judged[index] })
+        let rank = comparison.ranks.iter().find(|judged| judged.rank == rank)?;
+        let index = rank.steps.binary_search_by_key(&step, |measured| measured.step).ok()?;
+        Some(StepView { rank, measured: &rank.steps[index], judged: &rank.judged[index] })
     }
 
     /// The places that a check or a trace names, in its order.
@@ -130,11 +112,11 @@ impl Site {
 
     pub(crate) fn outline(&self, rank: u32, step: u64) -> Result<Outline> {
         let ranks = self.ranks(rank)?;
-        if !ranks.iter().all(|rank| rank.has_step(step)) {
-            return Err(absent(format!("step {step}")));
-        }
         if let Some(view) = self.view(rank, step) {
             return Ok(Outline::of_comparison(view));
+        }
+        if matches!(self.study, Study::Comparison(_)) || !ranks[0].has_step(step) {
+            return Err(absent(format!("step {step}")));
         }
         let mut outline = Outline::of_step(&ranks[0].step(step)?, self.is_redacted);
         let mark = if matches!(self.study, Study::Trace(_)) { Mark::OnPath } else { Mark::Finding };
@@ -148,13 +130,18 @@ impl Site {
 
     pub(crate) fn open(&self, rank: u32, step: u64) -> Result<Arc<Opened>> {
         let latest = || self.latest.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(opened) = latest().clone().filter(|opened| (opened.rank, opened.steps[0].number) == (rank, step)) {
+        if let Some(opened) = latest().clone().filter(|opened| (opened.rank, opened.step) == (rank, step)) {
             return Ok(opened);
         }
-        let (outline, ranks) = (self.outline(rank, step)?, self.ranks(rank)?);
-        let steps = ranks.iter().map(|rank| rank.step(step)).collect::<std::result::Result<Vec<_>, _>>()?;
-        let paddings = if ranks.len() > 1 { Padding::of_calls(ranks[0], &steps[0])? } else { Default::default() };
-        Ok(latest().insert(Arc::new(Opened { rank, steps, outline, paddings })).clone())
+        let outline = self.outline(rank, step)?;
+        let recorded = match &self.study {
+            Study::Comparison(comparison) => Recorded::Plan(Box::new(comparison.alignment.plan(rank, step)?)),
+            _ => {
+                let own = self.ranks(rank)?[0];
+                Recorded::Step(Box::new(own.without_weights()), own.step(step)?)
+            }
+        };
+        Ok(latest().insert(Arc::new(Opened { rank, step, outline, recorded })).clone())
     }
 
     /// As JSON.
@@ -170,27 +157,22 @@ impl Site {
         if self.is_redacted {
             return Err(Error::Request("values are left out, as --redact asks".into()));
         }
-        Ok(json(&inspect::slice::slice(&self.tensors(&*self.open(rank, step)?, value)?, index)?))
-    }
-
-    pub(crate) fn tensors<'a>(&'a self, opened: &'a Opened, value: usize) -> Result<Vec<(&'a Rank, &'a Tensor)>> {
-        let ranks = self.ranks(opened.rank)?.into_iter().enumerate();
-        Ok(ranks.filter_map(|(side, rank)| Some((rank, opened.value(value, side)?.tensor()?))).collect())
+        let opened = self.open(rank, step)?;
+        let subject = opened.subject(value)?.ok_or_else(|| absent(format!("tensor {value}")))?;
+        Ok(json(&inspect::slice::slice(&subject, index)?))
     }
 
     fn picture(&self, opened: &Opened, index: usize) -> Result<Picture> {
         let value = opened.outline.values.get(index).ok_or_else(|| absent(format!("value {index}")))?;
-        let (paddings, chosen) = &opened.paddings;
-        let padding = chosen.get(value.call as usize).copied().flatten().map(|index| &paddings[index]);
-        let tensors = self.tensors(opened, index)?;
+        let Some(subject) = opened.subject(index)? else { return Ok(Picture::default()) };
         if !self.is_redacted {
-            return inspect::picture(&tensors, padding);
+            return inspect::picture(&subject);
         }
         // How a healthy row rounds could give its token away, so only a fault keeps its map.
-        let shows_fault = value.mark == Mark::Made
-            && tensors.len() == 2
-            && tensors.iter().all(|(_, tensor)| tensor.layout.dtype.is_float());
-        let map = if shows_fault { inspect::picture(&tensors, padding)?.map } else { None };
+        let views = subject.views();
+        let shows_fault =
+            value.mark == Mark::Made && views.len() == 2 && views.iter().all(|view| view.layout().dtype.is_float());
+        let map = if shows_fault { inspect::picture(&subject)?.map } else { None };
         Ok(Picture { map, ..Picture::default() })
     }
 }

@@ -7,6 +7,8 @@ use probe_core::format::record::CallKind;
 use rustc_hash::{FxHashMap, FxHasher};
 use similar::{Algorithm, DiffOp, capture_diff_slices};
 
+use crate::base::{Both, Run};
+
 /// Beyond this many calls, lists that differ are paired by order of occurrence: a diff is quadratic at worst.
 const MAX_DIFFED: usize = 20_000;
 
@@ -14,29 +16,30 @@ const MAX_DIFFED: usize = 20_000;
 pub struct Partner {
     pub call: usize,
     /// The pairing is a guess: the sides make this call a different number of times, or among other operators.
-    pub loose: bool,
+    pub is_guess: bool,
 }
 
 /// For each call of the target, its partner in the golden step.
-pub fn pair(target: &Step, golden: &Step) -> Vec<Option<Partner>> {
+pub fn pair(steps: Both<&Step>) -> Vec<Option<Partner>> {
+    let Both { target, golden } = steps;
     let mut pairing = Pairing {
-        trees: [Tree::new(target), Tree::new(golden)],
+        trees: steps.map(Tree::new),
         partners: vec![None; target.calls.len()],
         taken: vec![false; golden.calls.len()],
         told: golden.calls.iter().map(|call| call.stands_for.is_some()).collect(),
     };
     for (call, target) in golden.calls.iter().enumerate().filter_map(|(index, call)| Some((index, call.stands_for?))) {
-        (pairing.partners[target], pairing.taken[call]) = (Some(Partner { call, loose: false }), true);
+        (pairing.partners[target], pairing.taken[call]) = (Some(Partner { call, is_guess: false }), true);
     }
-    let roots = [0, 1].map(|side| pairing.trees[side].children[0].clone());
-    pairing.descend(roots);
-    // A wrapper that only one side has moves its children to another parent; module paths still find them.
-    let open = |side: usize, is_open: &dyn Fn(usize) -> bool| -> Vec<usize> {
-        let calls = &[target, golden][side].calls;
-        let is_named = |call: usize| calls[call].site.kind != CallKind::Operator;
-        (0..calls.len()).filter(|&call| is_open(call) && is_named(call)).collect()
-    };
-    let left = [open(0, &|call| pairing.partners[call].is_none()), open(1, &|call| !pairing.taken[call])];
+    pairing.descend(pairing.trees.as_ref().map(|tree| tree.children[0].clone()));
+    // A wrapper that only one run has moves its children to another parent; module paths still find them.
+    let left = Both::from_fn(|run| {
+        let is_open = |call: usize| match run {
+            Run::Target => pairing.partners[call].is_none(),
+            Run::Golden => !pairing.taken[call],
+        };
+        (0..steps[run].calls.len()).filter(|&call| is_open(call) && !pairing.trees[run].is_operator[call]).collect()
+    });
     pairing.descend(left);
     pairing.partners
 }
@@ -76,7 +79,7 @@ impl Tree {
 }
 
 struct Pairing {
-    trees: [Tree; 2],
+    trees: Both<Tree>,
     partners: Vec<Option<Partner>>,
     taken: Vec<bool>,
     /// Golden calls whose partner was given, and whose children are yet to be paired.
@@ -84,7 +87,7 @@ struct Pairing {
 }
 
 impl Pairing {
-    fn descend(&mut self, lists: [Vec<usize>; 2]) {
+    fn descend(&mut self, lists: Both<Vec<usize>>) {
         let mut pending = vec![(lists, false)];
         while let Some((lists, inside_a_guess)) = pending.pop() {
             for (target, mut partner) in self.pair_siblings(&lists) {
@@ -92,55 +95,65 @@ impl Pairing {
                     self.partners[target].is_some_and(|told| told.call == partner.call) && self.told[partner.call];
                 self.told[partner.call] &= !was_told;
                 if was_told {
-                    partner.loose = false;
+                    partner.is_guess = false;
                 } else if self.partners[target].is_some() || self.taken[partner.call] {
                     continue;
                 }
-                partner.loose |= inside_a_guess;
+                partner.is_guess |= inside_a_guess;
                 (self.partners[target], self.taken[partner.call]) = (Some(partner), true);
-                let children = [&self.trees[0].children[target + 1], &self.trees[1].children[partner.call + 1]];
-                if children.iter().all(|children| !children.is_empty()) {
-                    pending.push((children.map(Vec::clone), partner.loose));
+                let children =
+                    Both::new(&self.trees.target.children[target + 1], &self.trees.golden.children[partner.call + 1]);
+                if children.all(|children| !children.is_empty()) {
+                    pending.push((children.map(Vec::clone), partner.is_guess));
                 }
             }
         }
     }
 
     /// A call may come up more than once; its first pair is the best.
-    fn pair_siblings(&self, lists: &[Vec<usize>; 2]) -> Vec<(usize, Partner)> {
+    fn pair_siblings(&self, lists: &Both<Vec<usize>>) -> Vec<(usize, Partner)> {
         let keys = |of: fn(&Tree) -> &Vec<u64>| {
-            [0, 1].map(|side| lists[side].iter().map(|&call| of(&self.trees[side])[call]).collect::<Vec<_>>())
+            Both::from_fn(|run| lists[run].iter().map(|&call| of(&self.trees[run])[call]).collect::<Vec<_>>())
         };
         let names = keys(|tree| &tree.names);
-        if names[0] == names[1] {
-            return lists[0].iter().zip(&lists[1]).map(|(&t, &call)| (t, Partner { call, loose: false })).collect();
+        if names.target == names.golden {
+            return lists
+                .target
+                .iter()
+                .zip(&lists.golden)
+                .map(|(&t, &call)| (t, Partner { call, is_guess: false }))
+                .collect();
         }
-        let mut occurrences: FxHashMap<u64, [Vec<usize>; 2]> = FxHashMap::default();
-        for side in 0..2 {
-            for (&name, &call) in names[side].iter().zip(&lists[side]) {
-                occurrences.entry(name).or_default()[side].push(call);
+        let mut occurrences: FxHashMap<u64, Both<Vec<usize>>> = FxHashMap::default();
+        for run in Run::BOTH {
+            for (&name, &call) in names[run].iter().zip(&lists[run]) {
+                occurrences.entry(name).or_default()[run].push(call);
             }
         }
-        // A module that is called once on each side is sure, wherever it stands.
-        let is_module = |call: usize| !self.trees[0].is_operator[call];
-        let sure = occurrences.values().filter(|[t, g]| t.len() == 1 && g.len() == 1 && is_module(t[0]));
-        let mut pairs: Vec<_> = sure.map(|[t, g]| (t[0], Partner { call: g[0], loose: false })).collect();
-        if lists[0].len() + lists[1].len() <= MAX_DIFFED {
-            let [target, golden] = keys(|tree| &tree.signatures);
+        // A module that is called once on each run is sure, wherever it stands.
+        let is_module = |call: usize| !self.trees.target.is_operator[call];
+        let sure = occurrences
+            .values()
+            .filter(|calls| calls.as_ref().all(|calls| calls.len() == 1) && is_module(calls.target[0]));
+        let mut pairs: Vec<_> =
+            sure.map(|calls| (calls.target[0], Partner { call: calls.golden[0], is_guess: false })).collect();
+        if lists.target.len() + lists.golden.len() <= MAX_DIFFED {
+            let Both { target, golden } = keys(|tree| &tree.signatures);
             for edit in capture_diff_slices(Algorithm::Myers, &target, &golden) {
                 let DiffOp::Equal { old_index, new_index, len } = edit else { continue };
                 pairs.extend((0..len).map(|offset| {
-                    let [target, golden] = &occurrences[&names[0][old_index + offset]];
-                    let in_order = target.binary_search(&lists[0][old_index + offset]).ok()
-                        == golden.binary_search(&lists[1][new_index + offset]).ok();
-                    let loose = target.len() != golden.len() || !in_order || !is_module(lists[0][old_index + offset]);
-                    (lists[0][old_index + offset], Partner { call: lists[1][new_index + offset], loose })
+                    let Both { target, golden } = &occurrences[&names.target[old_index + offset]];
+                    let in_order = target.binary_search(&lists.target[old_index + offset]).ok()
+                        == golden.binary_search(&lists.golden[new_index + offset]).ok();
+                    let is_guess =
+                        target.len() != golden.len() || !in_order || !is_module(lists.target[old_index + offset]);
+                    (lists.target[old_index + offset], Partner { call: lists.golden[new_index + offset], is_guess })
                 }));
             }
         }
-        for [target, golden] in occurrences.values().filter(|[target, _]| !target.is_empty()) {
-            let loose = target.len() != golden.len() || !is_module(target[0]);
-            pairs.extend(target.iter().zip(golden).map(|(&t, &call)| (t, Partner { call, loose })));
+        for Both { target, golden } in occurrences.values().filter(|calls| !calls.target.is_empty()) {
+            let is_guess = target.len() != golden.len() || !is_module(target[0]);
+            pairs.extend(target.iter().zip(golden).map(|(&t, &call)| (t, Partner { call, is_guess })));
         }
         pairs
     }

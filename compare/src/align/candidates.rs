@@ -7,9 +7,10 @@ use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
 use probe_core::value::Layout;
 
 use super::gather::{Runs, Wanted};
-use super::names::{Named, Pattern};
 use super::recipe::{Join, Recipe, Share};
 use super::structure::{Expectation, Trees};
+use crate::base::Run;
+use crate::semantics::paths::{LayerPattern, Named};
 
 const SAMPLED_ROWS: usize = 12;
 const MOST_RANKS_TRIED: usize = 8;
@@ -33,8 +34,9 @@ impl<'a> Instance<'a> {
         let Some(mut wanted) = runs.wanted(rank, named, value) else { return Ok(None) };
         // The last rows: the first token's huge values look alike everywhere, and no rotation moves it.
         wanted.rows =
-            (0..wanted.count).rev().filter(|&row| runs.source_of(&wanted, row).is_some()).take(SAMPLED_ROWS).collect();
-        let (tensor, rank) = (named.tensor(value), &runs.dumps[0].ranks[rank]);
+            (0..wanted.count).rev().filter(|&row| runs.golden_row(&wanted, row).is_some()).take(SAMPLED_ROWS).collect();
+        wanted.rows.reverse();
+        let (tensor, rank) = (named.tensor(value), &runs.dumps.target.ranks[rank]);
         let (dtype, width) = (&tensor.layout.dtype, wanted.width);
         let sample = match rank.elements(tensor)?.filter(|_| dtype.is_numeric()) {
             Some(bytes) => {
@@ -68,29 +70,31 @@ impl<'a> Instance<'a> {
 
     /// The root mean square of the rows' relative errors; for integers, 0 or 1. `None` if there is no telling.
     pub fn error(&self, recipe: &Recipe) -> Result<Option<f32>> {
-        let Some((gathering, ours)) = self.runs.plan(recipe, &self.wanted)?.zip(self.sample.as_ref()) else {
+        let Some((gathering, target)) = self.runs.gather(recipe, &self.wanted)?.zip(self.sample.as_ref()) else {
             return Ok(None);
         };
         let last = self.named.tensor(self.value).layout.width();
-        let theirs = match gathering.dtype().filter(Dtype::is_numeric) {
-            _ if gathering.is_empty() => None,
-            Some(dtype) => Some(Sample::of(&dtype, last, &gathering.elements(&self.runs.dumps, &dtype)?)),
-            None => gathering.sketch(&self.runs.dumps, last)?.map(Sample::Floats),
+        let golden = match gathering.elements()? {
+            Some((dtype, bytes)) => dtype.is_numeric().then(|| Sample::of(&dtype, last, &bytes)),
+            None => gathering.sketch(last)?.map(Sample::Floats),
         };
-        let is_there = |index: usize, of: usize| !gathering.absent[index * gathering.absent.len() / of];
-        Ok(match (ours, theirs) {
-            (Sample::Integers(ours), Some(Sample::Integers(theirs))) => {
-                Some(u8::from((0..ours.len()).any(|at| is_there(at, ours.len()) && ours[at] != theirs[at])).into())
+        // The golden sample may lack some of the target's rows. Each row has `size` elements or groups.
+        let in_target = |index: usize, size: usize| {
+            self.wanted.rows.partition_point(|&row| row < gathering.rows[index / size]) * size + index % size
+        };
+        Ok(match (target, golden) {
+            (Sample::Integers(target), Some(Sample::Integers(golden))) => {
+                let differs = (0..golden.len()).any(|at| target[in_target(at, self.width())] != golden[at]);
+                Some(u8::from(differs).into())
             }
-            (Sample::Floats(ours), Some(Sample::Floats(theirs))) => {
+            (Sample::Floats(target), Some(Sample::Floats(golden))) if self.width().is_multiple_of(last) => {
                 let square = |group: usize| {
-                    let ((our_norm, ours), (norm, theirs)) = (ours.group(group), theirs.group(group));
-                    let apart: f32 = ours.iter().zip(theirs).map(|(a, b)| (a - b).powi(2)).sum();
-                    if apart == 0.0 { 0.0 } else { (apart / (our_norm * norm)).min(4.0) }
+                    let (target_norm, target) = target.group(in_target(group, self.width() / last));
+                    let (golden_norm, golden) = golden.group(group);
+                    let apart: f32 = target.iter().zip(golden).map(|(a, b)| (a - b).powi(2)).sum();
+                    if apart == 0.0 { 0.0 } else { (apart / (target_norm * golden_norm)).min(4.0) }
                 };
-                let squares: Vec<f32> =
-                    (0..ours.groups()).filter(|&group| is_there(group, ours.groups())).map(square).collect();
-                Some((squares.iter().sum::<f32>() / squares.len() as f32).sqrt())
+                Some(((0..golden.groups()).map(square).sum::<f32>() / golden.groups() as f32).sqrt())
             }
             _ => None,
         })
@@ -98,9 +102,10 @@ impl<'a> Instance<'a> {
 
     /// All ways to make this value of these golden ones, the plainest first.
     pub fn recipes(&self, golden: &Named, Expectation { terms, part }: &Expectation) -> Result<Vec<Recipe>> {
-        let widths: Option<Vec<usize>> = terms.iter().map(|&term| self.runs.width_of(1, golden, term)).collect();
+        let widths: Option<Vec<usize>> =
+            terms.iter().map(|&term| self.runs.width_of(Run::Golden, golden, term)).collect();
         let Some(width) = widths.map(|widths| widths.iter().sum::<usize>()) else { return Ok(Vec::new()) };
-        let holders = self.runs.holders(1, golden.step.number, &golden.values[terms[0]].path.to_string())?;
+        let holders = self.runs.holders(Run::Golden, golden.step.number, &golden.values[terms[0]].path.to_string())?;
         let peers = self.runs.stages[self.runs.stage_of(self.wanted.rank)].len();
         let mut joins = vec![(Join::Own, width)];
         if holders.iter().any(|(_, tensor)| tensor.hash.is_none() || tensor.hash != holders[0].1.hash)
@@ -110,7 +115,7 @@ impl<'a> Instance<'a> {
             joins.extend((1..holders.len().min(MOST_RANKS_TRIED)).map(|number| (Join::Rank(number), width)));
         }
         let shares = [(Share::All, 1), (Share::Shard, peers), (Share::Partial, 1)];
-        let patterns: Vec<Pattern> =
+        let patterns: Vec<LayerPattern> =
             terms.iter().map(|&term| golden.values[term].path.seen_from(self.layer())).collect();
         let mut recipes = Vec::new();
         for (join, whole) in joins {
@@ -152,10 +157,10 @@ impl<'a> Instance<'a> {
             .collect();
         let near = (0..golden.values.len())
             .filter(|&value| golden.values[value].path.layer == self.layer() && self.layer().is_some());
-        let mut widths: Vec<usize> = near.filter_map(|value| self.runs.width_of(1, golden, value)).collect();
+        let mut widths: Vec<usize> = near.filter_map(|value| self.runs.width_of(Run::Golden, golden, value)).collect();
         widths.sort_unstable();
         widths.dedup();
-        let widths = widths.iter().flat_map(|&width| [width, width * self.runs.dumps[1].ranks.len()]);
+        let widths = widths.iter().flat_map(|&width| [width, width * self.runs.dumps.golden.ranks.len()]);
         for q in widths.filter(|&q| {
             q < whole && 3 * q > whole && (whole - q).is_multiple_of(2) && q.is_multiple_of((whole - q) / 2)
         }) {
@@ -179,7 +184,7 @@ impl<'a> Instance<'a> {
                 .path
                 .layer
                 .zip(self.layer())
-                .is_none_or(|(theirs, ours)| theirs.abs_diff(ours) <= 1);
+                .is_none_or(|(golden, target)| golden.abs_diff(target) <= 1);
             if is_near && golden.tensor(term).layout.dtype.is_float() == self.is_float() {
                 recipes.extend(self.recipes(golden, &Expectation { terms: vec![term], part: None })?);
             }
@@ -191,12 +196,11 @@ impl<'a> Instance<'a> {
 impl Sample {
     fn of(dtype: &Dtype, last: usize, bytes: &[u8]) -> Self {
         let count = bytes.len() / dtype.size();
-        match dtype.is_float() {
-            true => Self::Floats(
-                summary::summarize(&Layout::contiguous(dtype.clone(), &[count / last, last]), bytes, ACTIVATION_GROUPS)
-                    .sketch,
-            ),
-            false => Self::Integers((0..count).map(|at| dtype.integer_at(bytes, at)).collect()),
+        if dtype.is_float() {
+            let layout = Layout::contiguous(dtype.clone(), &[count / last, last]);
+            Self::Floats(summary::summarize(&layout, &bytes[..layout.bytes()], ACTIVATION_GROUPS).sketch)
+        } else {
+            Self::Integers((0..count).map(|at| dtype.integer_at(bytes, at)).collect())
         }
     }
 }

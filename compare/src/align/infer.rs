@@ -12,15 +12,16 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::candidates::Instance;
 use super::gather::Runs;
-use super::names::{Named, Path};
 use super::recipe::{Mapping, Recipe};
 use super::structure::Trees;
-use super::tokens::Unit;
-use crate::precision::Precision;
-use crate::replay::is_replay;
+use crate::base::precision::Precision;
+use crate::base::tuning::{NAMESAKE_FACTOR, SURPRISE_MARGIN, SURPRISE_ROUNDINGS, UNRELATED_ERROR};
+use crate::base::{Both, Run};
+use crate::semantics::paths::{Named, Path};
+use crate::semantics::runs::is_replay;
+use crate::semantics::slots;
+use crate::semantics::tokens::Unit;
 
-/// Beyond this error, two values are not taken to be the same thing.
-const UNRELATED: f32 = 0.3;
 /// The first layers have the least noise, and come before any fault that a later one has.
 const LAYERS_TRIED: usize = 4;
 const RANKS_TRIED: usize = 2;
@@ -36,7 +37,7 @@ pub struct Inferred {
 }
 
 /// A step of one target rank, and the step of each golden rank that has its last row.
-struct Scene {
+struct StepPair {
     rank: usize,
     named: Arc<Named>,
     goldens: Vec<Arc<Named>>,
@@ -45,7 +46,7 @@ struct Scene {
 /// The same value in several layers, steps and ranks.
 #[derive(Default)]
 struct Group {
-    /// Scene and value.
+    /// Each is a pair of steps and a value.
     members: Vec<(usize, usize)>,
     /// Some member has rows that cannot be paired, so the others' can only by chance.
     is_ragged: bool,
@@ -64,11 +65,13 @@ struct Evidence {
     is_forced: bool,
 }
 
-fn scenes(runs: &Runs) -> Result<Vec<Scene>> {
-    let last_source = |step: u64| match &runs.pairing {
-        None => runs.dumps[1].ranks[0].has_step(step).then_some((step, 0)),
+fn step_pairs(runs: &Runs) -> Result<Vec<StepPair>> {
+    let last_source = |step: u64| match runs.by_token() {
+        None => runs.dumps.golden.ranks[0].has_step(step).then_some((step, 0)),
         Some(pairing) => {
-            let rows = pairing.tokens[0]
+            let rows = pairing
+                .tokens
+                .target
                 .steps
                 .get(&step)?
                 .rows(Unit::Token)
@@ -77,7 +80,7 @@ fn scenes(runs: &Runs) -> Result<Vec<Scene>> {
             rows.enumerate().last().map(|(count, (_, row))| (row.step, count))
         }
     };
-    let paired: Vec<_> = runs.dumps[0].ranks[0]
+    let paired: Vec<_> = runs.dumps.target.ranks[0]
         .steps
         .iter()
         .filter_map(|&step| Some((step, last_source(step)?)))
@@ -87,16 +90,16 @@ fn scenes(runs: &Runs) -> Result<Vec<Scene>> {
     let mut chosen: Vec<_> =
         [paired.iter().rev().max_by_key(|(_, (_, rows))| *rows), paired.last()].into_iter().flatten().collect();
     chosen.dedup();
-    let mut scenes = Vec::new();
+    let mut step_pairs = Vec::new();
     for &(step, (source, _)) in chosen {
-        let goldens = (0..runs.dumps[1].ranks.len()).filter(|&rank| runs.dumps[1].ranks[rank].has_step(source));
-        let mut goldens = goldens.map(|rank| runs.named(1, rank, source)).collect::<Result<Vec<_>>>()?;
+        let goldens = (0..runs.dumps.golden.ranks.len()).filter(|&rank| runs.dumps.golden.ranks[rank].has_step(source));
+        let mut goldens = goldens.map(|rank| runs.named(Run::Golden, rank, source)).collect::<Result<Vec<_>>>()?;
         goldens.dedup_by(|a, b| a.calls == b.calls);
         for &rank in runs.stages.iter().flat_map(|ranks| ranks.iter().take(RANKS_TRIED)) {
-            scenes.push(Scene { rank, named: runs.named(0, rank, step)?, goldens: goldens.clone() });
+            step_pairs.push(StepPair { rank, named: runs.named(Run::Target, rank, step)?, goldens: goldens.clone() });
         }
     }
-    Ok(scenes)
+    Ok(step_pairs)
 }
 
 fn float_slots(named: &Named, call: usize) -> usize {
@@ -106,45 +109,46 @@ fn float_slots(named: &Named, call: usize) -> usize {
 
 /// In the order of execution. A layer whose call, or its partner, has other slots or widths than most gets a group of
 /// its own: a first layer has no residual to hand on.
-fn groups(&Study { runs, scenes, ref trees, .. }: &Study<'_>) -> Vec<Group> {
+fn groups(&Inference { runs, step_pairs, ref trees, .. }: &Inference<'_>) -> Vec<Group> {
     let (mut groups, mut places, mut ragged) = (Vec::<Group>::new(), FxHashMap::default(), FxHashSet::default());
-    let pattern = |scene: &Scene, value: usize| {
-        let path = &scene.named.values[value].path;
-        (path.layer.is_none().then(|| runs.stage_of(scene.rank)), path.seen_from(path.layer))
+    let pattern = |step_pair: &StepPair, value: usize| {
+        let path = &step_pair.named.values[value].path;
+        (path.layer.is_none().then(|| runs.stage_of(step_pair.rank)), path.seen_from(path.layer))
     };
-    for (index, scene) in scenes.iter().enumerate() {
-        for (value, named) in scene.named.values.iter().enumerate() {
-            let Some(width) = runs.width_of(0, &scene.named, value) else {
-                ragged.insert(pattern(scene, value));
+    for (index, step_pair) in step_pairs.iter().enumerate() {
+        for (value, named) in step_pair.named.values.iter().enumerate() {
+            let Some(width) = runs.width_of(Run::Target, &step_pair.named, value) else {
+                ragged.insert(pattern(step_pair, value));
                 continue;
             };
-            let mut partners = scene.goldens.iter().zip(&trees[index]);
+            let mut partners = step_pair.goldens.iter().zip(&trees[index]);
             let of_partner =
                 partners.find_map(|(golden, (trees, _))| Some(float_slots(golden, trees.partners[named.call]?)));
-            let slots = (float_slots(&scene.named, named.call), of_partner);
-            let place = *places.entry((pattern(scene, value), width, slots)).or_insert(groups.len());
+            let slots = (float_slots(&step_pair.named, named.call), of_partner);
+            let place = *places.entry((pattern(step_pair, value), width, slots)).or_insert(groups.len());
             groups.resize_with(groups.len().max(place + 1), Group::default);
             groups[place].members.push((index, value));
         }
     }
     for group in &mut groups {
-        let (scene, value) = (&scenes[group.members[0].0], group.members[0].1);
-        group.is_ragged = ragged.contains(&pattern(scene, value)) || scene.named.slot(value).name.contains("mask");
+        let (step_pair, value) = (&step_pairs[group.members[0].0], group.members[0].1);
+        group.is_ragged = ragged.contains(&pattern(step_pair, value)) || slots::is_mask(step_pair.named.slot(value));
     }
     groups
 }
 
-struct Study<'a> {
+struct Inference<'a> {
     runs: &'a Runs,
-    scenes: &'a [Scene],
-    /// For each scene and each of its golden steps.
+    step_pairs: &'a [StepPair],
+    /// For each step_pair and each of its golden steps.
     trees: Vec<Vec<(Trees<'a>, Vec<usize>)>>,
     originals: Vec<Vec<usize>>,
+    is_same_model: bool,
 }
 
-impl Study<'_> {
-    fn path(&self, (scene, value): (usize, usize)) -> &Path {
-        &self.scenes[scene].named.values[value].path
+impl Inference<'_> {
+    fn path(&self, (step_pair, value): (usize, usize)) -> &Path {
+        &self.step_pairs[step_pair].named.values[value].path
     }
 
     fn evidence(&self, group: &Group) -> Result<Evidence> {
@@ -157,7 +161,7 @@ impl Study<'_> {
         for &(index, value) in
             group.members.iter().filter(|&&member| layers.contains(&self.path(member).layer) && !group.is_ragged)
         {
-            let Scene { rank, named, goldens } = &self.scenes[index];
+            let StepPair { rank, named, goldens } = &self.step_pairs[index];
             let Some(instance) = Instance::new(self.runs, *rank, named, value)? else { continue };
             // Where it is handed on unchanged, the trees may know it by that later place.
             let places =
@@ -177,7 +181,7 @@ impl Study<'_> {
             let is_whole_model = self.runs.stages.len() == 1 && goldens.len() == 1;
             is_forced |= own.side == Side::Outputs && named.step.calls[own.call].parent.is_none() && is_whole_model;
             // A replay holds copies of the target's own values, which would fit whatever they are.
-            is_forced |= is_replay(&self.runs.dumps[1]) && named.is_result(value) && named.is_leaf(own.call);
+            is_forced |= is_replay(&self.runs.dumps.golden) && named.is_result(value) && named.is_leaf(own.call);
             let mut floats =
                 named.values_of(own.call, Side::Inputs).filter(|&input| named.tensor(input).layout.dtype.is_float());
             is_unknowable |= floats.next() == Some(value)
@@ -189,6 +193,7 @@ impl Study<'_> {
         if is_unknowable {
             (expected, others, is_forced) = (vec![Recipe::of(Vec::new())], Vec::new(), true);
         }
+        is_forced |= self.is_same_model;
         is_forced &= !expected.is_empty();
         let mut seen = FxHashSet::default();
         let all = expected
@@ -200,7 +205,7 @@ impl Study<'_> {
             Ok(Scored { recipe, is_expected, errors })
         };
         let candidates = all.filter(|(recipe, _)| seen.insert(recipe.clone())).map(score).collect::<Result<_>>()?;
-        let golden = self.scenes[0]
+        let golden = self.step_pairs[0]
             .goldens
             .iter()
             .flat_map(|golden| (0..golden.values.len()).map(|value| &golden.tensor(value).layout.dtype))
@@ -228,12 +233,12 @@ impl Evidence {
             let fits = |&instance: &usize| {
                 let around = noise.get(&self.layers[instance]).copied().unwrap_or(0.0);
                 let limit = if candidate.is_expected {
-                    UNRELATED
+                    UNRELATED_ERROR
                 } else {
-                    (8.0 * self.rounding).max(5.0 * around).min(UNRELATED)
+                    (SURPRISE_ROUNDINGS * self.rounding).max(SURPRISE_MARGIN * around).min(UNRELATED_ERROR)
                 };
                 candidate.errors[instance]
-                    .is_some_and(|error| error <= limit && error <= 2.0 * best[instance] + self.rounding)
+                    .is_some_and(|error| error <= limit && error <= 2.0 * best[instance] + 2.0 * self.rounding)
             };
             (0..best.len()).filter(fits).collect()
         };
@@ -266,57 +271,66 @@ impl Evidence {
     }
 }
 
-pub fn infer(runs: &Runs) -> Result<Inferred> {
-    let scenes = scenes(runs)?;
-    let trees_of = |scene: &'_ Scene| {
-        let shards = [
-            runs.stages[runs.stage_of(scene.rank)].len(),
-            (runs.dumps[1].ranks.len() / scene.goldens.len().max(1)).max(1),
-        ];
-        (0..scene.goldens.len()).map(move |golden| (golden, shards)).collect::<Vec<_>>()
+/// Where both runs have the same modules and ranks, each value goes with its namesake however far off that is.
+pub fn infer(runs: &Runs, is_same_model: bool) -> Result<Inferred> {
+    let step_pairs = step_pairs(runs)?;
+    let trees_of = |step_pair: &'_ StepPair| {
+        let shards = Both::new(
+            runs.stages[runs.stage_of(step_pair.rank)].len(),
+            (runs.dumps.golden.ranks.len() / step_pair.goldens.len().max(1)).max(1),
+        );
+        (0..step_pair.goldens.len()).map(move |golden| (golden, shards)).collect::<Vec<_>>()
     };
-    let trees = scenes.par_iter().map(|scene| {
+    let trees = step_pairs.par_iter().map(|step_pair| {
         let pair = |(golden, shards): (usize, _)| {
-            (Trees::new(runs, [&scene.named, &scene.goldens[golden]], shards), scene.goldens[golden].originals())
+            (
+                Trees::new(runs, Both::new(&step_pair.named, &step_pair.goldens[golden]), shards),
+                step_pair.goldens[golden].originals(),
+            )
         };
-        trees_of(scene).into_iter().map(pair).collect()
+        trees_of(step_pair).into_iter().map(pair).collect()
     });
-    let study = Study {
+    let inference = Inference {
         runs,
-        scenes: &scenes,
+        is_same_model,
+        step_pairs: &step_pairs,
         trees: trees.collect(),
-        originals: scenes.iter().map(|scene| scene.named.originals()).collect(),
+        originals: step_pairs.iter().map(|step_pair| step_pair.named.originals()).collect(),
     };
-    let groups = groups(&study);
-    let evidence = groups.par_iter().map(|group| study.evidence(group)).collect::<Result<Vec<_>>>()?;
+    let groups = groups(&inference);
+    let evidence = groups.par_iter().map(|group| inference.evidence(group)).collect::<Result<Vec<_>>>()?;
     let group_of: FxHashMap<_, _> = groups
         .iter()
         .enumerate()
         .flat_map(|(index, group)| group.members.iter().map(move |&member| (member, index)))
         .collect();
-    let Choices { mut chosen, borne_out, is_needed } = choose(&study, &groups, &evidence, &group_of);
+    let Choices { mut chosen, borne_out, is_needed } = choose(&inference, &groups, &evidence, &group_of);
 
     // What is far off in every layer, inside a module whose result is right, is another thing under the same name.
     let first_error = |choice: Option<&Scored>| choice?.errors.iter().find_map(|error| *error);
     let before = chosen.clone();
     for (index, group) in groups.iter().enumerate().filter(|(index, _)| !evidence[*index].is_forced) {
-        let (scene, value) = group.members[0];
-        let named = &scenes[scene].named;
+        let (step_pair, value) = group.members[0];
+        let named = &step_pairs[step_pair].named;
         let result = named.step.calls[named.values[value].call]
             .parent
             .and_then(|parent| named.values_of(parent, Side::Outputs).next());
-        let result = result.filter(|&result| study.originals[scene][result] > value);
-        let of_result =
-            result.and_then(|result| first_error(before[*group_of.get(&(scene, study.originals[scene][result]))?]));
+        let result = result.filter(|&result| inference.originals[step_pair][result] > value);
+        let of_result = result.and_then(|result| {
+            first_error(before[*group_of.get(&(step_pair, inference.originals[step_pair][result]))?])
+        });
         let is_far =
-            before[index].is_some_and(|choice| choice.errors.iter().flatten().all(|&error| error >= UNRELATED));
-        if is_far && first_error(before[index]).zip(of_result).is_some_and(|(own, result)| result < own.min(1.0) / 20.0)
+            before[index].is_some_and(|choice| choice.errors.iter().flatten().all(|&error| error >= UNRELATED_ERROR));
+        if is_far
+            && first_error(before[index])
+                .zip(of_result)
+                .is_some_and(|(own, result)| result < own.min(1.0) / NAMESAKE_FACTOR)
         {
             chosen[index] = None;
         }
     }
     let is_sure = |index: usize| {
-        let (named, value) = (&scenes[groups[index].members[0].0].named, groups[index].members[0].1);
+        let (named, value) = (&step_pairs[groups[index].members[0].0].named, groups[index].members[0].1);
         borne_out[index]
             || evidence[index].is_forced
             || (named.is_result(value) && named.is_leaf(named.values[value].call))
@@ -324,9 +338,9 @@ pub fn infer(runs: &Runs) -> Result<Inferred> {
     let sure: Vec<_> = (0..groups.len()).map(|index| chosen[index].filter(|_| is_sure(index))).collect();
     let has_agreeing_floats = (0..groups.len()).any(|index| borne_out[index] && evidence[index].rounding > 0.0);
     Ok(Inferred {
-        mapping: as_mapping(&study, &groups, &chosen),
+        mapping: as_mapping(&inference, &groups, &chosen),
         is_needed,
-        confirmed: as_mapping(&study, &groups, &sure),
+        confirmed: as_mapping(&inference, &groups, &sure),
         has_agreeing_floats,
     })
 }
@@ -339,7 +353,7 @@ struct Choices<'a> {
 }
 
 fn choose<'a>(
-    study: &Study<'_>,
+    inference: &Inference<'_>,
     groups: &[Group],
     evidence: &'a [Evidence],
     group_of: &FxHashMap<(usize, usize), usize>,
@@ -347,14 +361,16 @@ fn choose<'a>(
     let mut borne_out = Vec::new();
     let (mut chosen, mut noise, mut is_needed) = (Vec::<Option<&Scored>>::new(), FxHashMap::default(), false);
     for (group, evidence) in groups.iter().zip(evidence) {
-        let is_known = |&(scene, value): &(usize, usize)| {
-            let (named, original) = (&study.scenes[scene].named, study.originals[scene][value]);
+        let is_known = |&(step_pair, value): &(usize, usize)| {
+            let (named, original) = (&inference.step_pairs[step_pair].named, inference.originals[step_pair][value]);
             // A module that gives back what it was handed may have failed to run.
             let did_nothing = named.is_result(value)
                 && named.values_of(named.values[value].call, Side::Inputs).any(|input| original <= input);
             original != value
                 && !did_nothing
-                && group_of.get(&(scene, original)).is_some_and(|&group| chosen.get(group).is_none_or(Option::is_some))
+                && group_of
+                    .get(&(step_pair, original))
+                    .is_some_and(|&group| chosen.get(group).is_none_or(Option::is_some))
         };
         let is_repeat = group.members.iter().all(is_known) && !evidence.is_forced;
         let needed = evidence.layers.iter().collect::<FxHashSet<_>>().len().min(2);
@@ -365,13 +381,13 @@ fn choose<'a>(
             _ => evidence.nearest_expected().or(winner.map(|(winner, _)| winner)),
         };
         if let Some((winner, _)) = winner.filter(|_| evidence.rounding > 0.0) {
-            let path = study.path(group.members[0]);
+            let path = inference.path(group.members[0]);
             is_needed |=
                 winner.is_expected && winner.recipe != Recipe::of(vec![path.seen_from(path.layer)]) && !is_repeat;
             for (&layer, error) in evidence.layers.iter().zip(&winner.errors) {
                 for place in [layer, None] {
                     let level: &mut f32 = noise.entry(place).or_default();
-                    *level = level.max(error.filter(|&error| error < UNRELATED).unwrap_or(0.0));
+                    *level = level.max(error.filter(|&error| error < UNRELATED_ERROR).unwrap_or(0.0));
                 }
             }
         }
@@ -382,16 +398,17 @@ fn choose<'a>(
 }
 
 /// The largest group of a pattern gets the pattern, and the others a line for each layer.
-fn as_mapping(study: &Study<'_>, groups: &[Group], chosen: &[Option<&Scored>]) -> Mapping {
+fn as_mapping(inference: &Inference<'_>, groups: &[Group], chosen: &[Option<&Scored>]) -> Mapping {
     let mut order: Vec<usize> = (0..groups.len()).collect();
     order.sort_by_key(|&index| std::cmp::Reverse(groups[index].members.len()));
     let mut mapping = Mapping::default();
     for index in order {
         let keys = |&member: &(usize, usize)| {
-            Mapping::keys(study.runs.stage_of(study.scenes[member.0].rank), study.path(member))
+            Mapping::keys(inference.runs.stage_of(inference.step_pairs[member.0].rank), inference.path(member))
         };
         let [_, pattern] = keys(&groups[index].members[0]);
-        let names = match study.path(groups[index].members[0]).layer.is_some() && !mapping.0.contains_key(&pattern) {
+        let names = match inference.path(groups[index].members[0]).layer.is_some() && !mapping.0.contains_key(&pattern)
+        {
             true => vec![pattern],
             false => groups[index].members.iter().map(|member| keys(member)[0].clone()).collect(),
         };

@@ -1,43 +1,233 @@
-//! Which call, slot and row of the target goes with which of the golden run.
+//! Which values of the golden run go with each value of the target. The answer for one step is a [`Plan`].
 
-mod arrange;
-pub mod calls;
+mod cache;
+mod calls;
 mod candidates;
-pub mod forks;
 mod gather;
+mod gathering;
 mod infer;
-pub(crate) mod listing;
-mod mirror;
-mod names;
-pub mod padding;
+mod plan;
+pub mod ranks;
+mod rearrange;
 pub mod recipe;
 pub mod renames;
-mod requests;
-pub mod scratch;
-pub mod slots;
+pub(crate) mod requests;
+mod rules;
+mod skip;
+pub(crate) mod slots;
 mod structure;
-pub mod tokens;
+mod view;
+pub(crate) mod weights;
+
+use std::collections::BTreeSet;
+use std::path::Path;
 
 use probe_core::dump::{Dump, Rank};
+use probe_core::format::manifest::selects;
+use probe_core::format::record::CallKind;
+use probe_core::value::Name;
 
-use crate::measure::rank_pairs;
-use crate::{Result, import};
-pub use arrange::{Alignment, Wishes, arrange};
-use renames::Renames;
+pub(crate) use plan::Counterpart;
+pub use plan::Plan;
+pub use skip::Skip;
+pub use view::{View, Views};
 
-/// The golden run under the target's names. Two step folders of another tool's pair whatever their numbers.
-pub fn rename(target: &Dump, mut golden: Dump, renames: &Renames) -> Result<Dump> {
-    let lone_step = |dump: &Dump| match dump.ranks[0].manifest.steps[..] {
-        [(first, last)] if first == last && import::origin(dump).is_some() => Some(first),
-        _ => None,
-    };
-    let steps = lone_step(target).zip(lone_step(&golden)).filter(|(ours, theirs)| ours != theirs).map(<[u64; 2]>::from);
-    if steps.is_some() || !renames.is_empty() {
-        let renamed = rank_pairs(target, &golden).into_iter().map(|ranks| renames.apply(ranks, steps));
-        for rank in renamed.collect::<Result<Vec<Rank>>>()? {
-            let place = golden.ranks.partition_point(|other| other.number() < rank.number());
-            golden.ranks[place] = rank;
+use crate::base::select::Selection;
+use crate::base::{Both, Result, Run};
+use crate::semantics::listing::Lister;
+use crate::semantics::tokens::{Tokens, Unit};
+use gather::Runs;
+use rearrange::Recipes;
+use recipe::Mapping;
+use requests::Pairing;
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Options<'a> {
+    /// A file of recipes, which win over those that are inferred.
+    pub mapping: Option<&'a Path>,
+    /// Of the target; empty for all.
+    pub steps: &'a [(u64, u64)],
+    /// Leaves out the recipes that are only guesses.
+    pub only_confirmed: bool,
+}
+
+/// How two runs line up. It holds both dumps as they were recorded.
+pub struct Alignment {
+    runs: Runs,
+    /// `None` where steps, ranks and names all pair as they are.
+    recipes: Option<Recipes>,
+    pub(crate) ranks: Vec<RankPair>,
+    /// A mapping was looked for, and no float of the target was found in the golden run.
+    pub(crate) is_unrelated: bool,
+    /// Layers of the golden run that no value of the target is compared with.
+    pub(crate) unused_layers: Vec<String>,
+}
+
+/// A rank of the target, and its steps that the golden run has something for.
+pub(crate) struct RankPair {
+    /// These two are indexes into the dumps' ranks. A golden rank is named only if it is laid out as the target's is.
+    pub target: usize,
+    pub golden: Option<usize>,
+    pub steps: Vec<u64>,
+}
+
+/// Each module of a rank's first step, with its class.
+fn modules(rank: &Rank) -> Result<BTreeSet<(Name, Name)>> {
+    let calls = rank.steps.first().map(|&step| rank.step(step)).transpose()?.unwrap_or_default().calls;
+    let sites = calls.into_iter().map(|call| call.site).filter(|site| site.kind == CallKind::Module);
+    Ok(sites.map(|site| (site.name, site.class)).collect())
+}
+
+fn paths(modules: &BTreeSet<(Name, Name)>) -> BTreeSet<&Name> {
+    modules.iter().map(|(path, _)| path).collect()
+}
+
+fn has_all_ranks(dump: &Dump) -> bool {
+    dump.ranks.len() >= dump.ranks[0].manifest.world_size as usize
+}
+
+fn narrow(dump: &mut Dump, steps: &[(u64, u64)]) -> Result<()> {
+    if !steps.is_empty() {
+        Selection { steps: steps.to_vec(), ..Selection::default() }.steps_of(dump)?;
+        for rank in &mut dump.ranks {
+            rank.steps.retain(|&step| selects(steps, step));
+            rank.manifest.steps = steps.to_vec();
         }
     }
-    Ok(golden)
+    Ok(())
+}
+
+impl Alignment {
+    pub(crate) fn new(mut dumps: Both<Dump>, options: Options<'_>, lister: &dyn Lister) -> Result<Self> {
+        let given = options.mapping.map(Mapping::read).transpose()?;
+        let pairing = Pairing::new(dumps.as_ref().map(|dump| Tokens::of(dump, lister)).transpose()?);
+        narrow(&mut dumps.target, options.steps)?;
+        let first_modules = dumps.as_ref().map(|dump| modules(&dump.ranks[0])).transpose()?;
+        let Both { target: target_paths, golden: golden_paths } = first_modules.as_ref().map(paths);
+        let has_modules = !target_paths.is_empty() && !golden_paths.is_empty();
+        let has_same_ranks = dumps.as_ref().map(|dump| dump.ranks.len()).are_equal();
+        let is_resharded = !has_same_ranks && dumps.as_ref().all(has_all_ranks);
+        let is_rebuilt = !target_paths.is_subset(&golden_paths) && !golden_paths.is_subset(&target_paths);
+        let is_by_token = has_modules && pairing.is_needed();
+
+        let runs = Runs::new(dumps, pairing, is_by_token);
+        let mut alignment =
+            Self { runs, recipes: None, ranks: Vec::new(), is_unrelated: false, unused_layers: Vec::new() };
+        let mut is_reshaped = false;
+        if has_modules && (is_by_token || is_resharded || is_rebuilt || given.is_some()) {
+            let runs = &mut alignment.runs;
+            runs.find_stages()?;
+            let inferred = infer::infer(runs, has_same_ranks && first_modules.are_equal())?;
+            let last_golden = &runs.dumps.golden.ranks[runs.dumps.golden.ranks.len() - 1];
+            let is_pipeline = is_resharded && (runs.stages.len() > 1 || paths(&modules(last_golden)?) != golden_paths);
+            is_reshaped = inferred.is_needed || is_pipeline || given.is_some();
+            alignment.is_unrelated = !inferred.has_agreeing_floats;
+            if is_by_token || is_reshaped {
+                let inferred = if options.only_confirmed { inferred.confirmed } else { inferred.mapping };
+                let recipes = Recipes { given: given.unwrap_or_default(), inferred };
+                if let Some(file) = options.mapping {
+                    recipes.check_given_names(runs, file)?;
+                }
+                alignment.recipes = Some(recipes);
+            }
+        }
+        alignment.ranks = alignment.pair_ranks(has_same_ranks && !is_reshaped);
+        if is_reshaped {
+            alignment.unused_layers = rearrange::unused_layers(&alignment)?;
+        }
+        Ok(alignment)
+    }
+
+    fn pair_ranks(&self, are_laid_out_alike: bool) -> Vec<RankPair> {
+        let Both { target, golden } = &self.runs.dumps;
+        let steps_where = |rank: usize, is_paired: &dyn Fn(u64) -> bool| {
+            target.ranks[rank].steps.iter().copied().filter(|&step| is_paired(step)).collect()
+        };
+        if self.recipes.is_none() {
+            let pair = |indexes: Both<usize>| RankPair {
+                target: indexes.target,
+                golden: Some(indexes.golden),
+                steps: steps_where(indexes.target, &|step| golden.ranks[indexes.golden].has_step(step)),
+            };
+            return ranks::indexes(self.dumps()).into_iter().map(pair).collect();
+        }
+        let has_rows = |step: u64| match self.runs.by_token() {
+            Some(pairing) => pairing.tokens.target.steps.get(&step).is_some_and(|rows| {
+                rows.rows(Unit::Token).iter().flatten().any(|&token| pairing.golden(token).is_some())
+            }),
+            None => golden.ranks[0].has_step(step),
+        };
+        let pair = |rank| RankPair {
+            target: rank,
+            golden: are_laid_out_alike.then_some(rank),
+            steps: steps_where(rank, &has_rows),
+        };
+        (0..target.ranks.len()).map(pair).collect()
+    }
+
+    pub fn dumps(&self) -> Both<&Dump> {
+        self.runs.dumps.as_ref()
+    }
+
+    pub(crate) fn pairing(&self) -> &Pairing {
+        &self.runs.pairing
+    }
+
+    /// Whether rows pair by their tokens, and not by step and place.
+    pub(crate) fn is_by_token(&self) -> bool {
+        self.runs.by_token().is_some()
+    }
+
+    pub(crate) fn is_rearranged(&self) -> bool {
+        self.recipes.is_some()
+    }
+
+    /// Whether the golden run is sharded, fused or named otherwise.
+    pub(crate) fn is_reshaped(&self) -> bool {
+        self.ranks.iter().any(|pair| pair.golden.is_none())
+    }
+
+    /// Every recipe that is in use.
+    pub fn mapping(&self) -> Option<Mapping> {
+        self.recipes.as_ref().map(Recipes::merged)
+    }
+
+    /// Where no golden rank is laid out as the target's, the first stands for the run.
+    pub(crate) fn ranks_of(&self, pair: &RankPair) -> Both<&Rank> {
+        Both::new(&self.runs.dumps.target.ranks[pair.target], &self.runs.dumps.golden.ranks[pair.golden.unwrap_or(0)])
+    }
+
+    /// For the target's rank of this number, if it was compared.
+    pub fn ranks_numbered(&self, number: u32) -> Option<Both<&Rank>> {
+        self.pair_numbered(number).map(|pair| self.ranks_of(pair))
+    }
+
+    fn pair_numbered(&self, number: u32) -> Option<&RankPair> {
+        self.ranks.iter().find(|pair| self.ranks_of(pair).target.number() == number)
+    }
+
+    /// Steps that were given the same inputs pair as they are, with their operators and scalars, whatever comes later.
+    pub(crate) fn stands_as_recorded(&self, pair: &RankPair, step: u64) -> bool {
+        pair.golden.is_some() && self.runs.by_token().is_none_or(|pairing| pairing.has_same_inputs(step))
+    }
+
+    /// Whether the runs sample other tokens at the end of this step.
+    pub(crate) fn forks_after(&self, step: u64) -> bool {
+        self.runs.by_token().is_some_and(|pairing| pairing.forks_after(step))
+    }
+
+    pub(crate) fn plan_of(&self, pair: &RankPair, step: u64) -> Result<Plan> {
+        match &self.recipes {
+            Some(recipes) if !self.stands_as_recorded(pair, step) => rearrange::plan(self, recipes, pair, step),
+            _ => Ok(Plan::as_recorded(self.ranks_of(pair), step, self.forks_after(step))?),
+        }
+    }
+
+    /// For a step of the target's rank of this number.
+    pub fn plan(&self, rank: u32, step: u64) -> Result<Plan> {
+        let pair = self.pair_numbered(rank).filter(|pair| pair.steps.binary_search(&step).is_ok());
+        let absent =
+            || crate::base::Error::Request(format!("there is no step {step} of rank {rank} in {}", Run::Target));
+        self.plan_of(pair.ok_or_else(absent)?, step)
+    }
 }

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path as FilePath;
 
-use super::names::{Path, Pattern};
-use crate::{Error, Result, text_file};
+use crate::base::{Error, Result, text_file};
+use crate::semantics::paths::{LayerPattern, Path};
 
 const NOTHING: &str = "nothing";
 
 /// How the golden ranks that hold a value make up the whole of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Join {
+pub(crate) enum Join {
     /// The rank that stands where the target's does, if there are as many; or else the first.
     Own,
     /// Counted among those that hold it.
@@ -22,7 +22,7 @@ pub enum Join {
 
 /// What each rank of the target holds of the whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Share {
+pub(crate) enum Share {
     All,
     Shard,
     /// A term of a sum over ranks.
@@ -30,9 +30,9 @@ pub enum Share {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Recipe {
+pub(crate) struct Recipe {
     /// Side by side. With none, the value is not compared at all.
-    pub terms: Vec<Pattern>,
+    pub terms: Vec<LayerPattern>,
     pub join: Join,
     /// The widths of the parts that a lone term was fused from. Ranks split each part by itself.
     pub sections: Vec<usize>,
@@ -42,8 +42,16 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    pub fn of(terms: Vec<Pattern>) -> Self {
+    pub fn of(terms: Vec<LayerPattern>) -> Self {
         Self { terms, join: Join::Own, sections: Vec::new(), pick: None, share: Share::All }
+    }
+
+    /// The golden value, if the recipe takes one as it is.
+    pub fn lone_term(&self) -> Option<&LayerPattern> {
+        match &self.terms[..] {
+            [term] if *self == Self::of(vec![term.clone()]) => Some(term),
+            _ => None,
+        }
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -52,7 +60,7 @@ impl Recipe {
         }
         let mut clauses = text.split(';').map(str::trim);
         let mut recipe =
-            Self::of(clauses.next()?.split(" + ").map(|term| Pattern::parse(term.trim())).collect::<Option<_>>()?);
+            Self::of(clauses.next()?.split(" + ").map(|term| LayerPattern::parse(term.trim())).collect::<Option<_>>()?);
         for clause in clauses {
             match clause.split_whitespace().collect::<Vec<_>>()[..] {
                 ["split"] => recipe.join = Join::Split,
@@ -79,7 +87,7 @@ impl fmt::Display for Recipe {
         if self.terms.is_empty() {
             return f.write_str(NOTHING);
         }
-        f.write_str(&self.terms.iter().map(Pattern::to_string).collect::<Vec<_>>().join(" + "))?;
+        f.write_str(&self.terms.iter().map(LayerPattern::to_string).collect::<Vec<_>>().join(" + "))?;
         match self.join {
             Join::Own => {}
             Join::Rank(number) => write!(f, "; rank {number}")?,
@@ -100,15 +108,15 @@ impl fmt::Display for Recipe {
 
 /// By the target's names and patterns. A value with no recipe is not compared, unless an earlier one has its bytes.
 #[derive(Clone, Debug, Default)]
-pub struct Mapping(pub BTreeMap<String, Option<Recipe>>);
+pub struct Mapping(pub(crate) BTreeMap<String, Option<Recipe>>);
 
 /// Stages of a pipeline may use one name for different things.
-pub fn staged(stage: usize, name: &str) -> String {
+pub(crate) fn staged(stage: usize, name: &str) -> String {
     if stage == 0 { name.into() } else { format!("stage{stage}/{name}") }
 }
 
 impl Mapping {
-    pub fn read(path: &FilePath) -> Result<Self> {
+    pub(crate) fn read(path: &FilePath) -> Result<Self> {
         let lines: BTreeMap<String, Option<String>> =
             text_file::read(path, "lines of `\"target value\": \"golden value\"`")?;
         let parse = |(name, text): (String, Option<String>)| {
@@ -133,12 +141,12 @@ impl Mapping {
     }
 
     /// The names that an entry for this value may go by, the most specific first.
-    pub fn keys(stage: usize, path: &Path) -> [String; 2] {
+    pub(crate) fn keys(stage: usize, path: &Path) -> [String; 2] {
         let name = path.to_string();
         [if path.layer.is_none() { staged(stage, &name) } else { name }, path.seen_from(path.layer).to_string()]
     }
 
-    pub fn entry(&self, stage: usize, path: &Path) -> Option<Option<&Recipe>> {
+    pub(crate) fn entry(&self, stage: usize, path: &Path) -> Option<Option<&Recipe>> {
         Self::keys(stage, path)
             .iter()
             .take(1 + usize::from(path.layer.is_some()))
@@ -147,7 +155,7 @@ impl Mapping {
     }
 
     /// The entries that are more than a value's own name.
-    pub fn surprises(&self) -> impl Iterator<Item = (&String, &Recipe)> {
+    pub(crate) fn surprises(&self) -> impl Iterator<Item = (&String, &Recipe)> {
         self.0
             .iter()
             .filter_map(|(name, recipe)| Some((name, recipe.as_ref()?)))

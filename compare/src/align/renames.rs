@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use probe_core::dump::{Bytes, Call, Rank, Side, Source, Step};
+use probe_core::dump::{Bytes, Call, Dump, Rank, Side, Source, Step};
 use probe_core::format::record::CallKind;
 use probe_core::value::{Blob, Name};
 use rustc_hash::FxHashMap;
 
-use crate::import::row_name;
-use crate::select::Selection;
-use crate::{Error, Result, text_file};
+use super::ranks;
+use crate::base::select::Selection;
+use crate::base::{Both, Error, Result, text_file};
+use crate::import::{self, row_name};
 
 type Pairs = BTreeMap<String, String>;
 
@@ -84,18 +85,34 @@ impl Renames {
             .collect())
     }
 
-    /// The golden rank under the target's names. `steps` is a golden step that is to pair with another of the target's.
-    pub fn apply(&self, [target, golden]: [&Rank; 2], steps: Option<[u64; 2]>) -> Result<Rank> {
+    /// Gives the golden run the target's names. Two step folders of another tool's pair whatever their numbers.
+    pub(crate) fn apply(&self, dumps: &mut Both<Dump>) -> Result<()> {
+        let lone_step = |dump: &Dump| match dump.ranks[0].manifest.steps[..] {
+            [(first, last)] if first == last && import::origin(dump).is_some() => Some(first),
+            _ => None,
+        };
+        let steps = dumps.as_ref().map(lone_step).complete().filter(|steps| !steps.are_equal());
+        if steps.is_some() || !self.is_empty() {
+            for pair in ranks::indexes(dumps.as_ref()) {
+                dumps.golden.ranks[pair.golden] =
+                    self.renamed(Both::from_fn(|run| &dumps[run].ranks[pair[run]]), steps)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `steps` are two that pair although their numbers differ.
+    fn renamed(&self, Both { target, golden }: Both<&Rank>, steps: Option<Both<u64>>) -> Result<Rank> {
         let renamed = Renamed {
-            ranks: [target.clone(), golden.clone()],
+            ranks: Both::new(target.clone(), golden.clone()),
             paths: self.paths(target)?,
             rows: self.data.clone(),
             steps,
         };
         let mut rank = golden.clone();
         rank.weights.iter_mut().for_each(|weight| renamed.rename(&mut weight.module));
-        if let Some([ours, _]) = steps {
-            (rank.steps, rank.manifest.steps) = (vec![ours], vec![(ours, ours)]);
+        if let Some(Both { target: step, .. }) = steps {
+            (rank.steps, rank.manifest.steps) = (vec![step], vec![(step, step)]);
         }
         // A file that names nothing is a mistake, and would pass for a comparison without it.
         let mut is_used = self.is_empty();
@@ -114,10 +131,10 @@ impl Renames {
 }
 
 struct Renamed {
-    ranks: [Rank; 2],
+    ranks: Both<Rank>,
     paths: FxHashMap<Name, Name>,
     rows: Pairs,
-    steps: Option<[u64; 2]>,
+    steps: Option<Both<u64>>,
 }
 
 /// Each row's call, side and slot.
@@ -142,12 +159,12 @@ impl Renamed {
 
     /// The step, and whether a mapping applied to it.
     fn changed_step(&self, number: u64) -> probe_core::error::Result<(Step, bool)> {
-        let mut step = Step { number, ..self.ranks[1].step(self.steps.map_or(number, |[_, theirs]| theirs))? };
+        let mut step = Step { number, ..self.ranks.golden.step(self.steps.map_or(number, |steps| steps.golden))? };
         let mut is_changed = step.calls.iter().any(|call| self.paths.contains_key(&call.site.name));
         let golden_rows = if self.rows.is_empty() { FxHashMap::default() } else { rows_of(&step) };
         step.calls.iter_mut().for_each(|call| self.rename(&mut call.site.name));
         if !self.rows.is_empty() {
-            let target = self.ranks[0].step(number)?;
+            let target = self.ranks.target.step(number)?;
             let target_rows = rows_of(&target);
             let mut told = FxHashMap::default();
             for (ours, theirs) in
@@ -176,10 +193,10 @@ impl Source for Renamed {
     }
 
     fn bytes(&self, blob: &Blob) -> probe_core::error::Result<Bytes<'_>> {
-        self.ranks[1].source.bytes(blob)
+        self.ranks.golden.source.bytes(blob)
     }
 
     fn short_files(&self) -> Vec<PathBuf> {
-        self.ranks[1].source.short_files()
+        self.ranks.golden.source.short_files()
     }
 }

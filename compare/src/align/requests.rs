@@ -2,7 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::tokens::{Request, Token, Tokens, UNKNOWN, Unit};
+use crate::base::Both;
+use crate::semantics::tokens::{Request, StepRows, Token, Tokens, UNKNOWN, Unit};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Partner {
@@ -19,8 +20,7 @@ pub struct Row {
 }
 
 pub struct Pairing {
-    /// The target's and the golden run's.
-    pub tokens: [Tokens; 2],
+    pub tokens: Both<Tokens>,
     /// For each request of the target.
     pub partners: Vec<Option<Partner>>,
     golden_rows: FxHashMap<Token, Row>,
@@ -45,13 +45,13 @@ pub fn rows_by_token(tokens: &Tokens) -> FxHashMap<Token, Row> {
 }
 
 impl Pairing {
-    pub fn new(tokens: [Tokens; 2]) -> Self {
+    pub fn new(tokens: Both<Tokens>) -> Self {
         let mut by_start = FxHashMap::<i64, Vec<u32>>::default();
-        for (index, request) in tokens[1].requests.iter().enumerate() {
+        for (index, request) in tokens.golden.requests.iter().enumerate() {
             by_start.entry(request.tokens.first().copied().unwrap_or(UNKNOWN)).or_default().push(index as u32);
         }
-        let mut pairing = Self { golden_rows: rows_by_token(&tokens[1]), tokens, partners: Vec::new(), by_start };
-        pairing.partners = (0..pairing.tokens[0].requests.len()).map(|index| pairing.best_partner(index)).collect();
+        let mut pairing = Self { golden_rows: rows_by_token(&tokens.golden), tokens, partners: Vec::new(), by_start };
+        pairing.partners = (0..pairing.tokens.target.requests.len()).map(|index| pairing.best_partner(index)).collect();
         pairing
     }
 
@@ -60,15 +60,15 @@ impl Pairing {
             Some(first) => {
                 [first, &UNKNOWN].into_iter().filter_map(|start| self.by_start.get(start)).flatten().copied().collect()
             }
-            None => (0..self.tokens[1].requests.len() as u32).collect(),
+            None => (0..self.tokens.golden.requests.len() as u32).collect(),
         }
     }
 
     /// Prompts must be the same. Only what a run generated may differ.
     fn best_partner(&self, index: usize) -> Option<Partner> {
-        let ours = &self.tokens[0].requests[index];
+        let ours = &self.tokens.target.requests[index];
         let score = |request: u32| {
-            let theirs = &self.tokens[1].requests[request as usize];
+            let theirs = &self.tokens.golden.requests[request as usize];
             let (common, fork) = agreement(ours, theirs);
             let is_generated =
                 |at: usize| [ours, theirs].iter().any(|side| side.generated_from.is_some_and(|from| from <= at));
@@ -92,40 +92,48 @@ impl Pairing {
             |request| Some(Token { request, position }).and_then(|token| Some((token, *self.golden_rows.get(&token)?)));
         // What a prefix cache spared one request was computed for another.
         let cached = || {
-            let ours = &self.tokens[0].requests[request as usize];
+            let ours = &self.tokens.target.requests[request as usize];
             let prefix = ours.tokens.get(..=position as usize).filter(|prefix| !prefix.contains(&UNKNOWN))?;
-            let shares_it = |other: &u32| self.tokens[1].requests[*other as usize].tokens.starts_with(prefix);
+            let shares_it = |other: &u32| self.tokens.golden.requests[*other as usize].tokens.starts_with(prefix);
             self.starting_alike(ours).into_iter().filter(shares_it).find_map(row)
         };
         row(partner.request).or_else(cached)
     }
 
-    pub fn is_same_step(&self, step: u64) -> bool {
-        self.tokens[0].steps.get(&step).map(|rows| &rows.listed)
-            == self.tokens[1].steps.get(&step).map(|rows| &rows.listed)
+    fn is_same_step(&self, step: u64) -> bool {
+        self.tokens.target.steps.get(&step).map(|rows| &rows.listed)
+            == self.tokens.golden.steps.get(&step).map(|rows| &rows.listed)
     }
 
-    /// Whether both runs have the same step, and no fork is sampled in it or before it.
-    pub fn stands_as_it_is(&self, step: u64) -> bool {
-        let goes_on = |token: &Token| {
-            self.partners[token.request as usize]
-                .is_some_and(|partner| partner.fork.is_none_or(|fork| token.position + 1 < fork))
+    fn last_tokens(&self, step: u64) -> impl Iterator<Item = &Token> {
+        self.tokens.target.steps.get(&step).into_iter().flat_map(|rows| rows.rows(Unit::Request)).flatten()
+    }
+
+    /// Whether both runs were given the same tokens in this step, after the same earlier ones.
+    pub fn has_same_inputs(&self, step: u64) -> bool {
+        let is_before_fork = |token: &Token| {
+            let partner = self.partners[token.request as usize];
+            partner.is_some_and(|partner| partner.fork.is_none_or(|fork| token.position < fork))
         };
-        self.is_same_step(step)
-            && self.tokens[0].steps.get(&step).is_none_or(|rows| rows.rows(Unit::Request).iter().flatten().all(goes_on))
+        self.is_same_step(step) && self.last_tokens(step).all(is_before_fork)
+    }
+
+    pub fn forks_after(&self, step: u64) -> bool {
+        let fork_of = |token: &Token| self.partners[token.request as usize]?.fork;
+        self.last_tokens(step).any(|token| fork_of(token) == Some(token.position + 1))
     }
 
     /// Whether going by tokens pairs anything that going by steps and rows would not.
     pub fn is_needed(&self) -> bool {
-        let is_moved = |(&step, rows): (&u64, &super::tokens::StepRows)| {
+        let is_moved = |(&step, rows): (&u64, &StepRows)| {
             let rows = rows.rows(Unit::Token);
             let is_resized =
-                self.tokens[1].steps.get(&step).is_none_or(|theirs| theirs.rows(Unit::Token).len() != rows.len());
+                self.tokens.golden.steps.get(&step).is_none_or(|theirs| theirs.rows(Unit::Token).len() != rows.len());
             let mut paired =
                 rows.iter().enumerate().filter_map(|(index, token)| Some((index, self.golden((*token)?)?.1)));
             !self.is_same_step(step) && paired.any(|(index, row)| is_resized || row != Row { step, index })
         };
         self.partners.iter().flatten().any(|partner| partner.fork.is_some())
-            || self.tokens[0].steps.iter().any(is_moved)
+            || self.tokens.target.steps.iter().any(is_moved)
     }
 }

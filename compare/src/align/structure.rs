@@ -5,22 +5,23 @@ use probe_core::format::record::CallKind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::gather::Runs;
-use super::names::{Named, Path};
+use crate::base::{Both, Run};
+use crate::semantics::paths::{self, Named, Path};
 
 const MOST_FUSED: usize = 4;
 
 /// A step of one rank of the target, beside a golden step that has some of its rows.
 pub struct Trees<'a> {
     runs: &'a Runs,
-    named: [&'a Named; 2],
+    named: Both<&'a Named>,
     /// How many ranks a whole may be split over, on each side.
-    shards: [usize; 2],
+    shards: Both<usize>,
     /// For each call of the target.
     pub partners: Vec<Option<usize>>,
     taken: Vec<bool>,
     fusions: FxHashMap<usize, Fusion>,
     /// On each side, the modules that have weights.
-    weighted: [FxHashSet<&'a str>; 2],
+    weighted: Both<FxHashSet<&'a str>>,
 }
 
 enum Fusion {
@@ -49,36 +50,36 @@ fn stacks(named: &Named) -> Vec<&str> {
 }
 
 impl<'a> Trees<'a> {
-    pub fn new(runs: &'a Runs, named: [&'a Named; 2], shards: [usize; 2]) -> Self {
-        let (partners, taken) = (vec![None; named[0].calls.len()], vec![false; named[1].calls.len()]);
+    pub fn new(runs: &'a Runs, named: Both<&'a Named>, shards: Both<usize>) -> Self {
+        let (partners, taken) = (vec![None; named.target.calls.len()], vec![false; named.golden.calls.len()]);
         let weighted = runs
             .dumps
-            .each_ref()
+            .as_ref()
             .map(|dump| dump.ranks.iter().flat_map(|rank| &rank.weights).map(|weight| &weight.module[..]).collect());
         let mut trees = Self { runs, named, shards, partners, taken, fusions: FxHashMap::default(), weighted };
-        let [ours, theirs] = named.map(stacks);
+        let stacks = named.map(stacks);
         // A prefix is no part of a name: stacks go by their order, and other modules by their last part.
-        let plain = |side: usize, path: &Path| match path.layer {
-            None => path.before.rsplit('.').next().unwrap_or_default().to_owned(),
-            Some(layer) => format!(
-                "{:?} {layer}{}",
-                [&ours, &theirs][side].iter().position(|stack| *stack == path.before),
-                path.after
-            ),
+        let plain = |run: Run, path: &Path| match path.layer {
+            None => paths::last_part(&path.before).to_owned(),
+            Some(layer) => {
+                format!("{:?} {layer}{}", stacks[run].iter().position(|stack| *stack == path.before), path.after)
+            }
         };
         trees.pair_by(|_, path| path.to_string(), |_, _, _| true);
         trees.pair_by(plain, Self::may_be_one_layer);
-        (0..named[0].calls.len()).for_each(|call| trees.pair_by_place(call));
+        (0..named.target.calls.len()).for_each(|call| trees.pair_by_place(call));
         trees
     }
 
-    fn pair_by(&mut self, key: impl Fn(usize, &Path) -> String, may_pair: impl Fn(&Self, usize, usize) -> bool) {
-        let open = self.named[1].calls.iter().enumerate().rev().filter(|(call, _)| !self.taken[*call]);
-        let mut theirs: FxHashMap<String, usize> =
-            open.filter_map(|(call, path)| Some((key(1, path.as_ref()?), call))).collect();
-        for (call, path) in self.named[0].calls.iter().enumerate() {
-            if let Some(partner) =
-                path.as_ref().filter(|_| self.partners[call].is_none()).and_then(|path| theirs.remove(&key(0, path)))
+    fn pair_by(&mut self, key: impl Fn(Run, &Path) -> String, may_pair: impl Fn(&Self, usize, usize) -> bool) {
+        let open = self.named.golden.calls.iter().enumerate().rev().filter(|(call, _)| !self.taken[*call]);
+        let mut golden: FxHashMap<String, usize> =
+            open.filter_map(|(call, path)| Some((key(Run::Golden, path.as_ref()?), call))).collect();
+        for (call, path) in self.named.target.calls.iter().enumerate() {
+            if let Some(partner) = path
+                .as_ref()
+                .filter(|_| self.partners[call].is_none())
+                .and_then(|path| golden.remove(&key(Run::Target, path)))
                 && may_pair(self, call, partner)
             {
                 (self.partners[call], self.taken[partner]) = (Some(partner), true);
@@ -88,40 +89,42 @@ impl<'a> Trees<'a> {
 
     /// The parts of a `Sequential` are numbered as layers are, but a lone `Tanh` is no renamed block.
     fn may_be_one_layer(&self, call: usize, other: usize) -> bool {
-        let [ours, theirs] = self.named;
-        let is_layer = ours.calls[call].as_ref().is_some_and(|path| path.layer.is_some() && path.after.is_empty());
+        let Both { target, golden } = self.named;
+        let is_layer = target.calls[call].as_ref().is_some_and(|path| path.layer.is_some() && path.after.is_empty());
         !is_layer
-            || ours.is_leaf(call) == theirs.is_leaf(other)
-            || ours.step.calls[call].site.class == theirs.step.calls[other].site.class
+            || target.is_leaf(call) == golden.is_leaf(other)
+            || target.step.calls[call].site.class == golden.step.calls[other].site.class
     }
 
     /// The first float tensor on one side of a call, and its width.
-    fn main_value(&self, run: usize, call: usize, side: Side) -> Option<(usize, usize)> {
+    fn main_value(&self, run: Run, call: usize, side: Side) -> Option<(usize, usize)> {
         let named = self.named[run];
         let value = named.values_of(call, side).find(|&value| named.tensor(value).layout.dtype.is_float())?;
         Some((value, self.runs.width_of(run, named, value)?))
     }
 
-    fn widths_fit(&self, ours: usize, theirs: usize) -> bool {
-        [1, self.shards[0]].into_iter().any(|a| [1, self.shards[1]].into_iter().any(|b| ours * a == theirs * b))
+    fn widths_fit(&self, target: usize, golden: usize) -> bool {
+        [1, self.shards.target]
+            .into_iter()
+            .any(|a| [1, self.shards.golden].into_iter().any(|b| target * a == golden * b))
     }
 
     fn sides_fit(&self, call: usize, other: usize, side: Side) -> bool {
-        match (self.main_value(0, call, side), self.main_value(1, other, side)) {
-            (Some((_, ours)), Some((_, theirs))) => self.widths_fit(ours, theirs),
-            (ours, theirs) => side == Side::Inputs && ours.is_none() == theirs.is_none(),
+        match (self.main_value(Run::Target, call, side), self.main_value(Run::Golden, other, side)) {
+            (Some((_, target)), Some((_, golden))) => self.widths_fit(target, golden),
+            (target, golden) => side == Side::Inputs && target.is_none() == golden.is_none(),
         }
     }
 
     /// The golden calls without a partner that stand where this call does.
     fn free_near(&self, call: usize) -> impl Iterator<Item = usize> + '_ {
-        let [ours, theirs] = self.named;
-        let layer = ours.calls[call].as_ref().and_then(|path| path.layer);
-        let around = ours.step.calls[call].parent.and_then(|parent| self.partners[parent]);
-        (0..theirs.calls.len()).filter(move |&other| {
-            let is_module = theirs.step.calls[other].site.kind == CallKind::Module;
-            let is_near = theirs.calls[other].as_ref().is_some_and(|path| path.layer == layer);
-            !self.taken[other] && is_module && is_near && (layer.is_none() || theirs.step.calls[other].parent == around)
+        let Both { target, golden } = self.named;
+        let layer = target.calls[call].as_ref().and_then(|path| path.layer);
+        let around = target.step.calls[call].parent.and_then(|parent| self.partners[parent]);
+        (0..golden.calls.len()).filter(move |&other| {
+            let is_module = golden.step.calls[other].site.kind == CallKind::Module;
+            let is_near = golden.calls[other].as_ref().is_some_and(|path| path.layer == layer);
+            !self.taken[other] && is_module && is_near && (layer.is_none() || golden.step.calls[other].parent == around)
         })
     }
 
@@ -130,11 +133,13 @@ impl<'a> Trees<'a> {
         if !self.is_lone(call) {
             return;
         }
-        let is_in_a_layer = self.named[0].calls[call].as_ref().is_some_and(|path| path.layer.is_some());
+        let is_in_a_layer = self.named.target.calls[call].as_ref().is_some_and(|path| path.layer.is_some());
         let is_alike = |&other: &usize| {
-            let weights = self.has_weights(0, call).zip(self.has_weights(1, other)).filter(|_| is_in_a_layer);
-            let (ours, theirs) = weights.unwrap_or_else(|| (self.named[0].is_leaf(call), self.named[1].is_leaf(other)));
-            ours == theirs && [Side::Outputs, Side::Inputs].into_iter().all(|side| self.sides_fit(call, other, side))
+            let weights =
+                self.has_weights(Run::Target, call).zip(self.has_weights(Run::Golden, other)).filter(|_| is_in_a_layer);
+            let (target, golden) =
+                weights.unwrap_or_else(|| (self.named.target.is_leaf(call), self.named.golden.is_leaf(other)));
+            target == golden && [Side::Outputs, Side::Inputs].into_iter().all(|side| self.sides_fit(call, other, side))
         };
         let alike = self.free_near(call).filter(|&other| self.may_be_one_layer(call, other)).find(is_alike);
         let is_first = |other: usize| alike.is_none_or(|alike| other <= alike);
@@ -150,7 +155,7 @@ impl<'a> Trees<'a> {
     }
 
     /// `None` if that run recorded no weights at all.
-    fn has_weights(&self, run: usize, call: usize) -> Option<bool> {
+    fn has_weights(&self, run: Run, call: usize) -> Option<bool> {
         (!self.weighted[run].is_empty())
             .then(|| self.weighted[run].contains(&self.named[run].step.calls[call].site.name[..]))
     }
@@ -159,16 +164,16 @@ impl<'a> Trees<'a> {
     pub fn is_lone(&self, call: usize) -> bool {
         self.partners[call].is_none()
             && !self.fusions.contains_key(&call)
-            && self.named[0].step.calls[call].site.kind == CallKind::Module
+            && self.named.target.step.calls[call].site.kind == CallKind::Module
     }
 
     fn lone_siblings(&self, call: usize) -> Vec<usize> {
-        let calls = &self.named[0].step.calls;
+        let calls = &self.named.target.step.calls;
         (0..calls.len()).filter(|&other| calls[other].parent == calls[call].parent && self.is_lone(other)).collect()
     }
 
     /// The first few of `calls` that were all handed the same tensor, and whose outputs' widths add up.
-    fn adding_up(&self, run: usize, calls: &[usize], fits: impl Fn(usize) -> bool) -> Option<Vec<usize>> {
+    fn adding_up(&self, run: Run, calls: &[usize], fits: impl Fn(usize) -> bool) -> Option<Vec<usize>> {
         let handed = |call| {
             self.main_value(run, call, Side::Inputs)
                 .map(|(value, _)| self.named[run].tensor(value).stats.map(|s| s.norm.to_bits()))
@@ -187,38 +192,39 @@ impl<'a> Trees<'a> {
     }
 
     fn fused_from(&self, call: usize) -> Option<Vec<usize>> {
-        let (_, width) =
-            self.main_value(0, call, Side::Outputs).filter(|_| self.has_weights(0, call) != Some(false))?;
+        let (_, width) = self
+            .main_value(Run::Target, call, Side::Outputs)
+            .filter(|_| self.has_weights(Run::Target, call) != Some(false))?;
         let free: Vec<usize> =
             self.free_near(call).filter(|&other| self.sides_fit(call, other, Side::Inputs)).collect();
-        self.adding_up(1, &free, |sum| self.widths_fit(width, sum))
+        self.adding_up(Run::Golden, &free, |sum| self.widths_fit(width, sum))
     }
 
     fn fused_into(&self, call: usize) -> Option<(usize, Vec<usize>)> {
         let siblings = self.lone_siblings(call);
         self.free_near(call).filter(|&other| self.sides_fit(call, other, Side::Inputs)).find_map(|other| {
-            let (_, width) = self.main_value(1, other, Side::Outputs)?;
-            let parts = self.adding_up(0, &siblings, |sum| self.widths_fit(sum, width))?;
+            let (_, width) = self.main_value(Run::Golden, other, Side::Outputs)?;
+            let parts = self.adding_up(Run::Target, &siblings, |sum| self.widths_fit(sum, width))?;
             parts.contains(&call).then_some((other, parts))
         })
     }
 
     pub fn expectation(&self, value: usize) -> Option<Expectation> {
-        let [ours, theirs] = self.named;
-        let (call, side) = (ours.values[value].call, ours.values[value].side);
-        let main = |other: usize| Some(self.main_value(1, other, side)?.0);
+        let Both { target, golden } = self.named;
+        let (call, side) = (target.values[value].call, target.values[value].side);
+        let main = |other: usize| Some(self.main_value(Run::Golden, other, side)?.0);
         if let Some(other) = self.partners[call] {
             // Under one name, a module that takes another width is another function, as a fused activation is.
-            let takes_alike = self.main_value(0, call, Side::Inputs).is_none()
-                || self.main_value(1, other, Side::Inputs).is_none()
+            let takes_alike = self.main_value(Run::Target, call, Side::Inputs).is_none()
+                || self.main_value(Run::Golden, other, Side::Inputs).is_none()
                 || self.sides_fit(call, other, Side::Inputs);
-            let is_renamed = ours.step.calls[call].site.class != theirs.step.calls[other].site.class;
+            let is_renamed = target.step.calls[call].site.class != golden.step.calls[other].site.class;
             return self
                 .same_slot(value, other)
                 .filter(|_| takes_alike || !is_renamed)
                 .map(|term| Expectation { terms: vec![term], part: None });
         }
-        self.main_value(0, call, side).filter(|(main, _)| *main == value)?;
+        self.main_value(Run::Target, call, side).filter(|(main, _)| *main == value)?;
         let (other, parts) = match self.fusions.get(&call)? {
             Fusion::From(parts) => {
                 let terms =
@@ -227,8 +233,10 @@ impl<'a> Trees<'a> {
             }
             Fusion::Into(other, parts) => (*other, parts),
         };
-        let widths =
-            parts.iter().map(|&part| Some(self.main_value(0, part, Side::Outputs)?.1)).collect::<Option<_>>()?;
+        let widths = parts
+            .iter()
+            .map(|&part| Some(self.main_value(Run::Target, part, Side::Outputs)?.1))
+            .collect::<Option<_>>()?;
         let part =
             parts.iter().position(|&part| part == call).filter(|_| side == Side::Outputs).map(|index| (widths, index));
         Some(Expectation { terms: vec![main(other)?], part })
@@ -236,17 +244,17 @@ impl<'a> Trees<'a> {
 
     /// By name, or else the first float for the first float.
     fn same_slot(&self, value: usize, other: usize) -> Option<usize> {
-        let [ours, theirs] = self.named;
-        let (call, side) = (ours.values[value].call, ours.values[value].side);
+        let Both { target, golden } = self.named;
+        let (call, side) = (target.values[value].call, target.values[value].side);
         let is_float = |named: &Named, value: usize| named.tensor(value).layout.dtype.is_float();
-        let is_named_so = |&theirs_value: &usize| {
-            theirs.slot(theirs_value).name == ours.slot(value).name
-                && is_float(theirs, theirs_value) == is_float(ours, value)
+        let is_named_so = |&other_value: &usize| {
+            golden.slot(other_value).name == target.slot(value).name
+                && is_float(golden, other_value) == is_float(target, value)
         };
-        let is_main = self.main_value(0, call, side).is_some_and(|(main, _)| main == value);
-        theirs
+        let is_main = self.main_value(Run::Target, call, side).is_some_and(|(main, _)| main == value);
+        golden
             .values_of(other, side)
             .find(is_named_so)
-            .or_else(|| Some(self.main_value(1, other, side).filter(|_| is_main)?.0))
+            .or_else(|| Some(self.main_value(Run::Golden, other, side).filter(|_| is_main)?.0))
     }
 }

@@ -9,13 +9,13 @@ use probe_core::error::Error as DumpError;
 
 use super::{Exported, Item, items, new_file};
 use crate::Result;
-use crate::select::Selection;
+use crate::base::select::Selection;
 
 /// Types that safetensors lacks become uint8, with one more axis for the bytes of an element.
 pub fn safetensors(dump: &Dump, selection: &Selection, out: &Path) -> Result<Exported> {
     let (items, exported) = items(dump, selection)?;
     write(&items, out)?;
-    Ok(Exported { converted: items.iter().filter(|item| !item.tensor.layout.dtype.is_numeric()).count(), ..exported })
+    Ok(Exported { converted: items.iter().filter(|item| !item.view.layout().dtype.is_numeric()).count(), ..exported })
 }
 
 pub(super) fn write(items: &[Item<'_>], out: &Path) -> Result<()> {
@@ -24,8 +24,8 @@ pub(super) fn write(items: &[Item<'_>], out: &Path) -> Result<()> {
     let failure = |cause: safetensors::SafeTensorError| DumpError::io(out)(io::Error::other(cause.to_string()));
     let mut views = Vec::new();
     for (item, bytes) in items.iter().zip(&payloads) {
-        let mut shape = item.tensor.layout.shape.to_vec();
-        let dtype = match &item.tensor.layout.dtype {
+        let mut shape = item.view.layout().shape.to_vec();
+        let dtype = match &item.view.layout().dtype {
             Dtype::F64 => Stored::F64,
             Dtype::F32 => Stored::F32,
             Dtype::F16 => Stored::F16,

@@ -10,16 +10,17 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
-use probe_core::dump::{Bytes, Dump, Rank};
+use probe_core::dump::{Bytes, Dump};
 use probe_core::error::Error as DumpError;
-use probe_core::value::{Content, Tensor};
+use probe_core::value::Content;
 
 pub use bundle::safetensors;
 pub use numpy::{for_numpy, npy};
 pub use reproducer::reproducer;
 pub use summaries::summaries;
 
-use crate::select::Selection;
+use crate::align::View;
+use crate::base::select::Selection;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,13 +34,12 @@ pub struct Exported {
 
 struct Item<'a> {
     name: String,
-    rank: &'a Rank,
-    tensor: Tensor,
+    view: View<'a>,
 }
 
 impl Item<'_> {
     fn bytes(&self) -> Result<Bytes<'_>> {
-        Ok(self.rank.elements(&self.tensor)?.unwrap_or_default())
+        Ok(self.view.elements()?.unwrap_or_default())
     }
 }
 
@@ -53,7 +53,7 @@ fn items<'a>(dump: &'a Dump, selection: &Selection) -> Result<(Vec<Item<'a>>, Ex
             for (slot, tensor) in call.all_slots().filter_map(|slot| Some((&slot.name, slot.value.tensor()?))) {
                 let name = format!("step{}.rank{}.{}{repeat}.{slot}", step.number, rank.number(), call.site.label());
                 match tensor.content {
-                    Content::Elements(_) => items.push(Item { name, rank, tensor: tensor.clone() }),
+                    Content::Elements(_) => items.push(Item { name, view: View::recorded_copy(rank, tensor) }),
                     _ => without_elements += 1,
                 }
             }

@@ -12,7 +12,7 @@ use probe_core::dump::Dump;
 use probe_core::value::Layout;
 
 use super::{Exported, Item, in_new_folder, items, new_file, refusal};
-use crate::select::Selection;
+use crate::base::select::Selection;
 use crate::{Error, Result};
 
 /// File systems allow 255 bytes to a name.
@@ -21,10 +21,10 @@ const LONGEST_NAME: usize = 200;
 /// Into a new folder, or into one file if `out` ends in `.npy`.
 pub fn npy(dump: &Dump, selection: &Selection, out: &Path) -> Result<Exported> {
     let (items, mut exported) = items(dump, selection)?;
-    exported.converted = items.iter().filter(|item| numpy_code(&item.tensor.layout.dtype).is_none()).count();
+    exported.converted = items.iter().filter(|item| numpy_code(&item.view.layout().dtype).is_none()).count();
     let write = |item: &Item<'_>, path: &Path| {
         let bytes = item.bytes()?;
-        write_npy(new_file(path)?, &item.tensor.layout, &bytes).map_err(refusal(path))
+        write_npy(new_file(path)?, item.view.layout(), &bytes).map_err(refusal(path))
     };
     if out.extension().is_some_and(|extension| extension == "npy") {
         let [item] = &items[..] else {

@@ -81,13 +81,10 @@ def run(device: str, model: str | None) -> Any:
 
 def error_of(result: torch.Tensor) -> float:
     """By the measure that showed the fault."""
-    golden = (
-        TENSORS["golden"].double().flatten(0, -2)
-        if TENSORS["golden"].dim() > 1
-        else TENSORS["golden"].double().view(1, -1)
-    )
-    kept = [row for row in range(len(golden)) if row not in CASE["rows_left_out"]]
-    result, golden = result.cpu().double().reshape(golden.shape)[kept], golden[kept]
+    width = TENSORS["golden"].shape[-1] if TENSORS["golden"].dim() else 1
+    golden = TENSORS["golden"].double().reshape(-1, width)[CASE["golden_rows"]]
+    result = result.cpu().double().reshape(-1, width)
+    result = result[sorted(set(range(len(result))) - set(CASE["rows_left_out"]))]
     sizes = golden.norm(dim=1, keepdim=True)
     apart = (result - golden) / sizes.clamp(min=sizes.median() / 2)
     channels = (golden / sizes).square().sum(0)
@@ -95,6 +92,7 @@ def error_of(result: torch.Tensor) -> float:
         "worst_row": apart.norm(dim=1).max(),
         "worst_channel": (apart.square().sum(0) / channels.clamp(min=channels.mean())).sqrt().max(),
         "gain": (apart * golden / sizes).sum(1).median().abs(),
+        "offset": (result - golden).mean().abs() / golden.square().mean().sqrt(),
     }
     return float(measures.get(CASE["signal"], apart.square().sum(1).mean().sqrt()))
 

@@ -11,7 +11,7 @@ use probe_core::summary;
 use probe_core::value::{Content, Slot, Tensor, content_hash};
 
 use super::{Exported, in_new_folder};
-use crate::select::Selection;
+use crate::base::select::Selection;
 use crate::{Error, Result};
 
 pub fn summaries(dump: &Dump, selection: &Selection, out: &Path) -> Result<Exported> {
@@ -51,7 +51,7 @@ struct Copy<'a> {
 impl Copy<'_> {
     fn step(&mut self, step: Step) -> Result<()> {
         if !step.rows.is_empty() {
-            self.writer.step_record(step.number, &StepRecord::Rows(step.rows))?;
+            self.writer.step_record(step.number, StepRecord::Rows(step.rows))?;
         }
         for (index, side) in step.timeline {
             let (id, call) = (index as u64, &step.calls[index]);
@@ -65,7 +65,7 @@ impl Copy<'_> {
                     StepRecord::Enter { call: id, parent, thread: call.thread, site: call.site.clone(), inputs: slots }
                 }
             };
-            self.writer.step_record(step.number, &record)?;
+            self.writer.step_record(step.number, record)?;
         }
         Ok(())
     }
@@ -110,21 +110,21 @@ impl Copy<'_> {
         let (rank, tensors) = (self.rank, self.tensors);
         for weight in &rank.weights {
             let tensor = self.tensor(weight.tensor.clone())?;
-            self.writer.run_record(&RunRecord::Weight(Weight { tensor, ..weight.clone() }))?;
+            self.writer.run_record(RunRecord::Weight(Weight { tensor, ..weight.clone() }))?;
         }
         for table in &rank.tables {
-            self.writer.run_record(&RunRecord::Table(table.clone()))?;
+            self.writer.run_record(RunRecord::Table(table.clone()))?;
         }
         for &gap in &rank.gaps {
             if selects(steps, gap.first_step)
                 || steps.iter().any(|(first, _)| (gap.first_step..=gap.last_step).contains(first))
             {
-                self.writer.run_record(&RunRecord::Gap(gap))?;
+                self.writer.run_record(RunRecord::Gap(gap))?;
             }
         }
         match &rank.ending {
-            Ending::Closed => self.writer.run_record(&RunRecord::End { failure: None })?,
-            Ending::Failed(reason) => self.writer.run_record(&RunRecord::End { failure: Some(reason.clone()) })?,
+            Ending::Closed => self.writer.run_record(RunRecord::End { failure: None })?,
+            Ending::Failed(reason) => self.writer.run_record(RunRecord::End { failure: Some(reason.clone()) })?,
             Ending::Torn(_) => {}
         }
         self.writer.flush()?;

@@ -1,5 +1,6 @@
 //! Opens any dump or tensor file. Every format is read into the same model as our own.
 
+pub(crate) mod allocators;
 mod atb;
 mod files;
 mod msprobe;
@@ -18,30 +19,33 @@ use probe_core::dump::{Dump, Ending, Rank, Source};
 use probe_core::error::{Error, Result};
 use probe_core::format::manifest::Manifest;
 
-pub use msprobe::row_name;
+pub(crate) use msprobe::row_name;
+pub use msprobe::spellings;
 
 /// The setting that names the tool or the kind of file that a dump came from.
 pub const ORIGIN: &str = "dump format";
 
 pub const CHECKPOINT: &str = "checkpoint";
 pub const LOOSE_FILES: &str = "tensor files";
+/// The slot that a checkpoint's tensors are listed under.
+pub(crate) const CHECKPOINT_SLOT: &str = "weight";
 
 pub fn origin(dump: &Dump) -> Option<&str> {
     dump.ranks[0].manifest.settings.get(ORIGIN).map(String::as_str)
 }
 
+/// Gives `None` for a path that is not of its format.
 type Reader = fn(&Path) -> Result<Option<Vec<Rank>>>;
+
+/// They are tried in this order. Loose files come last, since other formats hold such files too.
+const READERS: &[Reader] = &[msprobe::open, atb::open, sglang::open, plain::open];
 
 pub fn open(path: &Path) -> Result<Dump> {
     let reason = match Dump::open(path) {
         Err(Error::Foreign { path: at, reason }) if at == path => reason,
         ours => return ours,
     };
-    // A folder of several of our runs also holds no rank, and is not to be read as loose files.
-    if reason.contains("did you mean") {
-        return Err(Error::foreign(path, reason));
-    }
-    for reader in [msprobe::open as Reader, atb::open, sglang::open, plain::open] {
+    for reader in READERS {
         if let Some(mut ranks) = reader(path)?.filter(|ranks| !ranks.is_empty()) {
             ranks.sort_by_key(Rank::number);
             return Ok(Dump { path: path.to_owned(), ranks });

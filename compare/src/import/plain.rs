@@ -11,8 +11,7 @@ use rustc_hash::FxHashSet;
 
 use super::files::{entries, extension_of, name_of, natural_key};
 use super::payloads::{Contents, Payloads, Stored, Unsummarized};
-use super::{new_rank, numpy, safetensors, torch};
-use crate::operators::CHECKPOINT_SLOT;
+use super::{CHECKPOINT_SLOT, new_rank, numpy, safetensors, torch};
 
 const MAX_FOLDER_DEPTH: usize = 8;
 

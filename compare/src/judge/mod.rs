@@ -1,20 +1,45 @@
-//! Decides where error is made, as against carried. It reads measurements only. `docs/method.md` gives the reasons.
+//! Decides where error is made, as against carried, and whether a match has been earned. It reads measurements only.
+//!
+//! `docs/method.md` explains the model of rounding, and `base::tuning` holds its numbers.
 
-mod calibration;
-mod history;
-mod rule;
-mod upstream;
-mod walk;
+mod allowance;
+mod coverage;
+mod doubts;
+mod evidence;
+mod flips;
+mod forks;
+mod layers;
+mod noise;
+mod power;
+mod precision;
+mod scope;
+mod signals;
+mod statuses;
+mod threshold;
+mod verdict;
 pub mod weights;
+mod work;
 
 use serde::Serialize;
 
-pub use calibration::{Noise, Threshold};
-pub use rule::Signal;
+pub use allowance::Term;
+pub use coverage::Coverage;
+pub use doubts::{Doubt, DoubtKind};
+pub(crate) use evidence::RankJudge;
+pub use forks::{Fork, ForkCause};
+pub(crate) use layers::layers_at_fault;
+pub(crate) use noise::Noise;
+pub use power::Power;
+pub use signals::Signal;
+pub use threshold::Threshold;
+pub use verdict::Verdict;
+pub(crate) use verdict::{Cause, Ruling, rule};
+pub(crate) use work::TokenCounts;
 
-use crate::measure::MeasuredRank;
-use crate::measure::values::Skip;
-use crate::precision::Precision;
+use crate::align::Skip;
+use crate::base::precision::Precision;
+use crate::measure::step::MeasuredStep;
+use crate::measure::weights::WeightPair;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -22,7 +47,7 @@ pub struct Settings {
     pub precision: Option<Precision>,
     /// The last that covers a name counts.
     pub thresholds: Vec<Threshold>,
-    pub noise: Option<Noise>,
+    pub(crate) noise: Option<Noise>,
 }
 
 /// What is wrong where a divergence starts.
@@ -41,14 +66,16 @@ pub enum Kind {
     Raised,
     /// The logits agree, and the token that was drawn from them is not the best.
     Sampler,
+    /// The target rounds this value more coarsely than it does all else.
+    Downcast,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     Identical,
-    /// It differs by no more than the rounding gathered so far, or in a way that does no harm.
+    /// It differs by no more than its inputs and its own rounding explain, or in a way that does no harm.
     Rounding,
-    /// Over its limit for one token, and back to normal in the steps that follow.
+    /// It is unusual for one token, and back to normal in the steps that follow.
     Spike,
     /// It is wrong because something before it is.
     Inherited,
@@ -76,20 +103,29 @@ impl Status {
 pub struct Assessment {
     pub status: Status,
     /// The signal that came nearest to its limit, or went furthest past it.
-    pub signal: Signal,
+    pub signal: &'static Signal,
     pub observed: f32,
     pub limit: f32,
     /// The relative error that rounding and the error upstream would explain.
     pub explained: f32,
-    /// The largest error in what this value was made from.
-    pub upstream: f32,
     pub precision: Precision,
 }
 
 impl Assessment {
     fn plain(status: Status) -> Self {
-        let (signal, precision) = (Signal::Error, Precision::default());
-        Self { status, signal, observed: 0.0, limit: 0.0, explained: 0.0, upstream: 0.0, precision }
+        Self {
+            status,
+            signal: Signal::ERROR,
+            observed: 0.0,
+            limit: 0.0,
+            explained: 0.0,
+            precision: Precision::default(),
+        }
+    }
+
+    /// How many times its limit it reaches, if it has one.
+    pub fn excess(&self) -> Option<f32> {
+        (self.limit > 0.0).then(|| self.observed / self.limit)
     }
 }
 
@@ -103,6 +139,15 @@ pub struct Finding {
     pub pair: Option<usize>,
     /// An index into the rank's weights.
     pub weight: Option<usize>,
+    /// It is NaN in rows of padding, which reaches real rows in this later pair.
+    pub reaches: Option<usize>,
+}
+
+impl Finding {
+    /// The call to blame.
+    pub fn culprit(&self) -> u32 {
+        self.owner.unwrap_or(self.call)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -113,14 +158,43 @@ pub struct JudgedStep {
     pub findings: Vec<Finding>,
 }
 
-pub fn judge(rank: &MeasuredRank, settings: &Settings) -> Vec<JudgedStep> {
-    let mut walk = walk::Walk::new(rank, settings);
-    rank.steps.iter().map(|step| walk.step(step)).collect()
+pub struct JudgedRank {
+    pub rank: u32,
+    pub weights: Vec<WeightPair>,
+    /// In ascending order.
+    pub steps: Vec<MeasuredStep>,
+    /// One for each of those.
+    pub judged: Vec<JudgedStep>,
+    /// Something hides what ran before its outermost calls: a filter, or an earlier stage of a pipeline.
+    pub(crate) starts_unseen: bool,
+    pub(crate) is_replay: bool,
+    pub(crate) power: Option<Power>,
 }
 
-/// Whether the steps measured so far hold a finding, and enough steps after it to rule out a passing spike.
-pub fn has_sure_finding(rank: &MeasuredRank, settings: &Settings) -> bool {
-    let mut walk = walk::Walk::new(rank, settings);
-    let settled = &rank.steps[..rank.steps.len().saturating_sub(history::STEPS_AHEAD)];
-    settled.iter().any(|step| !walk.step(step).findings.is_empty())
+/// One step of one rank, with all that was found out about it.
+#[derive(Clone, Copy)]
+pub struct StepView<'a> {
+    pub rank: &'a JudgedRank,
+    pub measured: &'a MeasuredStep,
+    pub judged: &'a JudgedStep,
+}
+
+pub fn steps(ranks: &[JudgedRank]) -> impl Iterator<Item = StepView<'_>> {
+    ranks.iter().flat_map(|rank| {
+        rank.steps.iter().zip(&rank.judged).map(move |(measured, judged)| StepView { rank, measured, judged })
+    })
+}
+
+/// Every pair of every step.
+pub fn pairs(ranks: &[JudgedRank]) -> impl Iterator<Item = (StepView<'_>, usize)> {
+    steps(ranks).flat_map(|view| (0..view.measured.pairs.len()).map(move |pair| (view, pair)))
+}
+
+/// The earliest in its step. A pipeline stage whose input differs comes after the stage that made that input.
+pub fn first_finding(ranks: &[JudgedRank]) -> Option<(StepView<'_>, &Finding)> {
+    let firsts = steps(ranks).filter_map(|view| Some((view, view.judged.findings.first()?)));
+    firsts.min_by_key(|(view, finding)| {
+        let is_handed_on = finding.kind == Kind::Input && view.measured.rank != ranks[0].rank;
+        (view.measured.step, is_handed_on, finding.pair.unwrap_or(usize::MAX), view.measured.rank)
+    })
 }

@@ -5,12 +5,14 @@ use probe_core::value::Name;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Settings;
-use crate::measure::MeasuredRank;
+use crate::base::Both;
+use crate::base::precision::Precision;
+use crate::base::tuning::FLIPS_PER_ERROR;
 use crate::measure::metrics::Metrics;
-use crate::measure::step::Pair;
+use crate::measure::step::{MeasuredStep, Pair};
 use crate::measure::values::Difference;
 use crate::measure::weights::WeightPair;
-use crate::precision::Precision;
+use crate::semantics::paths;
 
 /// Below this, float16 keeps too few bits for a relative error to mean anything.
 const SMALLEST_FP16_STEP: f64 = 6e-8;
@@ -27,26 +29,26 @@ pub enum Standing {
     Different,
 }
 
-fn precisions(weight: &WeightPair) -> [Option<Precision>; 2] {
-    weight.layouts.each_ref().map(|layout| layout.as_ref().and_then(Precision::of_weight))
+fn precisions(weight: &WeightPair) -> Both<Option<Precision>> {
+    weight.layouts.as_ref().map(|layout| layout.as_ref().and_then(Precision::of_weight))
 }
 
 fn is_beyond_a_cast(metrics: &Metrics, stored: Precision, stated: Option<Precision>) -> bool {
     let underflow = stored == Precision::Fp16 && metrics.relative_l2 * f64::from(metrics.scale) < SMALLEST_FP16_STEP;
-    metrics.relative_l2 > 2.0 * stated.unwrap_or(stored).rounding() && !underflow
+    metrics.relative_l2 > 4.0 * stated.unwrap_or(stored).rounding() && !underflow
 }
 
 /// For a weight that is listed among a call's values.
-pub fn listed_weight_differs(pair: &Pair, difference: &Difference, settings: &Settings) -> bool {
+pub(super) fn listed_weight_differs(pair: &Pair, difference: &Difference, settings: &Settings) -> bool {
     let Difference::Floats(metrics) = difference else { return true };
-    let stored = pair.precision.max(Precision::Fp32);
+    let stored = pair.precision().max(Precision::Fp32);
     let stated = settings.precision.filter(|&stated| stated > stored);
-    let bits_differ = metrics.shows_other_bits() && !pair.dtypes_differ && stated.is_none();
+    let bits_differ = metrics.shows_other_bits() && !pair.dtypes_differ() && stated.is_none();
     metrics.special_mismatches > 0 || is_beyond_a_cast(metrics, stored, stated) || bits_differ
 }
 
 pub fn standing(weight: &WeightPair, settings: &Settings) -> Standing {
-    let [target, golden] = precisions(weight);
+    let Both { target, golden } = precisions(weight);
     if target != golden && target.max(golden).is_some_and(Precision::is_quantized) {
         return Standing::Unknown;
     }
@@ -74,31 +76,57 @@ pub fn standing(weight: &WeightPair, settings: &Settings) -> Standing {
 
 /// What the weights say about one module that ran.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Owned {
+pub(super) struct Owned {
     pub precision: Precision,
     /// The weight that differs most surely.
     pub differing: Option<(Standing, usize)>,
+    /// A weight whose elements the target's cast has made all but equal. That does no harm in a norm, but a router's
+    /// biases matter only by how they differ.
+    pub flattened: Option<usize>,
 }
 
-/// A module that never runs may still lend its weights to the code around it, so they go to the nearest that does.
-pub fn by_module(rank: &MeasuredRank, settings: &Settings) -> FxHashMap<Name, Owned> {
-    let calls = rank.steps.iter().flat_map(|step| &step.calls);
-    let ran: FxHashSet<&str> =
-        calls.filter(|call| call.kind == CallKind::Module).map(|call| call.name.as_str()).collect();
-    let mut owners = FxHashMap::<Name, Owned>::default();
-    for (index, weight) in rank.weights.iter().enumerate() {
-        let mut outwards = std::iter::successors(Some(weight.module.as_str()), |path| {
-            (!path.is_empty()).then(|| path.rsplit_once('.').map_or("", |(parent, _)| parent))
-        });
-        let Some(owner) = outwards.find(|path| ran.contains(path)) else { continue };
-        let (owned, is_own) = (owners.entry(owner.into()).or_default(), owner == weight.module);
-        if is_own && (!weight.buffer || weight.name.contains("weight")) {
-            owned.precision = precisions(weight).into_iter().flatten().fold(owned.precision, Precision::max);
+#[derive(Default)]
+pub(super) struct OwnedWeights {
+    ran: FxHashSet<Name>,
+    by_module: FxHashMap<Name, Owned>,
+}
+
+impl OwnedWeights {
+    pub fn get(&self, module: &str) -> Option<&Owned> {
+        self.by_module.get(module)
+    }
+
+    /// A module that never runs may still lend its weights to the code around it, so they go to the nearest that does.
+    pub fn meet(&mut self, step: &MeasuredStep, weights: &[WeightPair], settings: &Settings) {
+        let known = self.ran.len();
+        self.ran.extend(step.calls.iter().filter(|call| call.kind == CallKind::Module).map(|call| call.name.clone()));
+        if self.ran.len() == known {
+            return;
         }
-        let standing = standing(weight, settings).min(if is_own { Standing::Different } else { Standing::Suspect });
-        if standing >= Standing::Suspect && owned.differing.is_none_or(|(worst, _)| standing > worst) {
-            owned.differing = Some((standing, index));
+        self.by_module.clear();
+        for (index, weight) in weights.iter().enumerate() {
+            let Some(owner) = paths::outwards(&weight.module).find(|path| self.ran.contains(*path)) else { continue };
+            let (owned, is_own) = (self.by_module.entry(owner.into()).or_default(), owner == weight.module);
+            if is_own && (!weight.buffer || paths::is_stored_weight(&weight.name)) {
+                owned.precision = precisions(weight).into_iter().flatten().fold(owned.precision, Precision::max);
+            }
+            if is_own && is_flattened(weight) {
+                owned.flattened = Some(index);
+            }
+            let standing = standing(weight, settings).min(if is_own { Standing::Different } else { Standing::Suspect });
+            if standing >= Standing::Suspect && owned.differing.is_none_or(|(worst, _)| standing > worst) {
+                owned.differing = Some((standing, index));
+            }
         }
     }
-    owners
+}
+
+/// Against the spread of its elements, its cast is more error than a router's choices may bear.
+fn is_flattened(weight: &WeightPair) -> bool {
+    let Some(stored) = precisions(weight).complete().filter(|it| it.target > it.golden && !it.target.is_quantized())
+    else {
+        return false;
+    };
+    let allowed = f64::from(FLIPS_PER_ERROR).powi(2) * stored.target.rounding();
+    weight.difference.metrics().is_some_and(|metrics| metrics.relative_l2 > allowed * weight.spread)
 }

@@ -6,10 +6,12 @@ use probe_core::dtype::Dtype;
 use rayon::prelude::*;
 use zerocopy::FromBytes;
 
-use super::giants;
-use super::metrics::{Basis, Element, ElementMetrics, Metrics, RowSums, SHORTEST_ROW};
-use super::sums::{Bf16, Real, Stored, Sums, WIDEST_LANES, add_to_channels, sums};
-use crate::align::padding::RowMask;
+use super::huge;
+use super::metrics::{Basis, Element, ElementMetrics, Metrics};
+use super::rows::RowSums;
+use super::sums::{Bf16, Channels, Real, Stored, Sums, WIDEST_LANES, add_to_channels, sums, weighted};
+use crate::base::tuning::SHORTEST_ROW;
+use crate::base::{Both, Run};
 
 /// Longer rows are cut, so that the buffers stay small.
 const LONGEST_ROW: usize = 1 << 18;
@@ -43,18 +45,32 @@ impl<'a> Elements<'a> {
     pub fn len(&self) -> usize {
         self.bytes.len() / self.dtype.size()
     }
-
-    pub fn is_empty(&self) -> bool {
-        self.bytes.is_empty()
-    }
 }
 
-/// Both sides have the same number of elements, in rows of `width`. `fills` are numbers that mask places.
-pub fn measure(sides: [Elements<'_>; 2], width: usize, mask: Option<RowMask<'_>>, fills: Option<[f64; 2]>) -> Metrics {
-    let limits = fills.map_or(sides.map(|side| side.dtype.mask_limit()), |fills| fills.map(|fill| 0.99 * fill));
-    let width = width.max(1);
-    let unit = if width < SHORTEST_ROW { SHORTEST_ROW.next_multiple_of(width) } else { width.min(LONGEST_ROW) };
-    let (count, pass) = (sides[0].len(), Pass { sides, width, unit, mask, limits });
+/// How two tensors of the same number of elements are read.
+#[derive(Clone, Copy, Default)]
+pub struct Reading<'a> {
+    /// The elements of a row.
+    pub width: usize,
+    /// How many elements in a row belong to one token, if that is known.
+    pub token_run: Option<usize>,
+    /// For each row, whether it is left out.
+    pub padding: Option<&'a [bool]>,
+    /// Numbers that mask places.
+    pub fills: Option<Both<f64>>,
+}
+
+/// With the sums of each row. These never reach over two tokens.
+pub fn measure(sides: Both<Elements<'_>>, reading: Reading<'_>) -> (Metrics, Vec<RowSums>) {
+    let limits = reading.fills.map_or(sides.map(|side| side.dtype.mask_limit()), |fills| fills.map(|fill| 0.99 * fill));
+    let width = reading.width.max(1);
+    let unit = match reading.token_run {
+        Some(run) if run < width || width < SHORTEST_ROW => run,
+        _ if width < SHORTEST_ROW => SHORTEST_ROW.next_multiple_of(width),
+        _ => width,
+    };
+    let unit = unit.min(LONGEST_ROW);
+    let (count, pass) = (sides.target.len(), Pass { sides, width, unit, mask: reading.padding, limits });
     let part = PART_ELEMENTS.max(count / MOST_PARTS).next_multiple_of(unit);
     let total = if count <= part {
         pass.over(0, count)
@@ -63,28 +79,29 @@ pub fn measure(sides: [Elements<'_>; 2], width: usize, mask: Option<RowMask<'_>>
         let parts: Vec<Totals> = parts.map(|index| pass.over(index * part, count.min((index + 1) * part))).collect();
         parts.into_iter().reduce(Totals::merge).unwrap_or_default()
     };
-    total.finish()
+    total.finish(width)
 }
 
 struct Pass<'a> {
-    sides: [Elements<'a>; 2],
+    sides: Both<Elements<'a>>,
     width: usize,
     /// How many elements are measured together as a row.
     unit: usize,
-    mask: Option<RowMask<'a>>,
+    mask: Option<&'a [bool]>,
     /// At or below these, an element is a mask entry.
-    limits: [f64; 2],
+    limits: Both<f64>,
 }
 
 #[derive(Default)]
 struct Totals {
     rows: Vec<RowSums>,
-    /// For each channel, the squared differences and the squared golden values, with each row scaled to one.
-    channels: [Vec<f64>; 2],
+    channels: Channels<f64>,
     counted: u64,
-    beyond: [u64; 2],
+    beyond_1_permille: u64,
+    beyond_5_permille: u64,
     differing: u64,
-    non_finite: [u64; 2],
+    non_finite: Both<u64>,
+    non_finite_in_padding: Both<bool>,
     special_mismatches: u64,
     first_special: Option<Element>,
     max_absolute: f64,
@@ -95,20 +112,20 @@ struct Totals {
 /// One row of both sides, converted.
 #[derive(Default)]
 struct Row<T> {
-    sides: [Vec<T>; 2],
+    sides: Both<Vec<T>>,
 }
 
 impl<T> Row<T> {
     fn sides(&self) -> (&[T], &[T]) {
-        (&self.sides[0], &self.sides[1])
+        (&self.sides.target, &self.sides.golden)
     }
 }
 
 /// Where a row lies, and how many of its elements are no padding.
 struct Span {
     elements: Range<usize>,
-    row: usize,
     counted: usize,
+    non_finite_in_padding: Both<bool>,
 }
 
 impl Pass<'_> {
@@ -116,33 +133,33 @@ impl Pass<'_> {
     fn over(&self, first: usize, end: usize) -> Totals {
         let mut totals = Totals::default();
         if self.unit == self.width && first < end {
-            totals.channels = [vec![0.0; self.unit], vec![0.0; self.unit]];
+            totals.channels.resize(self.unit);
         }
         let (mut narrow, mut wide) = (Row::<f32>::default(), Row::<f64>::default());
-        let (mut narrow_channels, mut wide_channels) = Default::default();
+        let (mut narrow_channels, mut wide_channels) = (Channels::<f32>::default(), Channels::<f64>::default());
         for (index, start) in (first..end).step_by(self.unit).enumerate() {
             let elements = start..end.min(start + self.unit);
-            let mut span = Span { row: start / self.width, counted: elements.len(), elements };
+            let mut span = Span { counted: elements.len(), elements, non_finite_in_padding: Both::default() };
             if index % ROWS_IN_F32 == 0 {
-                totals.take_channels(&mut narrow_channels);
+                totals.channels.take_from(&mut narrow_channels);
             }
             if self.add_in_f32(&mut span, &mut narrow, &mut narrow_channels, &mut totals) {
                 continue;
             }
             self.read(&mut span, &mut wide, Dtype::decode);
-            let mut found = sums(&wide.sides[0], &wide.sides[1]);
+            let mut found = sums(&wide.sides.target, &wide.sides.golden);
             if !found.is_ordinary(self.limits) {
-                let [target, golden] = &mut wide.sides;
+                let Both { target, golden } = &mut wide.sides;
                 totals.set_special_values_aside(start, target, golden, self.limits);
                 found = sums(target, golden);
             }
             totals.add(&span, &found, wide.sides(), &mut wide_channels);
-            if let Some(row) = totals.rows.last_mut().filter(|_| found.may_hold_giants()) {
-                row.error_of_the_rest = giants::error_of_the_rest(&wide.sides[0], &wide.sides[1]);
+            if let Some(row) = totals.rows.last_mut().filter(|_| found.may_hold_huge_values()) {
+                row.error_of_the_rest = huge::error_of_the_rest(&wide.sides.target, &wide.sides.golden);
             }
         }
-        totals.take_channels(&mut narrow_channels);
-        totals.take_channels(&mut wide_channels);
+        totals.channels.take_from(&mut narrow_channels);
+        totals.channels.take_from(&mut wide_channels);
         totals
     }
 
@@ -151,17 +168,17 @@ impl Pass<'_> {
         &self,
         span: &mut Span,
         row: &mut Row<f32>,
-        channels: &mut [Vec<f32>; 2],
+        channels: &mut Channels<f32>,
         totals: &mut Totals,
     ) -> bool {
         // The commonest types are read where they lie, so that waiting for memory and computing overlap.
         let is_plain = self.mask.is_none() && span.elements.len().is_multiple_of(WIDEST_LANES);
-        let [target, golden] = self.sides.map(|side| is_plain.then(|| side.in_place(&span.elements)).flatten());
+        let Both { target, golden } = self.sides.map(|side| is_plain.then(|| side.in_place(&span.elements)).flatten());
         match target.zip(golden) {
             Some((InPlace::Bf16(t), InPlace::Bf16(g))) => totals.add_if_exact(span, (t, g), self.limits, channels),
             Some((InPlace::Bf16(t), InPlace::F32(g))) => totals.add_if_exact(span, (t, g), self.limits, channels),
             Some((InPlace::F32(t), InPlace::F32(g))) => totals.add_if_exact(span, (t, g), self.limits, channels),
-            _ if self.sides.iter().all(|side| side.dtype.fits_f32()) => {
+            _ if self.sides.all(|side| side.dtype.fits_f32()) => {
                 self.read(span, row, Dtype::decode_f32);
                 totals.add_if_exact(span, row.sides(), self.limits, channels)
             }
@@ -171,38 +188,42 @@ impl Pass<'_> {
 
     fn read<T: Real>(&self, span: &mut Span, row: &mut Row<T>, decode: fn(&Dtype, &[u8], &mut [T])) {
         let (start, len) = (span.elements.start, span.elements.len());
-        for (side, values) in self.sides.iter().zip(&mut row.sides) {
+        for run in Run::BOTH {
+            let (side, values) = (self.sides[run], &mut row.sides[run]);
             values.resize(len.next_multiple_of(WIDEST_LANES), T::zero());
             decode(side.dtype, &side.bytes[start * side.dtype.size()..], &mut values[..len]);
             values[len..].fill(T::zero());
         }
-        let [target, golden] = &mut row.sides;
-        span.counted = len - self.clear_padding(start, &mut target[..len], &mut golden[..len]);
+        self.clear_padding(span, row);
     }
 
-    /// Returns how many elements were padding.
-    fn clear_padding<T: Real>(&self, start: usize, target: &mut [T], golden: &mut [T]) -> usize {
-        let (Some(mask), mut cleared) = (self.mask, 0) else { return 0 };
-        for row in (start / self.width..(start + target.len()).div_ceil(self.width)).filter(|&row| mask[row]) {
-            let range = (row * self.width).saturating_sub(start)..((row + 1) * self.width - start).min(target.len());
-            cleared += range.len();
-            target[range.clone()].fill(T::zero());
-            golden[range].fill(T::zero());
+    fn clear_padding<T: Real>(&self, span: &mut Span, values: &mut Row<T>) {
+        let Range { start, end } = span.elements;
+        span.counted = end - start;
+        let Some(mask) = self.mask else { return };
+        for row in (start / self.width..end.div_ceil(self.width)).filter(|&row| mask[row]) {
+            let range = (row * self.width).saturating_sub(start)..((row + 1) * self.width).min(end) - start;
+            span.counted -= range.len();
+            for run in Run::BOTH {
+                let padding = &mut values.sides[run][range.clone()];
+                span.non_finite_in_padding[run] |=
+                    padding.iter().any(|value| value.is_nan() || *value == T::infinity());
+                padding.fill(T::zero());
+            }
         }
-        cleared
     }
 }
 
 impl Totals {
     /// Zeroes the places where either side is NaN or infinite, or both are masked, and counts those that disagree.
-    fn set_special_values_aside(&mut self, start: usize, target: &mut [f64], golden: &mut [f64], limits: [f64; 2]) {
+    fn set_special_values_aside(&mut self, start: usize, target: &mut [f64], golden: &mut [f64], limits: Both<f64>) {
         for (offset, (t, g)) in target.iter_mut().zip(golden).enumerate() {
-            let both_masked = *t <= limits[0] && *g <= limits[1];
+            let both_masked = *t <= limits.target && *g <= limits.golden;
             if t.is_finite() && g.is_finite() && !both_masked {
                 continue;
             }
-            self.non_finite[0] += u64::from(!t.is_finite());
-            self.non_finite[1] += u64::from(!g.is_finite());
+            self.non_finite.target += u64::from(!t.is_finite());
+            self.non_finite.golden += u64::from(!g.is_finite());
             if !(both_masked || t == g || (t.is_nan() && g.is_nan())) {
                 self.special_mismatches += 1;
                 self.first_special.get_or_insert(Element { position: (start + offset) as u64, target: *t, golden: *g });
@@ -215,21 +236,15 @@ impl Totals {
         &mut self,
         span: &Span,
         sides: (&[impl Stored<Real = f32>], &[impl Stored<Real = f32>]),
-        limits: [f64; 2],
-        channels: &mut [Vec<f32>; 2],
+        limits: Both<f64>,
+        channels: &mut Channels<f32>,
     ) -> bool {
         let sums = sums(sides.0, sides.1);
-        let is_exact = sums.is_ordinary(limits) && sums.fits_f32() && !sums.may_hold_giants();
+        let is_exact = sums.is_ordinary(limits) && sums.fits_f32() && !sums.may_hold_huge_values();
         if is_exact {
             self.add(span, &sums, sides, channels);
         }
         is_exact
-    }
-
-    fn take_channels<T: Real>(&mut self, latest: &mut [Vec<T>; 2]) {
-        for (latest, all) in latest.iter_mut().zip(&mut self.channels) {
-            latest.drain(..).zip(all).for_each(|(latest, all)| *all += latest.into());
-        }
     }
 
     fn add<T: Real>(
@@ -237,20 +252,22 @@ impl Totals {
         span: &Span,
         sums: &Sums,
         (target, golden): (&[impl Stored<Real = T>], &[impl Stored<Real = T>]),
-        channels: &mut [Vec<T>; 2],
+        channels: &mut Channels<T>,
     ) {
-        let (start, row) = (span.elements.start, span.row);
+        let start = span.elements.start;
         self.counted += span.counted as u64;
-        let gain = if sums.golden > 0.0 { sums.along / sums.golden } else { 0.0 };
+        self.note_padding(span.non_finite_in_padding);
         self.rows.push(RowSums {
-            row,
+            start,
+            elements: span.counted,
             difference: sums.difference,
             target: sums.target,
             golden: sums.golden,
-            gain,
+            weighted: weighted(target, golden, span.counted),
             error_of_the_rest: 0.0,
         });
-        self.beyond = [0, 1].map(|index| self.beyond[index] + sums.beyond[index] as u64);
+        self.beyond_1_permille += sums.beyond_1_permille as u64;
+        self.beyond_5_permille += sums.beyond_5_permille as u64;
         self.differing += sums.differing as u64;
         self.max_relative = self.max_relative.max(sums.max_relative);
         if self.worst.is_none() || sums.max_absolute > self.max_absolute {
@@ -262,18 +279,22 @@ impl Totals {
             self.max_absolute = sums.max_absolute;
         }
         if sums.golden.is_normal() {
-            channels.iter_mut().for_each(|sums| sums.resize(self.channels[0].len(), T::zero()));
+            channels.resize(self.channels.sizes.len());
             add_to_channels(target, golden, T::nearest(sums.golden.recip()), channels);
         }
     }
 
-    fn merge(mut self, other: Self) -> Self {
+    fn note_padding(&mut self, is_non_finite: Both<bool>) {
+        self.non_finite_in_padding = Both::from_fn(|run| self.non_finite_in_padding[run] || is_non_finite[run]);
+    }
+
+    fn merge(mut self, mut other: Self) -> Self {
         self.rows.extend(other.rows);
-        for side in 0..2 {
-            self.channels[side].iter_mut().zip(&other.channels[side]).for_each(|(sum, more)| *sum += more);
-            self.beyond[side] += other.beyond[side];
-            self.non_finite[side] += other.non_finite[side];
-        }
+        self.channels.take_from(&mut other.channels);
+        self.beyond_1_permille += other.beyond_1_permille;
+        self.beyond_5_permille += other.beyond_5_permille;
+        self.non_finite = Both::from_fn(|run| self.non_finite[run] + other.non_finite[run]);
+        self.note_padding(other.non_finite_in_padding);
         self.counted += other.counted;
         self.differing += other.differing;
         self.special_mismatches += other.special_mismatches;
@@ -285,9 +306,9 @@ impl Totals {
         self
     }
 
-    fn finish(self) -> Metrics {
-        let mut metrics = Metrics::from_rows(Basis::Elements, &self.rows, self.counted as usize);
-        metrics.find_worst_channel(&self.channels[0], &self.channels[1]);
+    fn finish(self, width: usize) -> (Metrics, Vec<RowSums>) {
+        let mut metrics = Metrics::from_rows(Basis::Elements, &self.rows, width);
+        metrics.find_worst_channel(&self.channels.differences, &self.channels.sizes);
         // Values so small that their squares are zero even in float64.
         if metrics.relative_l2 == 0.0 && metrics.scale == 0.0 {
             (metrics.relative_l2, metrics.signals.error) = (self.max_relative, self.max_relative as f32);
@@ -296,17 +317,19 @@ impl Totals {
         let elements = ElementMetrics {
             max_absolute: self.max_absolute,
             max_relative: self.max_relative,
-            within_1_permille: within(self.beyond[0]),
-            within_5_permille: within(self.beyond[1]),
+            within_1_permille: within(self.beyond_1_permille),
+            within_5_permille: within(self.beyond_5_permille),
             differing: self.differing + self.special_mismatches,
             worst: self.first_special.or(self.worst).unwrap_or_default(),
         };
-        Metrics {
+        let metrics = Metrics {
             non_finite: self.non_finite,
+            non_finite_in_padding: self.non_finite_in_padding,
             special_mismatches: self.special_mismatches,
             elements: Some(elements),
             ..metrics
-        }
+        };
+        (metrics, self.rows)
     }
 }
 
@@ -315,8 +338,9 @@ mod tests {
     use super::*;
 
     fn measured(target: &[f32], golden: &[f32], width: usize) -> Metrics {
-        let bytes = [target, golden].map(|side| side.iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>());
-        measure([0, 1].map(|side| Elements { dtype: &Dtype::F32, bytes: &bytes[side] }), width, None, None)
+        let bytes = Both::new(target, golden).map(|side| side.iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>());
+        let sides = bytes.as_ref().map(|bytes| Elements { dtype: &Dtype::F32, bytes });
+        measure(sides, Reading { width, ..Reading::default() }).0
     }
 
     #[test]

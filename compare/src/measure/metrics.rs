@@ -2,6 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::choices::Choice;
+use super::derivation::Sample;
+use super::rows::{RowSums, Rows};
+use crate::base::precision::Precision;
+use crate::base::tuning::SMALLEST_ROW;
+use crate::base::{Both, median};
+
 /// What the figures were computed from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -13,7 +20,7 @@ pub enum Basis {
     Statistics,
 }
 
-/// The figures that the judge compares with those upstream. Each is relative, so 0.01 is one percent.
+/// The rows' errors in a few figures. Each is relative, so 0.01 is one percent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Signals {
     /// The root mean square of the rows' relative errors. Unlike the whole tensor's, no huge token can drown it.
@@ -25,14 +32,16 @@ pub struct Signals {
     pub worst_channel: f32,
     /// The median over rows of the fitted gain, less one.
     pub gain: f32,
+    /// The difference of the means, against the size of the elements.
+    pub offset: f32,
 }
 
 impl Signals {
     pub fn uniform(error: f32) -> Self {
-        Self { error, median: error, worst_row: error, worst_channel: error, gain: 0.0 }
+        Self { error, median: error, worst_row: error, worst_channel: error, gain: 0.0, offset: 0.0 }
     }
 
-    /// The larger of each, with gains by their size.
+    /// The larger of each, with gains and offsets by their size.
     pub fn max(self, other: Self) -> Self {
         Self {
             error: self.error.max(other.error),
@@ -40,6 +49,7 @@ impl Signals {
             worst_row: self.worst_row.max(other.worst_row),
             worst_channel: self.worst_channel.max(other.worst_channel),
             gain: self.gain.abs().max(other.gain.abs()),
+            offset: self.offset.abs().max(other.offset.abs()),
         }
     }
 }
@@ -55,18 +65,24 @@ pub struct Metrics {
     pub worst_channel: u32,
     /// The root mean square of the golden elements.
     pub scale: f32,
-    /// NaNs and infinities, in the target and the golden tensor.
-    pub non_finite: [u64; 2],
+    /// NaNs and infinities, outside the padding.
+    pub non_finite: Both<u64>,
+    /// NaN or plus infinity in a row of padding, which does no harm until it reaches a real one.
+    pub non_finite_in_padding: Both<bool>,
     /// Elements that are NaN, infinite or masked on one side and not alike on the other. From a sketch, the least
     /// number that the counts allow.
     pub special_mismatches: u64,
     /// Both sides hold NaN or plus infinity.
     pub shares_nan_or_inf: bool,
-    /// The error with the tokens counted that were routed to other experts.
-    pub with_rerouted: f32,
     /// Another tool's checksums say so.
     pub bits_differ: bool,
     pub elements: Option<ElementMetrics>,
+    /// The coarsest float that would hold each run's elements, if there are enough of them to tell.
+    pub(crate) held_by: Option<Both<Precision>>,
+    pub(crate) by_row: Rows,
+    pub(crate) choice: Option<Box<Choice>>,
+    #[serde(skip)]
+    pub(super) sample: Option<Box<Sample>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -89,30 +105,9 @@ pub struct Element {
     pub golden: f64,
 }
 
-/// Sums over one row, or over a few where rows are short.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct RowSums {
-    pub row: usize,
-    /// Of the squared differences.
-    pub difference: f64,
-    pub target: f64,
-    pub golden: f64,
-    /// The least-squares gain from golden to target, less one.
-    pub gain: f64,
-    /// The relative error without the row's giants, if it has any.
-    pub error_of_the_rest: f64,
-}
-
-/// Rows are grouped until they have this many elements: a few elements near zero say nothing about a row.
-pub const SHORTEST_ROW: usize = 32;
-/// A row is measured against at least this share of the median row's norm, for the same reason.
-const SMALLEST_ROW: f64 = 0.5;
-
-fn median(mut values: Vec<f64>) -> f64 {
-    match values.len() {
-        0 => 0.0,
-        len => *values.select_nth_unstable_by(len / 2, f64::total_cmp).1,
-    }
+/// A gain is fitted against the mean of the two runs. This is what the golden run's values are multiplied by.
+fn as_factor(gain: f32) -> f32 {
+    (2.0 + gain) / (2.0 - gain).max(f32::EPSILON)
 }
 
 /// The size of `part` against `whole`. Overflowed sums give infinity, never a NaN that would pass every test.
@@ -125,12 +120,14 @@ pub fn relative(part: f64, whole: f64) -> f64 {
 }
 
 impl Metrics {
-    pub fn from_rows(basis: Basis, rows: &[RowSums], elements: usize) -> Self {
+    pub(super) fn from_rows(basis: Basis, rows: &[RowSums], width: usize) -> Self {
         let total = |of: fn(&RowSums) -> f64| rows.iter().map(of).sum::<f64>();
         let (difference, target, golden) = (total(|r| r.difference), total(|r| r.target), total(|r| r.golden));
-        let live = || rows.iter().filter(|row| row.golden > 0.0 || row.difference > 0.0);
-        let floor = SMALLEST_ROW.powi(2) * median(rows.iter().map(|row| row.golden).filter(|&g| g > 0.0).collect());
-        let size = |row: &RowSums| if floor > 0.0 { row.golden.max(floor) } else { row.difference };
+        let live = || rows.iter().filter(|row| !row.is_empty());
+        let elements: usize = rows.iter().map(|row| row.elements).sum();
+        let usual_norm = median(rows.iter().filter(|row| row.golden > 0.0).map(|row| row.golden.sqrt() as f32));
+        let floor = f64::from(SMALLEST_ROW * usual_norm).powi(2);
+        let size = |row: &RowSums| if row.golden.max(floor) > 0.0 { row.golden.max(floor) } else { row.difference };
         let errors: Vec<f64> =
             live().map(|row| relative(row.difference, size(row)).max(row.error_of_the_rest)).collect();
         let worst = live().zip(&errors).reduce(|worst, next| if next.1 > worst.1 { next } else { worst });
@@ -147,21 +144,21 @@ impl Metrics {
             relative_l2: relative(difference, golden),
             cosine: cosine.clamp(-1.0, 1.0),
             rows: errors.len() as u32,
-            worst_row: worst.map_or(0, |(row, _)| row.row as u32),
+            worst_row: worst.map_or(0, |(row, _)| (row.start / width.max(1)) as u32),
             scale: (golden / elements.max(1) as f64).sqrt() as f32,
             signals: Signals {
                 error: relative(errors.iter().map(|error| error * error).sum(), errors.len() as f64) as f32,
                 worst_row: worst.map_or(0.0, |(_, &error)| error as f32),
-                gain: median(live().map(|row| row.gain).collect()) as f32,
-                median: median(errors) as f32,
-                worst_channel: 0.0,
+                gain: as_factor(median(live().map(|row| row.gain() as f32))) - 1.0,
+                median: median(errors.iter().map(|&error| error as f32)),
+                ..Signals::default()
             },
             ..Self::default()
         }
     }
 
     /// Takes each channel's squared differences and squared golden values.
-    pub fn find_worst_channel(&mut self, differences: &[f64], sizes: &[f64]) {
+    pub(super) fn find_worst_channel(&mut self, differences: &[f64], sizes: &[f64]) {
         let average = sizes.iter().sum::<f64>() / sizes.len() as f64;
         let mut worst = 0.0;
         for (channel, (&difference, &size)) in differences.iter().zip(sizes).enumerate() {

@@ -1,62 +1,86 @@
-//! Estimates the distance between two tensors from their sketches.
+//! Estimates the distance between two tensors from their sketches. A bucket stands in for a channel.
 
 use probe_core::summary::Sketch;
 use probe_core::value::{Layout, Stats};
 
-use super::metrics::{Basis, Metrics, RowSums, SHORTEST_ROW};
-use crate::align::padding::RowMask;
+use super::metrics::{Basis, Metrics};
+use super::rows::RowSums;
+use super::sums::{WIDEST_LANES, weighted};
+use crate::base::Both;
+use crate::base::tuning::SHORTEST_ROW;
 
-/// Both sketches have the same groups and buckets.
-pub fn measure(sketches: [&Sketch; 2], stats: [Stats; 2], layout: &Layout, mask: Option<RowMask<'_>>) -> Metrics {
-    let [target, golden] = sketches;
+/// Both sketches have the same groups and buckets. Each of the sums is over `at_once` groups.
+pub fn measure(
+    sketches: Both<&Sketch>,
+    stats: Both<Stats>,
+    layout: &Layout,
+    padding: Option<&[bool]>,
+    at_once: usize,
+) -> (Metrics, Vec<RowSums>) {
+    let golden = sketches.golden;
     // Folded rows cannot be told apart again.
-    let mask = mask.filter(|_| golden.groups() == layout.rows());
-    let kept: Vec<usize> = (0..golden.groups()).filter(|&row| !mask.is_some_and(|mask| mask[row])).collect();
-    let sums_of = |groups: &[usize]| {
-        let mut sums = RowSums { row: groups[0], ..RowSums::default() };
-        for &group in groups {
-            let ((t_norm, t), (g_norm, g)) = (target.group(group), golden.group(group));
-            let apart: f64 = t.iter().zip(g).map(|(&t, &g)| (f64::from(t) - f64::from(g)).powi(2)).sum();
-            // Two vectors are at least as far apart as their norms, whatever the sketch happened to cancel.
-            sums.difference += apart.max((f64::from(t_norm) - f64::from(g_norm)).powi(2));
-            sums.target += f64::from(t_norm).powi(2);
-            sums.golden += f64::from(g_norm).powi(2);
-        }
-        if sums.golden > 0.0 {
-            sums.gain = (sums.target - sums.golden - sums.difference) / (2.0 * sums.golden);
-        }
-        sums
-    };
-    let rows: Vec<RowSums> = kept.chunks(SHORTEST_ROW.div_ceil(golden.buckets.max(1))).map(sums_of).collect();
-    let [t, g] = stats;
-    let counts = [t.nan.abs_diff(g.nan), t.pos_inf.abs_diff(g.pos_inf), t.masked().abs_diff(g.masked())];
-    let mut special_mismatches = counts.into_iter().fold(0, u64::saturating_add);
+    let padding = padding.filter(|_| golden.groups() == layout.rows());
+    let kept: Vec<usize> = (0..golden.groups()).filter(|&row| !padding.is_some_and(|padding| padding[row])).collect();
+    let rows: Vec<RowSums> = kept.chunks(at_once).map(|groups| sums_of(sketches, groups, layout)).collect();
+    let Both { target: t, golden: g } = stats;
+    let mut nans = stats.map(|stats| stats.nan);
+    let mut non_finite_in_padding = Both::default();
     // NaNs that fill the padding rows, as a fully masked softmax gives, leave those rows with a norm of zero.
-    if let Some(mask) = mask {
-        let emptied = |sketch: &Sketch| (0..sketch.groups()).filter(|&r| mask[r] && sketch.group(r).0 == 0.0).count();
-        let in_padding = |sketch: &Sketch, stats: Stats| stats.nan == (emptied(sketch) * layout.width()) as u64;
-        if [(target, t), (golden, g)].iter().all(|&(sketch, stats)| stats.nan == 0 || in_padding(sketch, stats)) {
-            special_mismatches -= counts[0];
-        }
+    if let Some(padding) = padding {
+        let emptied =
+            |sketch: &Sketch| (0..sketch.groups()).filter(|&r| padding[r] && sketch.group(r).0 == 0.0).count();
+        non_finite_in_padding =
+            Both::from_fn(|run| nans[run] > 0 && nans[run] <= (emptied(sketches[run]) * layout.width()) as u64);
+        nans = Both::from_fn(|run| if non_finite_in_padding[run] { 0 } else { nans[run] });
     }
-    let mut metrics = Metrics::from_rows(Basis::Sketch, &rows, layout.elements());
-    (metrics.non_finite, metrics.special_mismatches) = (stats.map(|stats| stats.non_finite()), special_mismatches);
+    let counts = [nans.target.abs_diff(nans.golden), t.pos_inf.abs_diff(g.pos_inf), t.masked().abs_diff(g.masked())];
+    let mut metrics = Metrics {
+        non_finite: Both::from_fn(|run| Stats { nan: nans[run], ..stats[run] }.non_finite()),
+        special_mismatches: counts.into_iter().fold(0, u64::saturating_add),
+        non_finite_in_padding,
+        ..Metrics::from_rows(Basis::Sketch, &rows, layout.width())
+    };
     if golden.buckets >= SHORTEST_ROW {
-        let [differences, sizes] = by_bucket(sketches, &kept);
+        let (differences, sizes) = by_bucket(sketches, &kept);
         metrics.find_worst_channel(&differences, &sizes);
     }
-    metrics
+    (metrics, rows)
 }
 
-/// Each bucket's squared differences and size, with each row scaled to one. A bucket stands in for a channel.
-fn by_bucket([target, golden]: [&Sketch; 2], groups: &[usize]) -> [Vec<f64>; 2] {
+fn sums_of(sketches: Both<&Sketch>, groups: &[usize], layout: &Layout) -> RowSums {
+    let elements = groups.len() * layout.elements() / sketches.golden.groups();
+    let mut sums = RowSums { start: groups[0] * layout.width(), elements, ..RowSums::default() };
+    let mut buckets = Both::<Vec<f64>>::default();
+    for &group in groups {
+        let Both { target: (t_norm, t), golden: (g_norm, g) } = sketches.map(|sketch| sketch.group(group));
+        let apart: f64 = t.iter().zip(g).map(|(&t, &g)| (f64::from(t) - f64::from(g)).powi(2)).sum();
+        // Two vectors are at least as far apart as their norms, whatever the sketch happened to cancel.
+        sums.difference += apart.max((f64::from(t_norm) - f64::from(g_norm)).powi(2));
+        sums.target += f64::from(t_norm).powi(2);
+        sums.golden += f64::from(g_norm).powi(2);
+        buckets.target.extend(t.iter().map(|&sum| f64::from(sum)));
+        buckets.golden.extend(g.iter().map(|&sum| f64::from(sum)));
+    }
+    let count = buckets.golden.len();
+    let buckets = buckets.map(|mut values| {
+        values.resize(count.next_multiple_of(WIDEST_LANES), 0.0);
+        values
+    });
+    RowSums { weighted: weighted(&buckets.target, &buckets.golden, count), ..sums }
+}
+
+/// Each bucket's squared differences and size, with each row scaled to one.
+fn by_bucket(Both { target, golden }: Both<&Sketch>, groups: &[usize]) -> (Vec<f64>, Vec<f64>) {
     let (mut differences, mut sizes) = (vec![0.0; golden.buckets], vec![0.0; golden.buckets]);
     for &group in groups {
         let ((_, t), (norm, g)) = (target.group(group), golden.group(group));
-        for bucket in (0..golden.buckets).filter(|_| norm.is_normal()) {
+        if !norm.is_normal() {
+            continue;
+        }
+        for bucket in 0..golden.buckets {
             differences[bucket] += ((f64::from(t[bucket]) - f64::from(g[bucket])) / f64::from(norm)).powi(2);
             sizes[bucket] += f64::from(g[bucket] / norm).powi(2);
         }
     }
-    [differences, sizes]
+    (differences, sizes)
 }

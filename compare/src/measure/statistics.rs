@@ -1,66 +1,76 @@
-//! Compares two tensors of which one side has only another tool's minimum, maximum, mean, norm or checksum.
+//! Compares two tensors of which one has only another tool's minimum, maximum, mean, norm or checksum.
 
 use probe_core::dtype::Dtype;
-use probe_core::dump::Rank;
 use probe_core::error::Result;
 use probe_core::value::{Checksum, Stats, Tensor};
 
-use super::masks::HIGHEST_MASK;
 use super::metrics::{Basis, Metrics, Signals};
-use super::values::{Difference, Skip};
-use crate::precision::Precision;
+use super::rows::Rows;
+use super::values::Difference;
+use crate::align::{Skip, View};
+use crate::base::precision::Precision;
+use crate::base::{Both, Run};
+use crate::semantics::masks::is_masked;
 
 /// A sum in float32 loses about this share for each element, once there are millions.
 const LOSS_PER_ELEMENT: f64 = 1.0 / (1u64 << 32) as f64;
 
-fn checksums_agree(ranks: [&Rank; 2], sides: [&Tensor; 2]) -> Result<Option<bool>> {
-    let reported = sides.map(|side| side.reported.as_ref().and_then(|reported| reported.checksum));
-    let (known, other) = match reported {
-        _ if sides[0].layout.dtype != sides[1].layout.dtype => return Ok(None),
-        [Some(Checksum::Crc32(_)), Some(Checksum::Crc32(_))] | [Some(Checksum::Xor(_)), Some(Checksum::Xor(_))] => {
-            return Ok(Some(reported[0] == reported[1]));
-        }
-        [Some(known), None] => (known, 1),
-        [None, Some(known)] => (known, 0),
-        _ => return Ok(None),
+fn checksums_agree(views: Both<&View<'_>>) -> Result<Option<bool>> {
+    if !views.map(|view| &view.layout().dtype).are_equal() {
+        return Ok(None);
+    }
+    let reported = views.map(|view| view.tensor.reported.as_ref().and_then(|reported| reported.checksum));
+    if let Some(both) = reported.complete() {
+        return Ok(both.map(|checksum| matches!(checksum, Checksum::Xor(_))).are_equal().then(|| both.are_equal()));
+    }
+    let Some(known) = reported.either() else { return Ok(None) };
+    let lacking = if reported.target.is_none() { Run::Target } else { Run::Golden };
+    Ok(views[lacking].elements()?.map(|bytes| known.like(&bytes) == known))
+}
+
+/// Which special values a tensor holds. A NaN hides all else from the other tool.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Specials {
+    nan: bool,
+    infinity: bool,
+    masked: bool,
+}
+
+pub fn compare(views: Both<&View<'_>>) -> Result<Difference> {
+    let (agree, tensors) = (checksums_agree(views)?, views.map(|view| &*view.tensor));
+    let is_bool = tensors.map(|tensor| tensor.layout.dtype == Dtype::Bool);
+    let is_float = tensors.any(|tensor| !tensor.layout.dtype.is_integer() && tensor.layout.dtype != Dtype::Bool);
+    let mut metrics = Metrics {
+        basis: Basis::Statistics,
+        bits_differ: agree == Some(false),
+        rows: tensors.target.layout.rows() as u32,
+        cosine: f64::NAN,
+        ..Metrics::default()
     };
-    Ok(ranks[other].elements(sides[other])?.map(|bytes| known.like(&bytes) == known))
-}
-
-pub fn is_masked(tensor: &Tensor) -> bool {
-    let is_filled = |stats: Stats| stats.min <= HIGHEST_MASK && (stats.max == 0.0 || stats.max < -stats.min / 100.0);
-    tensor.layout.dtype.is_float() && tensor.stats.is_some_and(|stats| stats.masked() > 0 || is_filled(stats))
-}
-
-pub fn compare(ranks: [&Rank; 2], sides: [&Tensor; 2]) -> Result<Difference> {
-    let agree = checksums_agree(ranks, sides)?;
-    let is_float = sides.iter().any(|side| !side.layout.dtype.is_integer() && side.layout.dtype != Dtype::Bool);
-    let is_bool = sides.map(|side| side.layout.dtype == Dtype::Bool);
-    let mut metrics = Metrics { basis: Basis::Statistics, bits_differ: agree == Some(false), ..Metrics::default() };
-    (metrics.rows, metrics.cosine) = (sides[0].layout.rows() as u32, f64::NAN);
-    let stats = match sides[0].stats.zip(sides[1].stats) {
+    let stats = match tensors.map(|tensor| tensor.stats).complete() {
         _ if agree == Some(true) => return Ok(Difference::Equal),
-        _ if is_float && is_bool[0] != is_bool[1] => return Ok(Difference::Skipped(Skip::OtherLayout)),
-        Some(both) => <[Stats; 2]>::from(both),
+        _ if is_float && !is_bool.are_equal() => return Ok(Difference::Skipped(Skip::OtherLayout)),
+        Some(stats) => stats,
         None if agree.is_none() => return Ok(Difference::Skipped(Skip::NoFigures)),
         None if is_float => return Ok(Difference::Unmeasured),
         None => return Ok(Difference::Integers(Box::new(metrics))),
     };
-    let [t, g] = stats;
-    if t.min == t.max && [g.min, g.max] == [t.min; 2] && stats.iter().all(|s| s.non_finite() == 0 && s.lowest == 0) {
+    let is_constant =
+        |each: Stats| [each.min, each.max] == [stats.target.min; 2] && each.non_finite() == 0 && each.lowest == 0;
+    if stats.all(is_constant) {
         return Ok(Difference::Equal);
     }
-    // A NaN hides all else from the other tool.
-    let kinds = [0, 1].map(|side| match stats[side] {
-        Stats { nan: 1.., .. } => [true, false, false],
-        Stats { pos_inf, .. } => [false, pos_inf > 0, is_masked(sides[side])],
+    let specials = Both::from_fn(|run| match stats[run] {
+        Stats { nan: 1.., .. } => Specials { nan: true, ..Specials::default() },
+        Stats { pos_inf, .. } => Specials { nan: false, infinity: pos_inf > 0, masked: is_masked(tensors[run]) },
     });
     metrics.non_finite = stats.map(|stats| stats.non_finite().min(1));
-    metrics.special_mismatches = u64::from(kinds[0] != kinds[1]);
-    metrics.shares_nan_or_inf = kinds.iter().all(|kind| kind[0] || kind[1]);
-    if kinds == [[false; 3]; 2] {
-        (metrics.relative_l2, metrics.scale) = least_error(sides, stats);
+    metrics.special_mismatches = u64::from(!specials.are_equal());
+    metrics.shares_nan_or_inf = specials.all(|specials| specials.nan || specials.infinity);
+    if specials.all(|specials| specials == Specials::default()) {
+        (metrics.relative_l2, metrics.scale) = least_error(tensors, stats);
         metrics.signals = Signals::uniform(metrics.relative_l2 as f32);
+        metrics.by_row = Rows::single(metrics.relative_l2 as f32, metrics.scale);
     } else {
         // Masks hold other numbers in other runs.
         metrics.bits_differ = false;
@@ -70,12 +80,14 @@ pub fn compare(ranks: [&Rank; 2], sides: [&Tensor; 2]) -> Result<Difference> {
 }
 
 /// The relative error that the figures show, beyond their own rounding; and the size of the golden elements.
-fn least_error(sides: [&Tensor; 2], [t, g]: [Stats; 2]) -> (f64, f32) {
-    let count = sides[0].layout.elements() as f64;
-    let rounding = |side: &Tensor| Precision::of_float(&side.layout.dtype).unwrap_or(Precision::Fp32).rounding();
-    let blur = 2.0 * rounding(sides[0]).max(rounding(sides[1])) + count * LOSS_PER_ELEMENT;
+fn least_error(tensors: Both<&Tensor>, Both { target: t, golden: g }: Both<Stats>) -> (f64, f32) {
+    let count = tensors.target.layout.elements() as f64;
+    let precisions = tensors.map(|tensor| Precision::of_float(&tensor.layout.dtype).unwrap_or(Precision::Fp32));
+    // Each figure was rounded once, by up to twice the typical amount.
+    let blur = 4.0 * precisions.target.max(precisions.golden).rounding() + count * LOSS_PER_ELEMENT;
     let peak = g.max.abs().max(g.min.abs()).max(t.max.abs().max(t.min.abs()) / 2.0);
-    let (norm, extremes) = (g.norm.max(t.norm / 2.0), (t.max - g.max).abs().max((t.min - g.min).abs()));
+    let norm = g.norm.max(t.norm / 2.0);
+    let extremes = (t.max - g.max).abs().max((t.min - g.min).abs());
     // `max` passes over NaN, which is what a missing figure gives.
     let sums = ((t.norm - g.norm).abs() / norm).max((t.mean - g.mean).abs() * count.sqrt() / norm);
     let scale = if g.norm.is_nan() { peak / 3.0 } else { g.norm / count.sqrt() };

@@ -1,99 +1,29 @@
-//! Compares one value of the target with one of the golden run, by the best means that both sides allow.
+//! Compares one value of the target with one of the golden run, by the best means that both allow.
+
+use std::hash::BuildHasher;
 
 use probe_core::dtype::Dtype;
-use probe_core::dump::Rank;
 use probe_core::error::Result;
 use probe_core::format::record::CallKind;
-use probe_core::summary::ACTIVATION_GROUPS;
-use probe_core::value::{Content, Layout, Tensor, Value};
+use probe_core::summary::{ACTIVATION_GROUPS, BUCKETS};
+use probe_core::value::{Layout, Tensor, Value};
+use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
-use super::elements::{self, Elements};
+use super::derivation::Sample;
+use super::elements::{self, Elements, Reading};
 use super::metrics::{Element, Metrics};
-use super::{giants, masks, sketches, statistics};
-use crate::align::padding::{Padding, RowMask, left_out};
+use super::rows::Rows;
+use super::{huge, masks, sketches, statistics};
+use crate::align::{Skip, View, Views};
+use crate::base::Both;
+use crate::base::precision::Precision;
+use crate::base::tuning::SHORTEST_ROW;
+use crate::semantics::axes::{Batch, TokenAxis};
+use crate::semantics::masks::{blocked_counts, fill_value, is_masked};
 
-/// Why two values could not be compared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Skip {
-    TargetOnly,
-    GoldenOnly,
-    /// No golden value was found to hold the same thing.
-    Unaligned,
-    /// The golden run has it only for other tokens.
-    NoRows,
-    /// It would have to be cut from a sketch, or joined from several.
-    Unsplittable,
-    /// An expert's share of the tokens, which is not the same on both sides.
-    Rerouted,
-    /// The recorder had no room for it, or its bytes are lost.
-    NotRecorded,
-    /// A tensor on one side, and None or an object on the other.
-    OtherKind,
-    /// Two masks of different shapes, or sketches of different rows.
-    OtherLayout,
-    /// The calls were paired on a guess, and their inputs say that it was wrong.
-    OtherCall,
-    /// Raw bytes that differ, which cannot be measured.
-    RawBytes,
-    /// Another tool listed it with neither statistics nor a checksum.
-    NoFigures,
-    /// Not expected to agree: cache slot numbers, and memory that is yet to be written.
-    Arbitrary,
-    /// Sketches of a tensor whose few huge values drown the rest.
-    Drowned,
-    /// A sparse tensor or the like, or more values than a call may have.
-    Unread,
-    /// It overflows on one side, on its way into a function that absorbs that.
-    Saturated,
-    /// The user asked for that.
-    Ignored,
-}
-
-impl Skip {
-    pub fn is_unmatched(self) -> bool {
-        matches!(self, Self::TargetOnly | Self::GoldenOnly | Self::OtherCall | Self::Unaligned)
-    }
-
-    /// What stands in a rearranged step for a value that it lacks for this reason.
-    pub fn as_value(self) -> Value {
-        Value::Opaque(self.reason().into())
-    }
-
-    fn of_value(value: &Value) -> Option<Self> {
-        let Value::Opaque(text) = value else { return None };
-        [Self::Unaligned, Self::NoRows, Self::Unsplittable, Self::NotRecorded]
-            .into_iter()
-            .find(|why| why.reason() == text)
-    }
-
-    pub fn is_lost(self) -> bool {
-        self == Self::NotRecorded
-    }
-
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::TargetOnly => "only in the target",
-            Self::GoldenOnly => "only in the golden run",
-            Self::NotRecorded => "not recorded: it fell in a gap",
-            Self::OtherKind => "a tensor on one side only",
-            Self::OtherLayout => "laid out in other shapes",
-            Self::OtherCall => "called another number of times, or with other inputs",
-            Self::RawBytes => "checksums that differ, with no way to tell by how much",
-            Self::Unaligned => "nothing in the golden run holds the same thing",
-            Self::NoRows => "the golden run has no rows for these tokens",
-            Self::Unsplittable => "fused or split, which summaries cannot follow",
-            Self::Rerouted => "an expert was given other tokens",
-            Self::NoFigures => "listed without elements, statistics or a checksum",
-            Self::Arbitrary => "not expected to agree",
-            Self::Drowned => "huge values drown its sketch",
-            Self::Unread => "the recorder cannot read it",
-            Self::Saturated => "an overflow that tanh, a clamp or the like absorbs",
-            Self::Ignored => "ignored on request",
-        }
-    }
-}
+/// How many elements are looked at to see how many bits a tensor uses.
+const SAMPLED_ELEMENTS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Difference {
@@ -129,41 +59,35 @@ impl Difference {
     }
 }
 
-/// `None` where there is nothing to compare, such as two caches or a weight that an operator reads.
-pub fn compare(
-    ranks: [&Rank; 2],
-    values: [&Value; 2],
-    kind: CallKind,
-    padding: Option<&Padding>,
-) -> Result<Option<Difference>> {
-    let verdict = |equal: bool, otherwise: Difference| Some(if equal { Difference::Equal } else { otherwise });
+/// For two values of which at most one is a tensor.
+pub(super) fn compare_scalars(values: Both<&Value>, kind: CallKind) -> Difference {
+    let equal_or = |is_equal: bool, otherwise: Difference| if is_equal { Difference::Equal } else { otherwise };
     // The user saved this very value, so no difference in it is beside the point.
     let unless_saved = |difference| if kind == CallKind::Saved { Difference::Scalar } else { difference };
-    Ok(match values {
-        [Value::Tensor(target), Value::Tensor(golden)] if target.is_layout_only() || golden.is_layout_only() => {
-            (target.layout.elements() != golden.layout.elements()).then_some(Difference::Shape)
+    match (values.target, values.golden) {
+        (Value::Tensor(_), _) | (_, Value::Tensor(_)) => unless_saved(Difference::Skipped(Skip::OtherKind)),
+        (Value::Int(_), Value::Int(_)) => equal_or(values.are_equal(), Difference::Scalar),
+        (Value::Bool(_), Value::Bool(_)) if kind == CallKind::Module => {
+            equal_or(values.are_equal(), Difference::Setting)
         }
-        [Value::Tensor(target), Value::Tensor(golden)] => Some(compare_tensors(ranks, [target, golden], padding)?),
-        [Value::Tensor(_), other] | [other, Value::Tensor(_)] => {
-            Some(Skip::of_value(other).map_or(unless_saved(Difference::Skipped(Skip::OtherKind)), Difference::Skipped))
-        }
-        [Value::None | Value::Opaque(_), Value::None | Value::Opaque(_)] => None,
-        [Value::Int(target), Value::Int(golden)] => verdict(target == golden, Difference::Scalar),
-        [Value::Bool(target), Value::Bool(golden)] if kind == CallKind::Module => {
-            verdict(target == golden, Difference::Setting)
-        }
-        [target, golden] => match (number(target), number(golden)) {
-            (Some(target), Some(golden)) => verdict(same_number(target, golden), Difference::Scalar),
-            _ => verdict(target == golden, unless_saved(Difference::Setting)),
+        _ => match values.map(number).complete() {
+            Some(numbers) => equal_or(same_number(numbers.target, numbers.golden), Difference::Scalar),
+            None => equal_or(values.are_equal(), unless_saved(Difference::Setting)),
         },
-    })
+    }
 }
 
 /// A float that a call returned was computed, and so has its rounding.
-pub fn compare_results(values: [f64; 2]) -> Difference {
-    let bytes = values.map(f64::to_le_bytes);
-    let sides = [0, 1].map(|side| Elements { dtype: &Dtype::F64, bytes: &bytes[side] });
-    Difference::Floats(Box::new(elements::measure(sides, 1, None, None)))
+pub(super) fn compare_results(numbers: Both<f64>) -> Result<Difference> {
+    let view = |number: f64| View::of_elements(Layout::contiguous(Dtype::F64, &[]), number.to_le_bytes().into());
+    compare_tensors(&Views::whole(numbers.map(view), None), None)
+}
+
+pub(super) fn precision_of(tensor: &Tensor) -> Option<Precision> {
+    match complex_part(tensor).unwrap_or(&tensor.layout.dtype) {
+        Dtype::I8 => Some(Precision::Int8),
+        dtype => Precision::of_float(dtype),
+    }
 }
 
 fn number(value: &Value) -> Option<f64> {
@@ -195,7 +119,7 @@ fn is_quantized(tensor: &Tensor) -> bool {
 }
 
 /// The type of a complex tensor's real and imaginary parts.
-pub fn complex_part(tensor: &Tensor) -> Option<&'static Dtype> {
+fn complex_part(tensor: &Tensor) -> Option<&'static Dtype> {
     match (tensor.layout.dtype.name(), tensor.layout.dtype.size()) {
         ("complex64", 8) => Some(&Dtype::F32),
         ("complex128", 16) => Some(&Dtype::F64),
@@ -203,111 +127,179 @@ pub fn complex_part(tensor: &Tensor) -> Option<&'static Dtype> {
     }
 }
 
-pub fn compare_tensors(ranks: [&Rank; 2], sides: [&Tensor; 2], padding: Option<&Padding>) -> Result<Difference> {
-    let [target, golden] = sides;
-    if sides.iter().any(|side| side.is_reported_only()) {
-        let is_mask = |side: &&Tensor| statistics::is_masked(side) || side.layout.dtype == Dtype::Bool;
-        return match same_shape(&target.layout, &golden.layout) {
-            true => statistics::compare(ranks, sides),
-            false if sides.iter().all(is_mask) => Ok(Difference::Skipped(Skip::OtherLayout)),
-            false => Ok(Difference::Shape),
-        };
+pub(super) fn compare_tensors(views: &Views<'_>, batch: Option<Batch>) -> Result<Difference> {
+    let runs = views.runs.as_ref();
+    let tensors = runs.map(|view| &*view.tensor);
+    let is_reported = tensors.any(Tensor::is_reported_only);
+    let blocked = if is_reported { None } else { blocked_counts(tensors) };
+    if !same_shape(&tensors.target.layout, &tensors.golden.layout) {
+        let is_mask = |tensor: &Tensor| is_masked(tensor) || tensor.layout.dtype == Dtype::Bool;
+        let are_masks = blocked.is_some() || (is_reported && tensors.all(is_mask));
+        return Ok(if are_masks { Difference::Skipped(Skip::OtherLayout) } else { Difference::Shape });
     }
-    let blocked = masks::blocked_counts(sides);
-    if !same_shape(&target.layout, &golden.layout) {
-        return Ok(if blocked.is_some() { Difference::Skipped(Skip::OtherLayout) } else { Difference::Shape });
+    if is_reported {
+        return statistics::compare(runs);
     }
     // Read even where the hashes agree: a damaged file must never pass for a match.
-    let bytes = [ranks[0].elements(target)?, ranks[1].elements(golden)?];
-    let both = bytes[0].as_deref().zip(bytes[1].as_deref()).map(|(t, g)| {
-        [Elements { dtype: &target.layout.dtype, bytes: t }, Elements { dtype: &golden.layout.dtype, bytes: g }]
-    });
-    let same_dtype = target.layout.dtype == golden.layout.dtype;
-    let hashes_agree = target
-        .hash
-        .zip(golden.hash)
-        .map(|(t, g)| t == g)
-        .or_else(|| both.map(|[t, g]| t.bytes == g.bytes))
-        .filter(|_| same_dtype);
-    if let Some(([t, g], (t_part, g_part))) = both.zip(complex_part(target).zip(complex_part(golden))) {
-        let parts = [Elements { dtype: t_part, ..t }, Elements { dtype: g_part, ..g }];
-        return Ok(Difference::Floats(Box::new(elements::measure(parts, 2 * target.layout.width(), None, None))));
+    let bytes = runs.map(View::elements).transpose()?.complete();
+    let elements = bytes
+        .as_ref()
+        .map(|bytes| Both::from_fn(|run| Elements { dtype: &tensors[run].layout.dtype, bytes: &bytes[run] }));
+    let has_same_dtype = tensors.map(|tensor| &tensor.layout.dtype).are_equal();
+    let hashes = tensors.map(|tensor| tensor.hash).complete().map(|hashes| hashes.are_equal());
+    let same_bytes =
+        hashes.or_else(|| elements.map(|it| it.target.bytes == it.golden.bytes)).filter(|_| has_same_dtype);
+    if let Some((elements, parts)) = elements.zip(tensors.map(complex_part).complete()) {
+        return Ok(Difference::Floats(Box::new(of_complex(elements, parts, views.whole.width()))));
     }
-    if !(target.layout.dtype.is_numeric() && golden.layout.dtype.is_numeric()) {
-        return Ok(match hashes_agree {
+    if !tensors.all(|tensor| tensor.layout.dtype.is_numeric()) {
+        return Ok(match same_bytes {
             Some(true) => Difference::Equal,
             Some(false) => Difference::Checksum,
-            None => Difference::Skipped(if same_dtype { Skip::NotRecorded } else { Skip::RawBytes }),
+            None => Difference::Skipped(if has_same_dtype { Skip::NotRecorded } else { Skip::RawBytes }),
         });
     }
-    let mask = left_out(sides, padding);
-    let mask = mask.as_deref();
     if let Some(counts) = blocked {
-        let disagreements = masks::disagreements(ranks, sides, counts)?;
+        let disagreements = masks::disagreements(runs, counts)?;
         return Ok(if disagreements == 0 { Difference::Equal } else { Difference::Mask { disagreements } });
     }
-    let fills = masks::fill_value(target).zip(masks::fill_value(golden)).map(Into::into);
-    let mut metrics = match both {
-        Some(both) => elements::measure(both, target.layout.width(), mask, fills),
-        None if (fills.is_some() || sides.into_iter().all(giants::drown_the_sketch)) && hashes_agree != Some(true) => {
+    if views.padding.as_ref().is_some_and(|padding| !padding.contains(&false)) {
+        return Ok(Difference::Skipped(Skip::NoRows));
+    }
+    let axis = batch.and_then(|batch| batch.axis_of(&views.whole));
+    let fills = tensors.map(fill_value).complete();
+    let mut metrics = match elements {
+        Some(elements) => of_elements(views, elements, axis, fills),
+        None if (fills.is_some() || tensors.all(huge::drown_the_sketch)) && same_bytes != Some(true) => {
             return Ok(Difference::Skipped(Skip::Drowned));
         }
-        None => match from_sketches(ranks, sides, mask)? {
+        None => match of_sketches(views, axis)? {
             Ok(metrics) => metrics,
-            Err(skip) => return Ok(Difference::Skipped(skip)),
+            Err(why) => return Ok(Difference::Skipped(why)),
         },
     };
-    metrics.shares_nan_or_inf = sides.iter().all(|side| side.stats.is_some_and(|s| s.nan > 0 || s.pos_inf > 0));
-    if sides.iter().any(|side| side.layout.dtype.is_float()) || sides.iter().all(|side| is_quantized(side)) {
-        return Ok(Difference::Floats(Box::new(metrics)));
+    let stats = tensors.map(|tensor| tensor.stats.unwrap_or_default());
+    metrics.shares_nan_or_inf =
+        stats.all(|it| it.nan > 0 || it.pos_inf > 0) && metrics.non_finite.all(|count| count > 0);
+    if metrics.shares_nan_or_inf
+        && metrics.special_mismatches == 0
+        && metrics.rows == 0
+        && views.whole.elements() > SHORTEST_ROW
+    {
+        return Ok(Difference::Skipped(Skip::NothingFinite));
     }
-    Ok(match both {
-        Some(both) => Difference::Integers(Box::new(with_exact_count(metrics, both, target.layout.width(), mask))),
+    let offset = ((stats.target.mean - stats.golden.mean) / f64::from(metrics.scale)) as f32;
+    if views.padding.is_none() && fills.is_none() && offset.is_finite() {
+        metrics.signals.offset = offset;
+    }
+    let is_float = tensors.any(|tensor| tensor.layout.dtype.is_float()) || tensors.all(is_quantized);
+    match elements {
+        Some(elements) if !is_float => count_exactly(&mut metrics, elements, views),
         // A sketch in float32 can miss a change of one in a large id.
-        None if metrics.is_identical() && mask.is_none() && hashes_agree == Some(false) => {
-            Difference::Integers(Box::new(Metrics { relative_l2: f64::MIN_POSITIVE, ..metrics }))
+        None if !is_float && metrics.is_identical() && views.padding.is_none() && same_bytes == Some(false) => {
+            metrics.relative_l2 = f64::MIN_POSITIVE;
         }
-        None => Difference::Integers(Box::new(metrics)),
-    })
+        _ => {}
+    }
+    point_into_the_whole(&mut metrics, views);
+    Ok(if is_float { Difference::Floats(Box::new(metrics)) } else { Difference::Integers(Box::new(metrics)) })
 }
 
-fn from_sketches(
-    ranks: [&Rank; 2],
-    sides: [&Tensor; 2],
-    mask: Option<RowMask<'_>>,
-) -> Result<std::result::Result<Metrics, Skip>> {
-    let stored_groups = sides.iter().find_map(|side| match side.content {
-        Content::Sketch { groups, .. } => Some(groups),
-        _ => None,
-    });
-    let groups = stored_groups.unwrap_or(ACTIVATION_GROUPS);
-    let sketches = ranks[0].sketch(sides[0], groups)?.zip(ranks[1].sketch(sides[1], groups)?);
-    let Some(((target, golden), stats)) = sketches.zip(sides[0].stats.zip(sides[1].stats)) else {
+fn of_complex(elements: Both<Elements<'_>>, parts: Both<&Dtype>, width: usize) -> Metrics {
+    let parts = Both::from_fn(|run| Elements { dtype: parts[run], ..elements[run] });
+    let (metrics, _) = elements::measure(parts, Reading { width: 2 * width, ..Reading::default() });
+    Metrics { by_row: Rows::single(metrics.signals.error, metrics.scale), ..metrics }
+}
+
+fn of_elements(
+    views: &Views<'_>,
+    elements: Both<Elements<'_>>,
+    axis: Option<TokenAxis>,
+    fills: Option<Both<f64>>,
+) -> Metrics {
+    let width = views.runs.target.layout().width();
+    let reading = Reading { width, token_run: axis.map(|axis| axis.run), padding: views.padding.as_deref(), fills };
+    let (mut metrics, sums) = elements::measure(elements, reading);
+    metrics.by_row = Rows::of(&sums, views, axis, usize::MAX);
+    if metrics.by_row.present().next().is_none() && metrics.relative_l2 > 0.0 {
+        metrics.by_row = Rows::single(metrics.signals.error, metrics.scale);
+    }
+    if elements.all(|side| side.dtype.is_float()) {
+        let golden = elements.golden;
+        metrics.held_by = elements.map(held_by).complete();
+        metrics.sample = sample(views, false, |row| {
+            (0..width.min(BUCKETS))
+                .map(|column| golden.dtype.float_at(golden.bytes, row * width + column) as f32)
+                .collect()
+        });
+    }
+    metrics
+}
+
+fn of_sketches(views: &Views<'_>, axis: Option<TokenAxis>) -> Result<std::result::Result<Metrics, Skip>> {
+    let runs = views.runs.as_ref();
+    let groups = runs.map(View::sketch_groups).either().unwrap_or(ACTIVATION_GROUPS);
+    let sketches = runs.map(|view| view.sketch(groups)).transpose()?.complete();
+    let Some((sketches, stats)) = sketches.zip(runs.map(|view| view.tensor.stats).complete()) else {
         return Ok(Err(Skip::NotRecorded));
     };
-    if sides[0].layout.width() != sides[1].layout.width() || target.groups() != golden.groups() {
+    if !runs.map(|view| view.layout().width()).are_equal() || sketches.target.groups() != sketches.golden.groups() {
         return Ok(Err(Skip::OtherLayout));
     }
-    Ok(Ok(sketches::measure([&target, &golden], stats.into(), &sides[0].layout, mask)))
+    let layout = runs.target.layout();
+    let has_every_row = sketches.golden.groups() == layout.rows();
+    let axis = axis.filter(|axis| has_every_row && axis.run >= layout.width());
+    let at_once = if axis.is_some() { 1 } else { SHORTEST_ROW.div_ceil(sketches.golden.buckets.max(1)) };
+    let (mut metrics, sums) = sketches::measure(sketches.as_ref(), stats, layout, views.padding.as_deref(), at_once);
+    metrics.by_row = Rows::of(&sums, views, axis, BUCKETS);
+    if has_every_row {
+        metrics.sample = sample(views, true, |row| sketches.golden.group(row).1.to_vec());
+    }
+    Ok(Ok(metrics))
+}
+
+/// Of the last real row, since the first token attends to nothing but itself.
+fn sample(views: &Views<'_>, is_sketch: bool, read_row: impl Fn(usize) -> Vec<f32>) -> Option<Box<Sample>> {
+    let layout = views.runs.target.layout();
+    let row = (0..layout.rows()).rfind(|&row| !views.is_padding(row)).filter(|_| layout.width() >= SHORTEST_ROW)?;
+    let place = (views.whole.elements(), layout.width(), views.position_in_whole(row * layout.width()), is_sketch);
+    Some(Box::new(Sample { place: FxBuildHasher.hash_one(place), values: read_row(row) }))
+}
+
+/// `None` unless most of the sampled elements are distinct enough to show it.
+fn held_by(elements: Elements<'_>) -> Option<Precision> {
+    // The stride is odd, so that it does not keep to one channel.
+    let positions = (0..elements.len()).step_by((elements.len() / SAMPLED_ELEMENTS) | 1);
+    let numbers = positions.map(|position| elements.dtype.float_at(elements.bytes, position));
+    let (count, bits) = numbers
+        .filter(|number| number.is_normal())
+        .fold((0, 1u64 << 52), |(count, bits), number| (count + 1, bits | number.to_bits()));
+    (count >= SHORTEST_ROW).then(|| Precision::holding(53 - bits.trailing_zeros()))
 }
 
 /// Counts again in integers, since float64 cannot tell large ones apart, and points at the first that differs.
-fn with_exact_count(
-    mut metrics: Metrics,
-    [t, g]: [Elements<'_>; 2],
-    width: usize,
-    mask: Option<RowMask<'_>>,
-) -> Metrics {
+fn count_exactly(metrics: &mut Metrics, Both { target: t, golden: g }: Both<Elements<'_>>, views: &Views<'_>) {
     if t.dtype == g.dtype && t.bytes == g.bytes {
-        return metrics;
+        return;
     }
+    let width = views.runs.target.layout().width();
     let mut differing = (0..t.len())
         .filter(|&index| t.dtype.integer_at(t.bytes, index) != g.dtype.integer_at(g.bytes, index))
-        .filter(|&index| !mask.is_some_and(|mask| mask[index / width]));
+        .filter(|&index| !views.is_padding(index / width));
     if let (Some(elements), Some(first)) = (&mut metrics.elements, differing.next()) {
         let (target, golden) = (t.dtype.float_at(t.bytes, first), g.dtype.float_at(g.bytes, first));
         elements.worst = Element { position: first as u64, target, golden };
         elements.differing = 1 + differing.count() as u64;
     }
-    metrics
+}
+
+/// The report speaks of the target's tensor as it was recorded.
+fn point_into_the_whole(metrics: &mut Metrics, views: &Views<'_>) {
+    if views.is_whole() {
+        return;
+    }
+    metrics.worst_row = views.row_in_whole(metrics.worst_row as usize) as u32;
+    if let Some(elements) = &mut metrics.elements {
+        elements.worst.position = views.position_in_whole(elements.worst.position as usize) as u64;
+    }
 }

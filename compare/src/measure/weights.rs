@@ -1,84 +1,95 @@
-//! Compares the weights of two ranks, by module path and name.
+//! Compares the weights of two ranks.
 
 use probe_core::dump::Rank;
 use probe_core::error::Result;
-use probe_core::format::record::Weight;
 use probe_core::value::{Layout, Name, Tensor};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::metrics::Metrics;
-use super::values::{self, Difference, Skip};
+use super::values::{self, Difference};
+use crate::align::weights::WeightEntry;
+use crate::align::{Skip, View, Views};
+use crate::base::{Both, Run};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WeightPair {
     pub module: Name,
+    /// Where the golden run has it, if it does.
+    pub golden_module: Option<Name>,
     pub name: Name,
     pub buffer: bool,
-    pub layouts: [Option<Layout>; 2],
+    pub layouts: Both<Option<Layout>>,
     pub difference: Difference,
     /// The dtypes are the same and the checksums are not.
     pub bits_differ: bool,
     /// The statistics agree, so the values may be the same ones in another order.
     pub same_statistics: bool,
+    /// The standard deviation of the golden elements, against their root mean square.
+    pub spread: f64,
 }
 
-pub fn measure(ranks: [&Rank; 2]) -> Result<Vec<WeightPair>> {
-    // A module that was replaced mid-run is weighed again; the first weighing stands for the run.
-    let first = |rank: &'_ Rank| -> FxHashMap<_, usize> {
-        rank.weights.iter().enumerate().rev().map(|(at, w)| ((w.module.clone(), w.name.clone()), at)).collect()
-    };
-    let by_name = ranks.map(first);
-    let find = |side: usize, weight: &Weight| by_name[side].get(&(weight.module.clone(), weight.name.clone())).copied();
-    let mut listed = Vec::new();
-    for side in 0..2 {
-        for (index, weight) in ranks[side].weights.iter().enumerate() {
-            let found = [find(0, weight), find(1, weight)];
-            if found[side] == Some(index) && (side == 0 || found[0].is_none()) {
-                listed.push((weight, [0, 1].map(|side| found[side].map(|index| &ranks[side].weights[index].tensor))));
-            }
-        }
+impl WeightPair {
+    pub fn path(&self) -> String {
+        if self.module.is_empty() { self.name.to_string() } else { format!("{}.{}", self.module, self.name) }
     }
-    listed.into_par_iter().map(|(weight, tensors)| measure_one(ranks, weight, tensors)).collect()
 }
 
-fn measure_one(ranks: [&Rank; 2], weight: &Weight, tensors: [Option<&Tensor>; 2]) -> Result<WeightPair> {
-    let both = tensors[0].zip(tensors[1]);
-    let difference = match both {
-        Some(both) if have_same_elements(ranks, both.into())? => Difference::Equal,
-        Some(both) => values::compare_tensors(ranks, both.into(), None)?,
-        None => Difference::Skipped(if tensors[0].is_some() { Skip::TargetOnly } else { Skip::GoldenOnly }),
+pub(crate) fn measure(ranks: Both<&Rank>, entries: Vec<WeightEntry<'_>>) -> Result<Vec<WeightPair>> {
+    entries.into_par_iter().filter_map(|entry| measure_one(ranks, entry).transpose()).collect()
+}
+
+fn measure_one(ranks: Both<&Rank>, entry: WeightEntry<'_>) -> Result<Option<WeightPair>> {
+    let Some(weight) = entry.either() else { return Ok(None) };
+    let tensors = entry.map(|weight| weight.map(|weight| &weight.tensor));
+    let both = tensors.complete();
+    let mut difference = match both.map(|both| Both::from_fn(|run| View::recorded(ranks[run], both[run]))) {
+        Some(views) if have_same_elements(&views)? => Difference::Equal,
+        Some(views) => values::compare_tensors(&Views::whole(views, None), None)?,
+        None => Difference::Skipped(Skip::only_in(if tensors.target.is_some() { Run::Target } else { Run::Golden })),
     };
+    if let Difference::Floats(metrics) | Difference::Integers(metrics) = &mut difference {
+        metrics.by_row = Default::default();
+        metrics.sample = None;
+    }
     let are_seen_to_differ =
         difference.metrics().is_some_and(Metrics::shows_other_bits) || difference == Difference::Unmeasured;
-    Ok(WeightPair {
+    let bits_differ = |both: Both<&Tensor>| {
+        let hashes = both.map(|tensor| tensor.hash).complete();
+        both.map(|tensor| &tensor.layout.dtype).are_equal() && hashes.map_or(are_seen_to_differ, |it| !it.are_equal())
+    };
+    Ok(Some(WeightPair {
         module: weight.module.clone(),
+        golden_module: entry.golden.map(|weight| weight.module.clone()),
         name: weight.name.clone(),
         buffer: weight.buffer,
         layouts: tensors.map(|tensor| tensor.map(|tensor| tensor.layout.clone())),
         difference,
-        bits_differ: both.is_some_and(|(t, g)| {
-            t.layout.dtype == g.layout.dtype && t.hash.zip(g.hash).map_or(are_seen_to_differ, |(t, g)| t != g)
-        }),
-        same_statistics: both.is_some_and(|(target, golden)| same_statistics(target, golden)),
-    })
+        bits_differ: both.is_some_and(bits_differ),
+        same_statistics: both.is_some_and(same_statistics),
+        spread: tensors.golden.and_then(spread).unwrap_or(1.0),
+    }))
 }
 
 /// Weights mostly are the same, and that is far quicker to see than how they differ.
-fn have_same_elements(ranks: [&Rank; 2], [target, golden]: [&Tensor; 2]) -> Result<bool> {
-    if (&target.layout.dtype, &target.layout.shape) != (&golden.layout.dtype, &golden.layout.shape) {
+fn have_same_elements(views: &Both<View<'_>>) -> Result<bool> {
+    if !views.as_ref().map(|view| (&view.layout().dtype, &view.layout().shape)).are_equal() {
         return Ok(false);
     }
-    let Some(bytes) = ranks[0].elements(target)? else { return Ok(false) };
-    Ok(ranks[1].elements(golden)?.is_some_and(|other| *other == *bytes))
+    Ok(views.as_ref().map(View::elements).transpose()?.complete().is_some_and(|bytes| *bytes.target == *bytes.golden))
 }
 
-fn same_statistics(target: &Tensor, golden: &Tensor) -> bool {
-    let tolerance = if target.layout.dtype == golden.layout.dtype { 1e-6 } else { 1e-2 };
+fn same_statistics(tensors: Both<&Tensor>) -> bool {
+    let tolerance = if tensors.map(|tensor| &tensor.layout.dtype).are_equal() { 1e-6 } else { 1e-2 };
     let close = |a: f64, b: f64| (a - b).abs() <= tolerance * a.abs().max(b.abs());
-    target
-        .stats
-        .zip(golden.stats)
-        .is_some_and(|(t, g)| close(t.min, g.min) && close(t.max, g.max) && close(t.norm, g.norm))
+    let stats = tensors.map(|tensor| tensor.stats).complete();
+    stats.is_some_and(|Both { target: t, golden: g }| {
+        close(t.min, g.min) && close(t.max, g.max) && close(t.norm, g.norm)
+    })
+}
+
+fn spread(tensor: &Tensor) -> Option<f64> {
+    let stats = tensor.stats?;
+    let mean_square = stats.norm.powi(2) / tensor.layout.elements() as f64;
+    Some((1.0 - stats.mean.powi(2) / mean_square).sqrt()).filter(|spread| spread.is_finite())
 }

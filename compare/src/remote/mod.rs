@@ -1,6 +1,7 @@
 //! Dumps whose ranks lie on the nodes of a cluster. They are read like any other, but the work that touches all of a
 //! rank is sent to a node that holds it.
 
+pub mod node;
 mod open;
 
 use std::any::Any;
@@ -8,7 +9,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use probe_core::dump::{Bytes, Rank, Source, Step};
+use probe_core::dump::{Bytes, Dump, Rank, Source, Step};
 use probe_core::error::{Error, Result};
 use probe_core::value::Blob;
 use serde::de::DeserializeOwned;
@@ -17,7 +18,10 @@ use serde::{Deserialize, Serialize};
 pub(crate) use open::Header;
 pub use open::open;
 
-/// Carries bytes to [`crate::node::answer`] on other machines.
+use crate::base::Both;
+use crate::semantics::listing::{self, Lister, Listing, Sampled};
+
+/// Carries bytes to [`node::answer`] on other machines.
 pub trait Cluster: Send + Sync {
     fn node_names(&self) -> &[String];
     /// Has each job answered by one of its nodes. Gives the answers in order, and counts them as they come.
@@ -39,7 +43,8 @@ pub(crate) enum Question {
     Samples(Vec<u64>),
     /// This and the next are about a rank of each side.
     MeasureWeights,
-    MeasureSteps(Vec<u64>),
+    /// Each step comes with whether the runs sample other tokens at its end.
+    MeasureSteps(Vec<(u64, bool)>),
 }
 
 /// The folders of the ranks that it is about, and the question.
@@ -62,13 +67,17 @@ pub(crate) struct Holders<'a> {
 }
 
 impl<'a> Holders<'a> {
-    /// `None` for ranks on this machine, ranks that were rearranged, and ranks that share no node.
+    /// `None` for ranks on this machine, ranks that were renamed, and ranks that share no node.
     pub fn of(ranks: &[&'a Rank]) -> Option<Self> {
         let ranks = ranks.iter().map(|rank| (&*rank.source as &dyn Any).downcast_ref::<Remote>());
         let ranks: Vec<_> = ranks.collect::<Option<_>>()?;
         let mut nodes = ranks[0].nodes.clone();
         nodes.retain(|node| ranks.iter().all(|rank| rank.nodes.contains(node)));
         (!nodes.is_empty()).then_some(Self { ranks, nodes })
+    }
+
+    pub fn of_both(ranks: Both<&'a Rank>) -> Option<Self> {
+        Self::of(&[ranks.target, ranks.golden])
     }
 
     pub fn ask<T: DeserializeOwned>(&self, question: Question) -> Result<T> {
@@ -134,6 +143,23 @@ impl Source for Remote {
 }
 
 /// The target's ranks whose tensors would have to be brought here, since no node also holds their golden partner.
-pub fn ranks_apart(pairs: &[[&Rank; 2]]) -> Vec<u64> {
-    pairs.iter().filter(|ranks| Holders::of(*ranks).is_none()).map(|ranks| ranks[0].number().into()).collect()
+pub fn ranks_apart(dumps: Both<&Dump>) -> Vec<u64> {
+    let apart = crate::align::ranks::pairs(dumps).into_iter().filter(|&ranks| Holders::of_both(ranks).is_none());
+    apart.map(|ranks| ranks.target.number().into()).collect()
+}
+
+/// Reads each rank's steps where that rank lies.
+pub(crate) struct OnTheirNodes;
+
+impl Lister for OnTheirNodes {
+    fn listings(&self, rank: &Rank) -> Result<Vec<(u64, Listing)>> {
+        Holders::of(&[rank]).map_or_else(|| listing::listings(rank), |holders| holders.ask(Question::Listings))
+    }
+
+    fn samples(&self, rank: &Rank, steps: Vec<u64>) -> Result<Vec<Sampled>> {
+        match Holders::of(&[rank]) {
+            Some(holders) if !steps.is_empty() => holders.ask(Question::Samples(steps)),
+            _ => listing::samples(rank, steps),
+        }
+    }
 }

@@ -4,12 +4,11 @@ use std::io::{self, Write};
 
 use probe_core::value::Value;
 
-use super::figures::{Figures, Number};
-use super::recorded::Recorded;
-use super::steps;
-use crate::judge::Status;
-use crate::words::redacted_value;
-use crate::{Comparison, Result};
+use super::Comparison;
+use super::figures::Figures;
+use crate::base::words::redacted_value;
+use crate::base::{Both, Number, Result};
+use crate::judge::{Status, steps};
 
 const HEADER: [&str; 23] = [
     "step",
@@ -41,7 +40,7 @@ const HEADER: [&str; 23] = [
 pub fn as_text(cell: &str) -> String {
     let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
     let quote = if is_formula { "'" } else { "" };
-    format!("{quote}{}", crate::words::printable(cell))
+    format!("{quote}{}", crate::base::words::printable(cell))
 }
 
 fn word(value: impl serde::Serialize) -> String {
@@ -76,11 +75,13 @@ pub fn write(comparison: &Comparison, out: impl Write) -> Result<io::Result<()>>
     let mut writer = csv::Writer::from_writer(out);
     let (mut written, redact) = (writer.write_record(HEADER), comparison.report.is_redacted);
     for view in steps(&comparison.ranks) {
-        let (step, recorded) = (view.measured, Recorded::load(comparison.dumps.each_ref(), view.measured)?);
+        let step = view.measured;
+        let plan = comparison.alignment.plan(step.rank, step.step)?;
         for (index, (pair, assessment)) in step.pairs.iter().zip(&view.judged.assessments).enumerate() {
             let describe = if redact { redacted_value } else { Value::to_string };
-            let [target, golden] = recorded.values(step, index).map(|value| value.map(describe).unwrap_or_default());
-            let figures = Figures::of(step.difference(index), recorded.layout(step, index), redact);
+            let Both { target, golden } =
+                Both::from_fn(|run| plan.value(index, run).as_deref().map(describe).unwrap_or_default());
+            let figures = Figures::of(step.difference(index), plan.layout(index), redact);
             let place = [
                 word(step.step),
                 word(step.rank),

@@ -1,14 +1,14 @@
 //! Every independent fault that a replay shows.
 
-use probe_core::dump::Dump;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::{Divergence, StepView, explain, steps};
+use super::Divergence;
 use crate::align::Alignment;
-use crate::judge::Finding;
-use crate::words::counted;
-use crate::{JudgedRank, Result};
+use crate::base::Result;
+use crate::base::words::counted;
+use crate::explain::explain;
+use crate::judge::{Finding, JudgedRank, StepView, steps};
 
 const MOST_FAULTS: usize = 100;
 
@@ -36,11 +36,11 @@ struct Sightings<'a> {
     excess: f32,
 }
 
-pub fn of_replay(dumps: [&Dump; 2], ranks: &[JudgedRank], alignment: &Alignment, redact: bool) -> Result<Vec<Fault>> {
+pub fn of_replay(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> Result<Vec<Fault>> {
     let (mut all, mut places) = (Vec::<Sightings<'_>>::new(), FxHashMap::default());
-    for view in steps(ranks).filter(|view| view.rank.measured.is_replay) {
+    for view in steps(ranks).filter(|view| view.rank.is_replay) {
         for finding in &view.judged.findings {
-            let call = finding.owner.unwrap_or(finding.call);
+            let call = finding.culprit();
             let culprit =
                 (view.measured.module_of(call).map(|module| &module.name), &view.measured.calls[call as usize].name);
             let place = *places.entry(culprit).or_insert(all.len());
@@ -56,7 +56,9 @@ pub fn of_replay(dumps: [&Dump; 2], ranks: &[JudgedRank], alignment: &Alignment,
     }
     all.sort_by(|a, b| b.excess.total_cmp(&a.excess));
     let fault = |Sightings { first: (view, finding), mut steps, .. }: Sightings<'_>| {
-        let (summary, first) = explain::explain(dumps, alignment, view, finding, redact)?;
+        let explanation = explain(alignment, view, finding, redact)?;
+        let summary = explanation.sentence.clone();
+        let first = Divergence::new(explanation, Some((view, finding)), redact);
         steps.sort_unstable();
         steps.dedup();
         Ok(Fault { first, summary, steps: steps.len() })

@@ -1,23 +1,11 @@
 //! A pair's metrics under their public names.
 
 use probe_core::value::Layout;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
+use crate::base::Number;
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::values::Difference;
-
-/// JSON has no NaN or infinity, so those are written as the strings "nan", "inf" and "-inf".
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Number(pub f64);
-
-impl Serialize for Number {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.0 {
-            value if value.is_finite() => serializer.serialize_f64(value),
-            value => serializer.serialize_str(&value.to_string().to_lowercase()),
-        }
-    }
-}
 
 #[derive(Clone, Debug, Serialize)]
 pub struct WorstElement {
@@ -69,8 +57,8 @@ impl Figures {
                 target: Number(e.worst.target),
                 golden: Number(e.worst.golden),
             }),
-            target_non_finite: metrics.non_finite[0],
-            golden_non_finite: metrics.non_finite[1],
+            target_non_finite: metrics.non_finite.target,
+            golden_non_finite: metrics.non_finite.golden,
         }
     }
 }

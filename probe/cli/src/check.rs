@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use probe_compare::check::{Checkup, check};
+use probe_compare::diagnose::check::{Checkup, check};
 use probe_compare::import;
 use probe_viewer::Study;
 

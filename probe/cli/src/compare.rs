@@ -1,18 +1,19 @@
 //! `probe compare`.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use probe_compare::judge::Threshold;
-use probe_compare::precision::Precision;
+use probe_compare::base::precision::Precision;
+use probe_compare::base::words;
+use probe_compare::explain::{NoteKind, coverage_sentence};
+use probe_compare::judge::{Threshold, Verdict};
 use probe_compare::remote::{self, Cluster};
-use probe_compare::report::{self, Report, Verdict};
-use probe_compare::{Comparison, Options};
-use probe_compare::{export, import, measure, words};
+use probe_compare::report::{self, Report};
+use probe_compare::{Both, Comparison, Options, export, import};
 use probe_core::dump::Dump;
-use probe_viewer::Study;
+use probe_viewer::Site;
 
 use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE, header};
 use crate::{Exit, files, msprobe, ray};
@@ -79,7 +80,7 @@ pub(crate) struct Judging {
 }
 
 impl Judging {
-    pub fn compare(self, dumps: [Dump; 2], options: Options) -> Result<Comparison> {
+    pub fn compare(self, dumps: Both<Dump>, options: Options) -> Result<Comparison> {
         let options = Options {
             precision: self.precision,
             thresholds: self.threshold,
@@ -98,13 +99,11 @@ pub fn run(
     python: Option<OsString>,
 ) -> Result<Exit> {
     results.check()?;
-    let [target, golden] = msprobe.paths(target, golden)?;
+    let paths = msprobe.paths(target, golden)?;
     let options = Options { redact: results.reports.redact, renames: msprobe.renames()?, ..Options::default() };
     let dumps = match ray {
-        Some(address) => {
-            open_on_cluster(&ray::connect(&address, &python.unwrap_or("python3".into()))?, [&target, &golden])?
-        }
-        None => [import::open(&target)?, import::open(&golden)?],
+        Some(address) => open_on_cluster(&ray::connect(&address, &python.unwrap_or("python3".into()))?, &paths)?,
+        None => paths.map(|path| import::open(&path)).transpose()?,
     };
     let comparison = judging.compare(dumps, options)?;
     page(&comparison.report).print()?;
@@ -112,9 +111,9 @@ pub fn run(
     results.write(comparison, None)
 }
 
-fn open_on_cluster(cluster: &Arc<dyn Cluster>, [target, golden]: [&Path; 2]) -> Result<[Dump; 2]> {
-    let dumps = [remote::open(cluster, target)?, remote::open(cluster, golden)?];
-    let apart = remote::ranks_apart(&measure::rank_pairs(&dumps[0], &dumps[1]));
+fn open_on_cluster(cluster: &Arc<dyn Cluster>, paths: &Both<PathBuf>) -> Result<Both<Dump>> {
+    let dumps = paths.as_ref().map(|path| remote::open(cluster, path)).transpose()?;
+    let apart = remote::ranks_apart(dumps.as_ref());
     if !apart.is_empty() {
         let ranks = words::numbered("rank", &apart);
         probe_core::recorder::say(&format!(
@@ -133,20 +132,19 @@ impl Results {
     pub fn write(&self, comparison: Comparison, model: Option<&str>) -> Result<Exit> {
         files::write_json(self.reports.json.as_ref(), &comparison.report)?;
         files::write(self.csv.as_ref(), |out| Ok(report::csv::write(&comparison, out)??))?;
-        let mapping = comparison.alignment.mapping.clone().unwrap_or_default();
+        let mapping = comparison.alignment.mapping().unwrap_or_default();
         files::write(self.write_mapping.as_ref(), |out| Ok(out.write_all(mapping.to_yaml().as_bytes())?))?;
         let exit = match comparison.report.verdict {
             Verdict::Match => Exit::Fine,
             Verdict::Diverged => Exit::Finding,
             Verdict::Inconclusive => Exit::Inconclusive,
         };
-        let reproduced = self
-            .reproducer
-            .as_ref()
-            .filter(|_| exit == Exit::Finding)
-            .map(|folder| export::reproducer(&comparison, model, folder));
-        self.reports.write_html(comparison.dumps.to_vec(), Study::Comparison(comparison))?;
-        Ok(reproduced.transpose().map(|_| exit)?)
+        let reproduced = match (&self.reproducer, exit) {
+            (Some(folder), Exit::Finding) => export::reproducer(&comparison, model, folder),
+            _ => Ok(()),
+        };
+        files::write_html(self.reports.html.as_ref(), &Site::of_comparison(comparison, self.reports.redact))?;
+        Ok(reproduced.map(|()| exit)?)
     }
 }
 
@@ -163,6 +161,8 @@ pub(crate) fn page(report: &Report) -> Page {
         Verdict::Inconclusive => UNSURE,
     };
     page.verdict(style, &report.summary);
+    let notes = |kinds: &'static [NoteKind]| report.notes.iter().filter(|note| kinds.contains(&note.kind));
+    notes(&[NoteKind::Caution]).for_each(|note| page.line(&note.text));
     page.gap();
     if let Some(divergence) = report.first_divergence.as_ref().filter(|divergence| !divergence.context.is_empty()) {
         page.labelled(&divergence.evidence);
@@ -186,8 +186,13 @@ pub(crate) fn page(report: &Report) -> Page {
         report.faults.iter().take(MOST_FAULTS).for_each(|fault| page.line(&format!("  {}", fault.line())));
         page.gap();
     }
-    page.line(&report.coverage.sentence());
-    report.notes.iter().for_each(|note| page.line(note));
+    if !report.doubts.is_empty() {
+        notes(&[NoteKind::Doubt]).for_each(|note| page.line(&note.text));
+        page.labelled(&report.next_steps().into_iter().map(|next| ("to settle it", next.into())).collect::<Vec<_>>());
+        page.gap();
+    }
+    page.line(&coverage_sentence(&report.coverage));
+    notes(&[NoteKind::Remark, NoteKind::NotComparable]).for_each(|note| page.line(&note.text));
     let shown = |value: &Option<String>| value.clone().unwrap_or_else(|| "unset".into());
     let settings = report
         .differing_settings

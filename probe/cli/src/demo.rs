@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use probe_compare::Options;
+use probe_compare::{Both, Options};
 use probe_core::dump::Dump;
 use probe_core::format::manifest::Task;
 use probe_demo::{FAULT, FAULTY_MODULE, FAULTY_STEP, Run};
-use probe_viewer::{Site, Study};
+use probe_viewer::Site;
 
 use crate::terminal::QUIET;
 use crate::{Exit, compare, files};
@@ -30,12 +30,13 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         let run = Run { bf16: is_target, faulty: is_target, task: Task::Tensor };
         anyhow::Ok(Dump::open(&probe_demo::record(&folder.join(name), run).map_err(|reason| anyhow!(reason))?)?)
     };
-    let dumps = [record("target", true)?, record("golden", false)?];
-    let comparison = probe_compare::compare(dumps.clone(), &Options::default(), &|_, _| ())?;
-    let (report, [target, golden]) = (comparison.report.clone(), dumps.each_ref().map(|dump| dump.path.clone()));
+    let dumps = Both::new(record("target", true)?, record("golden", false)?);
+    let Both { target, golden } = dumps.as_ref().map(|dump| dump.path.clone());
+    let comparison = probe_compare::compare(dumps, &Options::default(), &|_, _| ())?;
+    let report = comparison.report.clone();
     // Named after the dump, whose name is always a new one.
     let html = target.with_extension("html");
-    files::write_html(Some(&html), &Site::new(dumps.into(), Study::Comparison(comparison), false))?;
+    files::write_html(Some(&html), &Site::of_comparison(comparison, false))?;
 
     let mut page = compare::page(&report);
     let (target, golden) = (target.display(), golden.display());

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use probe_compare::base::losses;
+use probe_compare::base::words::{counted, sentence};
 use probe_compare::export;
 use probe_compare::import;
-use probe_compare::report::losses;
-use probe_compare::words::{counted, sentence};
 
 use crate::Exit;
 use crate::selection::Picking;
@@ -62,6 +62,6 @@ pub fn run(Arguments { picking, output, format }: Arguments) -> Result<Exit> {
             counted(exported.without_elements, "tensor")
         ));
     }
-    losses::of(&dump, "the dump").iter().for_each(|clause| page.styled(UNSURE, &sentence(clause)));
+    losses::of(&dump, "the dump").iter().for_each(|loss| page.styled(UNSURE, &sentence(&loss.clause)));
     page.print().map(|()| Exit::Fine)
 }

@@ -19,6 +19,7 @@ mod trace;
 mod view;
 
 use std::ffi::OsString;
+use std::panic::{self, UnwindSafe};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -61,7 +62,20 @@ enum Command {
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 /// `python` is the interpreter that the command is installed in, if any.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<OsString>) -> u8 {
-    let result = match Cli::try_parse_from(msprobe::respell(arguments.into_iter().collect())).map(|cli| cli.command) {
+    let arguments = arguments.into_iter().collect();
+    without_panics(|| run_command(arguments, python))
+}
+
+/// A panic has printed its message. Its status must not be one that a script would take for a verdict.
+fn without_panics(command: impl FnOnce() -> u8 + UnwindSafe) -> u8 {
+    panic::catch_unwind(command).unwrap_or_else(|_| {
+        terminal::complain("this is a fault in probe itself, and says nothing about the dumps");
+        Exit::Unusable as u8
+    })
+}
+
+fn run_command(arguments: Vec<OsString>, python: Option<OsString>) -> u8 {
+    let result = match Cli::try_parse_from(msprobe::respell(arguments)).map(|cli| cli.command) {
         Ok(Command::Demo(arguments)) => demo::run(arguments),
         Ok(Command::Compare(arguments)) => compare::run(*arguments, python),
         Ok(Command::Run(arguments)) => match run::run(*arguments, python) {
@@ -87,4 +101,12 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<OsStrin
         terminal::complain(&format!("{error:#}"));
         Exit::Unusable
     }) as u8
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_panic_is_no_verdict() {
+        assert_eq!(super::without_panics(|| panic!("on purpose")), 2);
+    }
 }

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use probe_compare::align::renames::Renames;
-use probe_compare::report::{self, msprobe_csv};
-use probe_compare::{Comparison, text_file};
+use probe_compare::base::text_file;
+use probe_compare::report::msprobe_csv;
+use probe_compare::{Both, Comparison, judge};
 
 /// Flags of several letters behind one dash, which clap would read as several flags.
 const SHORT_FLAGS: [(&str, &str); 10] = [
@@ -87,7 +88,7 @@ struct Inputs {
 
 impl Flags {
     /// The target and the golden run, however they were given.
-    pub fn paths(&self, target: Option<PathBuf>, golden: Option<PathBuf>) -> Result<[PathBuf; 2]> {
+    pub fn paths(&self, target: Option<PathBuf>, golden: Option<PathBuf>) -> Result<Both<PathBuf>> {
         if self.xlsx || self.api_mapping.is_some() {
             bail!("probe has no --xlsx and no -am: it writes CSV with -o, and pairs rows with -dm");
         }
@@ -97,9 +98,9 @@ impl Flags {
         match (&self.input_path, target.or(self.target_path.clone()), golden.or(self.golden_path.clone())) {
             (Some(file), ..) => {
                 let inputs: Inputs = text_file::read(file, r#"{"npu_path": "…", "bench_path": "…"}"#)?;
-                Ok([inputs.npu_path, inputs.bench_path])
+                Ok(Both::new(inputs.npu_path, inputs.bench_path))
             }
-            (None, Some(target), Some(golden)) => Ok([target, golden]),
+            (None, Some(target), Some(golden)) => Ok(Both { target, golden }),
             _ => bail!("name two dumps, as in: probe compare TARGET GOLDEN"),
         }
     }
@@ -111,8 +112,9 @@ impl Flags {
     /// A file for each step and rank, named as msprobe names it. Several steps get a folder each.
     pub fn write_results(&self, comparison: &Comparison) -> Result<()> {
         let Some(output) = &self.output_path else { return Ok(()) };
-        let (target, time) = (&comparison.dumps[0], jiff::Zoned::now().strftime("%Y%m%d%H%M%S").to_string());
-        for view in report::steps(&comparison.ranks) {
+        let (target, time) =
+            (comparison.alignment.dumps().target, jiff::Zoned::now().strftime("%Y%m%d%H%M%S").to_string());
+        for view in judge::steps(&comparison.ranks) {
             let (step, rank) = (view.measured.step, view.measured.rank);
             let folder =
                 if comparison.report.coverage.steps > 1 { output.join(format!("step{step}")) } else { output.clone() };

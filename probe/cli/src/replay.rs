@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
-use probe_compare::{Options, import};
+use probe_compare::{Both, Options, import};
 
 use crate::Exit;
 use crate::compare::{Judging, Results, page};
@@ -57,7 +57,7 @@ pub fn run(
         bail!(answer);
     }
     let options = Options { redact: results.reports.redact, ..Options::default() };
-    let comparison = judging.compare([target, import::open(answer.as_ref())?], options)?;
+    let comparison = judging.compare(Both::new(target, import::open(answer.as_ref())?), options)?;
     page(&comparison.report).print()?;
     results.write(comparison, model.as_deref())
 }

@@ -7,8 +7,8 @@ use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use probe_compare::report::losses;
-use probe_compare::words::{numbered, sentence};
+use probe_compare::base::losses;
+use probe_compare::base::words::{numbered, sentence};
 use probe_core::dump::Dump;
 use probe_core::format::folder;
 use probe_core::recorder::say;
@@ -186,7 +186,7 @@ fn give_back(root: &Path) {
 fn tell(root: &Path, arguments: &Arguments) {
     let dump = match Dump::open(root) {
         Ok(dump) => dump,
-        Err(probe_core::error::Error::Foreign { .. }) => {
+        Err(probe_core::error::Error::Foreign { .. } | probe_core::error::Error::FolderOfRuns { .. }) => {
             give_back(root);
             let hook = if arguments.as_msprobe { "started msprobe's debugger" } else { "ran a model" };
             return say(&format!(
@@ -206,5 +206,5 @@ fn tell(root: &Path, arguments: &Arguments) {
         if steps.is_empty() { "no failure, and so no step,".into() } else { numbered("step", &Vec::from_iter(steps)) };
     let ranks: Vec<u64> = dump.ranks.iter().map(|rank| rank.number().into()).collect();
     say(&format!("recorded {steps} of {0} in {1}; next: probe check {1}", numbered("rank", &ranks), root.display()));
-    losses::of(&dump, "the dump").iter().for_each(|clause| say(&sentence(clause)));
+    losses::of(&dump, "the dump").iter().for_each(|loss| say(&sentence(&loss.clause)));
 }

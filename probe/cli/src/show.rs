@@ -1,10 +1,10 @@
 //! `probe show`.
 
 use anyhow::Result;
+use probe_compare::base::losses;
+use probe_compare::base::select::{Picked, Selection};
+use probe_compare::base::words::{counted, grouped, number, numbered, sentence, special_values};
 use probe_compare::import;
-use probe_compare::report::losses;
-use probe_compare::select::{Picked, Selection};
-use probe_compare::words::{counted, grouped, number, numbered, sentence, special_values};
 use probe_core::dump::{Call, Dump, Rank, Step};
 use probe_core::format::manifest::Task;
 use probe_core::format::record::{CallKind, Outcome};
@@ -36,7 +36,7 @@ pub fn run(Arguments { picking, all }: Arguments) -> Result<Exit> {
     if selection.op.is_none() {
         overview(&mut page, &dump)?;
     }
-    losses::of(&dump, "the dump").iter().for_each(|clause| page.styled(UNSURE, &sentence(clause)));
+    losses::of(&dump, "the dump").iter().for_each(|loss| page.styled(UNSURE, &sentence(&loss.clause)));
     if selection.op.is_some() {
         details(&mut page, &dump, &selection, all)?;
     } else if dump.ranks.iter().any(|rank| !rank.steps.is_empty()) {
@@ -167,6 +167,6 @@ fn tensor_cells(rank: &Rank, tensor: &Tensor) -> probe_compare::Result<Vec<Strin
     if let Some(stats) = tensor.stats.filter(|stats| stats.non_finite() > 0 || stats.lowest > 0) {
         elements = format!("{}; {elements}", special_values(stats));
     }
-    let stats = tensor.stats.map(|stats| probe_compare::words::statistics(stats, count));
+    let stats = tensor.stats.map(|stats| probe_compare::base::words::statistics(stats, count));
     Ok(stats.unwrap_or_default().into_iter().chain([elements]).collect())
 }

@@ -7,8 +7,8 @@ use anstyle::{AnsiColor, Style};
 use anyhow::Context;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use probe_compare::measure::Progress;
-use probe_compare::words::printable;
+use probe_compare::base::Progress;
+use probe_compare::base::words::printable;
 
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
+use probe_compare::diagnose::trace::{Hop, Trace, trace};
 use probe_compare::import;
-use probe_compare::trace::{Hop, Trace, trace};
 use probe_core::format::record::CallKind;
 use probe_viewer::Study;
 

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-use probe_compare::check::check;
-use probe_compare::{Options, import};
+use probe_compare::diagnose::check::check;
+use probe_compare::{Both, Options, import};
 use probe_viewer::{Server, Site, Study};
 
 use crate::Exit;
@@ -37,9 +37,9 @@ pub fn run(Arguments { target, golden, judging, port, redact }: Arguments) -> Re
     let site = match golden {
         Some(golden) => {
             let comparison =
-                judging.compare([target, import::open(&golden)?], Options { redact, ..Options::default() })?;
+                judging.compare(Both::new(target, import::open(&golden)?), Options { redact, ..Options::default() })?;
             page.line(&comparison.report.summary);
-            Site::new(comparison.dumps.to_vec(), Study::Comparison(comparison), redact)
+            Site::of_comparison(comparison, redact)
         }
         None => {
             let checkup = terminal::with_progress("checking", |progress| check(&target, redact, progress))?;

@@ -15,6 +15,8 @@ pub enum Error {
     Empty { path: PathBuf, reason: String },
     #[error("{path}: not a probe dump: {reason}")]
     Foreign { path: PathBuf, reason: String },
+    #[error("{path}: not a probe dump, but a folder of them; did you mean {first}?")]
+    FolderOfRuns { path: PathBuf, first: PathBuf },
     #[error("{path}: cannot be read: {reason}")]
     Refused { path: PathBuf, reason: String },
     #[error("{path}: damaged file: {reason}")]

@@ -1,6 +1,6 @@
 //! What a dump knows about one argument, result or weight.
 //!
-//! These types are written to the index as they stand, so the order of fields and variants is part of the format.
+//! All but `Tensor` and what other tools report are written as they stand: see `format::wire`.
 
 use std::fmt;
 use std::sync::Arc;
@@ -158,16 +158,12 @@ pub struct Tensor {
     pub content: Content,
     /// Less was kept than was asked for.
     pub gap: bool,
-    /// In another tool's dump, what that tool says of it. This and the next are never written.
-    #[serde(skip)]
+    /// In another tool's dump, what that tool says of it.
     pub reported: Option<Arc<Reported>>,
-    /// In a tensor that was gathered to line up with another run's, the rows for which there was nothing.
-    #[serde(skip)]
-    pub absent_rows: Option<Arc<Vec<bool>>>,
 }
 
 /// Statistics that were worked out in the tensor's own dtype, over all its elements, NaN and masks included.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reported {
     pub max: Option<f64>,
     pub min: Option<f64>,
@@ -180,7 +176,7 @@ pub struct Reported {
 }
 
 /// Of the row-major bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Checksum {
     Crc32(u32),
     /// Of the 64-bit words, whose order it cannot see.
@@ -203,15 +199,7 @@ impl Checksum {
 
 impl Tensor {
     pub fn of_layout(layout: Layout) -> Self {
-        Self {
-            layout,
-            stats: None,
-            hash: None,
-            content: Content::Absent,
-            gap: false,
-            reported: None,
-            absent_rows: None,
-        }
+        Self { layout, stats: None, hash: None, content: Content::Absent, gap: false, reported: None }
     }
 
     /// All that is known of its elements is what another tool reported.

@@ -27,6 +27,11 @@ class Report:
         divergence: dict[str, Any] | None = self.to_dict()["first_divergence"]
         return divergence
 
+    @property
+    def doubts(self) -> list[dict[str, str]]:
+        """What stands against a match, each with its "kind", its "message" and what to do "next"."""
+        return list(self.to_dict()["doubts"])
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes."""
         return dict(json.loads(self._json))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from . import _process
 from ._config import Config, ConfigError, selects
 from ._messages import say
-from ._native import REPLAY_OF, VERSION, OpenDump, Tap
+from ._native import REPLAY_OF, VERSION, Feed, OpenDump, Tap
 from ._switch import Switch
 from ._warm_up import WarmUp
 
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
 
 
 class Session:
-    def __init__(self, config: Config, *, steps_by_itself: bool = False, target: OpenDump | None = None) -> None:
+    def __init__(self, config: Config, *, steps_by_itself: bool = False, target: Feed | None = None) -> None:
         """`target` is replayed in the place of the dump that the config names."""
         self.config = config
         self.step = 0

@@ -40,7 +40,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(read::answer, module)?)?;
     module.add("NOT_REPLAYED", probe_compare::replay::NOT_REPLAYED)?;
     module.add_function(wrap_pyfunction!(replay::sequences, module)?)?;
-    module.add_function(wrap_pyfunction!(replay::prepare_replay, module)?)?;
+    module.add_class::<replay::Feed>()?;
+    module.add_class::<replay::FedTensor>()?;
     module.add_function(wrap_pyfunction!(replay::keep_mapping, module)?)?;
     Ok(())
 }

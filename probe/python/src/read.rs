@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use probe_compare::base::pattern::Pattern;
+use probe_compare::base::select::Selection;
 use probe_compare::export::for_numpy;
 use probe_compare::import;
-use probe_compare::pattern::Pattern;
-use probe_compare::select::Selection;
-use probe_compare::{Error, Options};
+use probe_compare::{Both, Error, Options};
 use probe_core::dump::{Call, Dump};
 use probe_core::format::manifest::Task;
 use probe_core::format::record::Site;
@@ -42,7 +42,7 @@ pub fn on_own_threads<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) 
 #[pyfunction]
 pub fn compare(
     py: Python<'_>,
-    dumps: [PathBuf; 2],
+    dumps: (PathBuf, PathBuf),
     precision: Option<&str>,
     noise: Option<PathBuf>,
     thresholds: Vec<String>,
@@ -60,7 +60,9 @@ pub fn compare(
         noise,
         ..Options::default()
     };
-    let work = || probe_compare::compare([import::open(&dumps[0])?, import::open(&dumps[1])?], &options, &|_, _| ());
+    let (target, golden) = dumps;
+    let work =
+        || probe_compare::compare(Both::new(import::open(&target)?, import::open(&golden)?), &options, &|_, _| ());
     let refusal =
         |error| if let Error::Request(message) = error { PyValueError::new_err(message) } else { raise(error) };
     let report = on_own_threads(py, work)?.map_err(refusal)?.report;
@@ -71,7 +73,7 @@ pub fn compare(
 /// Does one job of a comparison that is spread over a cluster.
 #[pyfunction]
 pub fn answer(py: Python<'_>, message: &[u8]) -> Vec<u8> {
-    py.detach(|| probe_compare::node::answer(message))
+    py.detach(|| probe_compare::remote::node::answer(message))
 }
 
 #[pyclass(frozen, module = "precision_probe._native")]
@@ -149,18 +151,19 @@ impl OpenDump {
                 .filter(|slot| !matches!(slot.value, Value::Opaque(_)) || slot.name.starts_with("input"));
             slots.map(|slot| Ok((slot.name.into(), to_python(this, rank, slot.value)?))).collect::<PyResult<Vec<_>>>()
         };
-        let stored = |call: Call| {
-            let Site { kind, name, class, source, .. } = call.site;
-            let site = (format!("{kind:?}").to_lowercase(), name.into(), class.into(), source.into());
-            Ok((site, call.parent, named(call.inputs)?, named(call.outputs)?))
-        };
+        let stored =
+            |call: Call| Ok((site_in_python(call.site), call.parent, named(call.inputs)?, named(call.outputs)?));
         on_own_threads(this.py(), || found.step(step))?.map_err(raise)?.calls.into_iter().map(stored).collect()
     }
 }
 
 /// Kind, name, class and source; the parent's index; inputs and outputs.
-type StoredCall = ((String, String, String, String), Option<usize>, Named, Named);
+pub type StoredCall = ((String, String, String, String), Option<usize>, Named, Named);
 type Named = Vec<(String, Py<PyAny>)>;
+
+pub fn site_in_python(Site { kind, name, class, source, .. }: Site) -> (String, String, String, String) {
+    (format!("{kind:?}").to_lowercase(), name.into(), class.into(), source.into())
+}
 
 fn to_python(dump: &Bound<'_, OpenDump>, rank: u32, value: Value) -> PyResult<Py<PyAny>> {
     let py = dump.py();
@@ -190,11 +193,6 @@ impl StoredTensor {
     #[getter]
     fn has_elements(&self) -> bool {
         matches!(self.tensor.content, Content::Elements(_))
-    }
-
-    #[getter]
-    fn absent_rows(&self) -> Option<Vec<bool>> {
-        self.tensor.absent_rows.as_deref().cloned()
     }
 
     /// The row-major bytes, and NumPy's code for their type; with `widen`, as float32 where NumPy lacks the type.

@@ -21,7 +21,8 @@ use super::files::{entries, name_of, number_after};
 use super::new_rank;
 use super::payloads::Payloads;
 
-pub use names::row_name;
+pub(crate) use names::row_name;
+pub use names::spellings;
 
 const INDEXES: [&str; 2] = ["dump.json", "debug.json"];
 

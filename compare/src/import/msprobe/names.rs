@@ -49,17 +49,28 @@ pub fn site_of(alias: &str) -> Site {
     Site { alias: alias.into(), ..site }
 }
 
+fn call_name(Site { kind, name, class, .. }: &Site, repeat: usize) -> String {
+    match kind {
+        CallKind::Module => format!("Module.{name}.{class}.forward.{repeat}").replace("..", "."),
+        CallKind::Operator => format!("{name}.{repeat}.forward"),
+        CallKind::Saved => format!("{name}.{repeat}.debug"),
+    }
+}
+
+/// Every name that msprobe might have for one of our calls. It names `a * b` by Python's method.
+pub fn spellings(site: &Site, repeat: usize) -> Vec<String> {
+    let method = site.name.strip_prefix("Tensor.").filter(|_| site.kind == CallKind::Operator);
+    let by_syntax = SYNTAX.iter().filter(|(_, ours)| method == Some(ours));
+    let others = by_syntax.map(|(theirs, _)| format!("Tensor.{theirs}.{repeat}.forward"));
+    std::iter::once(call_name(site, repeat)).chain(others).collect()
+}
+
 /// The name of a value's row in msprobe's own results and mapping files. Our calls get the name that it would give
 /// them; `repeat` is how many calls of the same name came before in the step.
 pub fn row_name(call: &Call, repeat: usize, slot: &Slot) -> String {
     let has_file = slot.value.tensor().is_some_and(|tensor| matches!(tensor.content, Content::Elements(_)));
-    let Site { kind, name, class, alias, .. } = &call.site;
-    let op = match kind {
-        _ if !alias.is_empty() => alias.to_string(),
-        CallKind::Module => format!("Module.{name}.{class}.forward.{repeat}").replace("..", "."),
-        CallKind::Operator => format!("{name}.{repeat}.forward"),
-        CallKind::Saved => format!("{name}.{repeat}.debug"),
-    };
+    let site = &call.site;
+    let op = if site.alias.is_empty() { call_name(site, repeat) } else { site.alias.to_string() };
     match slot.name.strip_prefix("kwargs.").filter(|_| !has_file) {
         Some(keyword) => format!("{op}.input.{keyword}"),
         None => format!("{op}.{}", slot.name),

@@ -14,9 +14,9 @@ use rustc_hash::FxHashMap;
 use super::names::site_of;
 use super::values::{Reader, field, fields, items, text};
 use super::{INDEXES, orphans, tree};
+use crate::import::allocators;
 use crate::import::files::read_whole;
 use crate::import::payloads::Payloads;
-use crate::operators;
 
 const MAX_JSON_BYTES: u64 = 2 << 30;
 
@@ -222,8 +222,8 @@ fn blank_scratch(calls: &mut [Call]) {
             }
             blanked
         };
-        let fills_a_part = blank_known(&mut call.inputs, false) && operators::short_name(call) == "__setitem__";
-        let is_rubbish = fills_a_part || operators::is_uninitialised(call);
+        let fills_a_part = blank_known(&mut call.inputs, false) && allocators::short_name(call) == "__setitem__";
+        let is_rubbish = fills_a_part || allocators::is_uninitialised(call);
         blank_known(&mut call.outputs, is_rubbish);
     }
 }

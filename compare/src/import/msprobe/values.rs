@@ -10,10 +10,10 @@ use probe_core::error::{Error, Result};
 use probe_core::summary;
 use probe_core::value::{Checksum, Layout, MAX_DIMENSIONS, Reported, Slot, Stats, Tensor, Value};
 
+use crate::base::tuning::HIGHEST_MASK;
 use crate::import::files::inside;
 use crate::import::payloads::{Payloads, Stored};
 use crate::import::{plain, torch};
-use crate::measure::HIGHEST_MASK;
 
 pub const TENSOR_FOLDER: &str = "dump_tensor_data";
 

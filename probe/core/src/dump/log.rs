@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::format::frame::{HEADER_BYTES, Header};
 use crate::format::manifest::Manifest;
 use crate::format::record::{RunRecord, StepRecord};
-use crate::format::{BREADCRUMB, INDEX, breadcrumb, segment_name};
+use crate::format::{BREADCRUMB, INDEX, breadcrumb, segment_name, wire};
 use crate::summary::Sketch;
 use crate::value::{Blob, Content, MAX_DIMENSIONS, Tensor, Value};
 
@@ -32,6 +32,8 @@ struct Log {
     index: PathBuf,
     steps: BTreeMap<u64, Vec<Frame>>,
     segments: Segments,
+    /// Its writer closed it, and so had made every file that the index names.
+    is_finished: bool,
     short_segments: Mutex<BTreeSet<u32>>,
 }
 
@@ -46,8 +48,8 @@ pub fn open(folder: &Path) -> Result<Rank> {
             steps.entry(step).or_default().push(frame);
             continue;
         }
-        for record in frame.records(&file, &index)? {
-            match record {
+        for record in frame.records::<wire::RunRecord>(&file, &index)? {
+            match RunRecord::from(record) {
                 RunRecord::Weight(weight) => weights.push(weight),
                 RunRecord::Gap(gap) => gaps.push(gap),
                 RunRecord::Table(table) => tables.push(table),
@@ -58,7 +60,8 @@ pub fn open(folder: &Path) -> Result<Rank> {
         }
     }
     let segments = Segments::open(folder, ending.is_some())?;
-    let log = Log { folder: folder.to_owned(), index, steps, segments, short_segments: Mutex::default() };
+    let is_finished = ending == Some(Ending::Closed);
+    let log = Log { folder: folder.to_owned(), index, steps, segments, is_finished, short_segments: Mutex::default() };
     for weight in &mut weights {
         log.check(&mut weight.tensor)?;
     }
@@ -133,6 +136,9 @@ impl Log {
             return Err(Error::damaged(&self.index, format!("a tensor's size does not fit its shape, {layout}")));
         }
         if let Some(blob) = tensor.content.blob().filter(|blob| !self.segments.holds(blob)) {
+            if self.is_finished && !self.segments.has(blob.segment) {
+                return Err(Error::damaged(&self.folder.join(segment_name(blob.segment)), "it is missing"));
+            }
             self.short_segments.lock().unwrap_or_else(PoisonError::into_inner).insert(blob.segment);
             (tensor.content, tensor.gap) = (Content::Absent, true);
         }
@@ -145,7 +151,7 @@ impl Source for Log {
         let file = open_regular(&self.index)?;
         let mut records: Vec<StepRecord> = Vec::new();
         for frame in self.steps.get(&number).into_iter().flatten() {
-            records.append(&mut frame.records(&file, &self.index)?);
+            records.extend(frame.records::<wire::StepRecord>(&file, &self.index)?.into_iter().map(StepRecord::from));
         }
         let mut step = Step::from_records(number, records).map_err(|reason| Error::damaged(&self.index, reason))?;
         for slot in step.calls.iter_mut().flat_map(|call| call.inputs.iter_mut().chain(&mut call.outputs)) {

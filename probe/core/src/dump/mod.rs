@@ -66,6 +66,20 @@ impl Rank {
         self.folder.parent().is_some_and(crate::format::folder::is_in_use)
     }
 
+    /// A handle on its payloads that is cheap to make. It lists no weights or tables, and only its last step.
+    pub fn without_weights(&self) -> Self {
+        Self {
+            folder: self.folder.clone(),
+            manifest: self.manifest.clone(),
+            steps: self.steps.last().copied().into_iter().collect(),
+            weights: Vec::new(),
+            tables: Vec::new(),
+            gaps: self.gaps.clone(),
+            ending: self.ending.clone(),
+            source: self.source.clone(),
+        }
+    }
+
     pub fn has_step(&self, number: u64) -> bool {
         self.steps.binary_search(&number).is_ok()
     }
@@ -188,9 +202,10 @@ fn rank_folders(path: &Path) -> Result<Vec<PathBuf>> {
         }
     }
     if folders.is_empty() {
-        let nested = entries.iter().find(|entry| entry.join("run.json").is_file());
-        let hint = nested.map(|dump| format!("; did you mean {}?", dump.display())).unwrap_or_default();
-        return Err(Error::foreign(path, format!("it has no rank<N>/{MANIFEST}{hint}")));
+        return Err(match entries.into_iter().find(|entry| entry.join("run.json").is_file()) {
+            Some(first) => Error::FolderOfRuns { path: path.to_owned(), first },
+            None => Error::foreign(path, format!("it has no rank<N>/{MANIFEST}")),
+        });
     }
     Ok(folders)
 }

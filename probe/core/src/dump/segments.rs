@@ -43,6 +43,10 @@ impl Segments {
         Ok(Self(segments))
     }
 
+    pub fn has(&self, segment: u32) -> bool {
+        self.0.contains_key(&segment)
+    }
+
     /// False where a segment was cut short or lost.
     pub fn holds(&self, blob: &Blob) -> bool {
         let end = blob.offset.checked_add(blob.len);

@@ -27,7 +27,7 @@ pub struct Call {
     pub outcome: Option<Outcome>,
     /// Outputs that were asked for and are not listed.
     pub dropped: u64,
-    /// In a step that was arranged to line up with another run's, the call of that run which this one pairs with.
+    /// The call of the other run that the user's mapping pairs this one with.
     pub stands_for: Option<usize>,
 }
 

@@ -5,6 +5,7 @@ pub mod folder;
 pub mod frame;
 pub mod manifest;
 pub mod record;
+pub(crate) mod wire;
 pub mod writer;
 
 use std::fs::{File, OpenOptions};

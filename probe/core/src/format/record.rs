@@ -1,4 +1,4 @@
-//! The entries of the index. The order of fields and variants is part of the format.
+//! The entries of the index, as the recorder and the readers hold them. `wire` has them as they are written.
 
 use serde::{Deserialize, Serialize};
 
@@ -22,8 +22,7 @@ pub struct Site {
     /// The user's line that made the call; empty if unknown.
     pub source: Name,
     pub collective: Option<Collective>,
-    /// In another tool's dump, that tool's own name for the call. It is never written.
-    #[serde(skip)]
+    /// In another tool's dump, that tool's own name for the call.
     pub alias: Name,
 }
 
@@ -77,7 +76,7 @@ pub struct RowRun {
 }
 
 /// What happened within a step. Records are stored in the order in which they happened.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum StepRecord<T = Tensor> {
     Enter { call: u64, parent: Option<u64>, thread: u32, site: Site, inputs: Vec<Slot<T>> },
     Exit { call: u64, outcome: Outcome, outputs: Vec<Slot<T>>, dropped: u64 },
@@ -110,7 +109,7 @@ pub struct Gap {
 }
 
 /// What holds for the whole process.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum RunRecord<T = Tensor> {
     Weight(Weight<T>),
     Gap(Gap),

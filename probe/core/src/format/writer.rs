@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::manifest::Manifest;
 use super::record::{RunRecord, StepRecord};
+use super::wire;
 use super::{INDEX, create_private, frame, segment_name};
 use crate::error::{Error, Result};
 use crate::summary::Sketch;
@@ -106,12 +107,12 @@ impl Writer {
         self.written
     }
 
-    pub fn step_record(&mut self, step: u64, record: &StepRecord) -> Result<()> {
-        self.append(Some(step), record)
+    pub fn step_record(&mut self, step: u64, record: StepRecord) -> Result<()> {
+        self.append(Some(step), &wire::StepRecord::from(record))
     }
 
-    pub fn run_record(&mut self, record: &RunRecord) -> Result<()> {
-        self.append(None, record)
+    pub fn run_record(&mut self, record: RunRecord) -> Result<()> {
+        self.append(None, &wire::RunRecord::from(record))
     }
 
     /// Data goes first, so that the index never names bytes that were not written.

@@ -37,7 +37,7 @@ impl Encoder {
             }
             StepRecord::Rows(runs) => StepRecord::Rows(runs),
         };
-        self.writer.step_record(step, &record)
+        self.writer.step_record(step, record)
     }
 
     pub fn run_record(&mut self, record: RunRecord<Snapshot>) -> Result<()> {
@@ -51,7 +51,7 @@ impl Encoder {
             RunRecord::Setting { name, value } => RunRecord::Setting { name, value },
             RunRecord::End { failure } => RunRecord::End { failure },
         };
-        self.writer.run_record(&record)
+        self.writer.run_record(record)
     }
 
     fn slots(&mut self, slots: Vec<Slot<Snapshot>>) -> Result<Vec<Slot>> {

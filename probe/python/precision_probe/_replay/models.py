@@ -15,7 +15,7 @@ import transformers
 
 from .. import _dump, _native
 from .._config import Config, ConfigError, Ranges
-from .._native import OpenDump, StoredTensor
+from .._native import Feed, OpenDump, StoredTensor
 from .._session import Session
 
 
@@ -28,10 +28,10 @@ def replay(target: OpenDump, config: Config, steps: Ranges, name: str, scratch: 
             f"{config.replay}: it is of another model: {name} has {rows} tokens, and no token {outside[0]}"
         )
     plain = _run(model, sequences, Session(dataclasses.replace(config, dump_path=scratch / "plain", replay=None)))
-    arranged, mapping = _native.prepare_replay(target, OpenDump(plain), steps)
-    folder = _run(model, sequences, Session(config, target=arranged))
-    if mapping:
-        _native.keep_mapping(folder, mapping)
+    feed = Feed(target, OpenDump(plain), steps)
+    folder = _run(model, sequences, Session(config, target=feed))
+    if feed.mapping:
+        _native.keep_mapping(folder, feed.mapping)
     return folder
 
 

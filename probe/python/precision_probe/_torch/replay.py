@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from .. import _dump
 from .._config import ConfigError
-from .._native import OpenDump, StoredTensor, Tap, call_module
+from .._native import FedTensor, Feed, OpenDump, StoredTensor, Tap, call_module
 from .calls import interceptor
 
 _Values = dict[str, Any]
 
 
 class Replay:
-    def __init__(self, target: OpenDump, name: str, rank: int) -> None:
+    def __init__(self, target: OpenDump | Feed, name: str, rank: int) -> None:
         self._target = target
         self._name = name
         ranks = dict(target.steps())
@@ -110,21 +110,32 @@ class Replay:
     def _tensor(self, ours: Tensor, stored: Any, may_overwrite: bool) -> Tensor:
         is_known = _storage(ours) in self._handed_out or _storage(ours) in self._weights
         self._handed_out[_storage(ours)] = ours
-        if not (isinstance(stored, StoredTensor) and stored.has_elements):
+        theirs = _load(stored)
+        if theirs is None or theirs.is_floating_point() != ours.is_floating_point():
             return ours
-        theirs = _dump.Tensor(stored).torch()
-        is_alike = theirs.numel() == ours.numel() and theirs.shape[-1:] == ours.shape[-1:]
-        if not is_alike or theirs.is_floating_point() != ours.is_floating_point():
+        theirs = theirs.to(ours.device, ours.dtype)
+        if isinstance(stored, FedTensor) and (rows := stored.rows):
+            # The target did not compute the other rows, so those stay the reference's own.
+            patched = ours.detach().reshape(-1, theirs.numel() // len(rows)).clone()
+            patched[rows] = theirs.reshape(len(rows), -1)
+            theirs = patched.reshape(ours.shape)
+        if theirs.numel() != ours.numel() or theirs.shape[-1:] != ours.shape[-1:]:
             return ours
-        theirs = theirs.to(ours.device, ours.dtype).reshape(ours.shape)
-        if absent := stored.absent_rows:
-            theirs = torch.where(torch.tensor(absent, device=ours.device).reshape(*ours.shape[:-1], 1), ours, theirs)
+        theirs = theirs.reshape(ours.shape)
         # The parent may hold on to what it has just made, as to a residual, and must go on from the target's too.
         if may_overwrite and not is_known and ours.is_floating_point() and ours.is_contiguous():
             ours.detach().copy_(theirs)
             return ours
         self._handed_out[_storage(theirs)] = theirs
         return theirs
+
+
+def _load(stored: object) -> Tensor | None:
+    if isinstance(stored, StoredTensor) and stored.has_elements:
+        return _dump.Tensor(stored).torch()
+    if isinstance(stored, FedTensor) and (data := stored.elements()):
+        return torch.frombuffer(data, dtype=getattr(torch, stored.dtype)).reshape(stored.shape)
+    return None
 
 
 def _storage(tensor: Tensor) -> int:

@@ -1,0 +1,150 @@
+//! The parts of recorded tensors that make up one golden value. It has only the rows that the golden run computed.
+
+use std::hash::{Hash, Hasher};
+use std::ops::Range;
+use std::sync::Arc;
+
+use probe_core::dtype::Dtype;
+use probe_core::dump::Source;
+use probe_core::error::Result;
+use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
+use probe_core::value::{Content, Layout, Tensor};
+use rustc_hash::FxHasher;
+
+/// Columns of one tensor that go into the result.
+pub(super) struct Part {
+    pub source: Arc<dyn Source>,
+    pub tensor: Tensor,
+    pub width: usize,
+    pub columns: Range<usize>,
+    /// The result's column where they start.
+    pub at: usize,
+    pub sign: f64,
+    /// A row of the target's, and this tensor's row for it.
+    pub rows: Arc<Vec<(usize, usize)>>,
+}
+
+pub(crate) struct Gathering {
+    pub(super) parts: Vec<Part>,
+    /// The elements of a row.
+    pub width: usize,
+    /// The target's rows that there is something for, in ascending order.
+    pub rows: Vec<usize>,
+    pub is_sum: bool,
+}
+
+impl Gathering {
+    pub(super) fn new(parts: Vec<Part>, width: usize, is_sum: bool) -> Self {
+        let mut rows: Vec<usize> = parts.iter().flat_map(|part| part.rows.iter().map(|&(row, _)| row)).collect();
+        rows.sort_unstable();
+        rows.dedup();
+        Self { parts, width, rows, is_sum }
+    }
+
+    /// It must have a row. Its dtype is that of the golden values, which says how coarsely they were rounded.
+    pub fn layout(&self, target: &Layout) -> Layout {
+        let (dtype, elements) = (self.parts[0].tensor.layout.dtype.clone(), self.rows.len() * self.width);
+        if elements == target.elements() {
+            Layout::contiguous(dtype, &target.shape)
+        } else if self.width.is_multiple_of(target.width()) {
+            Layout::contiguous(dtype, &[elements / target.width(), target.width()])
+        } else {
+            Layout::contiguous(dtype, &[elements])
+        }
+    }
+
+    pub fn has_gap(&self) -> bool {
+        self.parts.iter().any(|part| part.tensor.gap)
+    }
+
+    pub fn has_elements(&self) -> bool {
+        let is_kept = |part: &Part| matches!(part.tensor.content, Content::Elements(_));
+        let is_alike = |part: &Part| part.tensor.layout.dtype == self.parts[0].tensor.layout.dtype;
+        !self.parts.is_empty() && self.parts.iter().all(|part| is_kept(part) && (self.is_sum || is_alike(part)))
+    }
+
+    /// For rows of `last` elements. A sketch cannot be split or joined, nor say which rows hold its NaNs.
+    pub fn has_sketch(&self, last: usize) -> bool {
+        let is_usable = |Part { tensor, width, columns, .. }: &Part| {
+            let is_plain = tensor.stats.is_some_and(|stats| stats.non_finite() == 0 && stats.lowest == 0);
+            let has_rows = match tensor.content {
+                Content::Sketch { groups, .. } => groups == tensor.layout.rows(),
+                Content::Elements(_) => tensor.layout.rows() <= ACTIVATION_GROUPS,
+                Content::Absent => false,
+            };
+            is_plain && has_rows && (*width, columns.len(), tensor.layout.width()) == (self.width, self.width, last)
+        };
+        !self.is_sum
+            && !self.parts.is_empty()
+            && self.parts.iter().all(is_usable)
+            && self.rows.len() * (self.width / last) <= ACTIVATION_GROUPS
+    }
+
+    /// The same for gatherings of the same stored bytes.
+    pub fn identity(&self) -> Option<u64> {
+        let mut hasher = FxHasher::default();
+        for part in &self.parts {
+            (part.tensor.content.blob()?.hash, &part.columns, part.at, &part.rows).hash(&mut hasher);
+        }
+        Some(hasher.finish())
+    }
+
+    fn place_of(&self, row: usize) -> usize {
+        self.rows.partition_point(|&other| other < row)
+    }
+
+    /// A sum comes as float32.
+    pub fn dtype_of_elements(&self) -> Dtype {
+        if self.is_sum { Dtype::F32 } else { self.parts[0].tensor.layout.dtype.clone() }
+    }
+
+    pub fn elements(&self) -> Result<Option<(Dtype, Vec<u8>)>> {
+        if !self.has_elements() {
+            return Ok(None);
+        }
+        let dtype = self.dtype_of_elements();
+        let size = dtype.size();
+        let mut result = vec![0; self.rows.len() * self.width * size];
+        for part in &self.parts {
+            let Some(blob) = part.tensor.content.blob() else { return Ok(None) };
+            let (bytes, own) = (part.source.bytes(blob)?, &part.tensor.layout.dtype);
+            let mut terms = vec![0.0; if self.is_sum { part.columns.len() } else { 0 }];
+            for &(row, own_row) in part.rows.iter() {
+                let from = &bytes[(own_row * part.width + part.columns.start) * own.size()..];
+                let to = &mut result[(self.place_of(row) * self.width + part.at) * size..][..part.columns.len() * size];
+                if !self.is_sum {
+                    to.copy_from_slice(&from[..to.len()]);
+                    continue;
+                }
+                own.decode(from, &mut terms);
+                for (sum, term) in to.as_chunks_mut::<4>().0.iter_mut().zip(&terms) {
+                    *sum = (f32::from_le_bytes(*sum) + (part.sign * term) as f32).to_le_bytes();
+                }
+            }
+        }
+        Ok(Some((dtype, result)))
+    }
+
+    pub fn sketch(&self, last: usize) -> Result<Option<Sketch>> {
+        if !self.has_sketch(last) {
+            return Ok(None);
+        }
+        let buckets = Sketch::buckets_for(&self.parts[0].tensor.layout);
+        let stride = self.width / last * (1 + buckets);
+        let mut values = vec![0.0; self.rows.len() * stride];
+        for Part { source, tensor, rows, .. } in &self.parts {
+            let sketch = match &tensor.content {
+                Content::Sketch { blob, .. } => Sketch::from_bytes(&tensor.layout, &source.bytes(blob)?),
+                Content::Elements(blob) => {
+                    summary::summarize(&tensor.layout, &source.bytes(blob)?, ACTIVATION_GROUPS).sketch
+                }
+                Content::Absent => return Ok(None),
+            };
+            for &(row, own_row) in rows.iter() {
+                let own = &sketch.values[own_row * stride..][..stride];
+                values[self.place_of(row) * stride..][..stride].copy_from_slice(own);
+            }
+        }
+        Ok(Some(Sketch { buckets, values }))
+    }
+}

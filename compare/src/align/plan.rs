@@ -1,0 +1,249 @@
+//! For one step of one rank: each value of the target, with what it is compared with or why with nothing.
+
+use std::borrow::Cow;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use probe_core::dump::{Call, Rank, Side, Step};
+use probe_core::error::Result;
+use probe_core::format::record::CallKind;
+use probe_core::value::{Content, Layout, Name, Slot, Tensor, Value};
+use rustc_hash::FxBuildHasher;
+
+use super::gathering::Gathering;
+use super::view::{View, Views};
+use super::{Skip, calls, rules, slots};
+use crate::base::{Both, Run};
+use crate::semantics::padding::Paddings;
+use crate::semantics::paths::fingerprint;
+
+pub struct Plan {
+    pub(crate) ranks: Both<Arc<Rank>>,
+    /// The golden one is empty where its values are gathered from other steps, ranks or names.
+    pub steps: Both<Step>,
+    /// The target's calls in their order, then those that only the golden run made.
+    pub(crate) calls: Vec<PairedCall>,
+    /// In the target's order of execution, then those of calls that only the golden run made.
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) paddings: Paddings,
+    /// The runs sample other tokens at the end of this step.
+    pub(super) forks: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct PairedCall {
+    /// Into each run's step.
+    pub indexes: Both<Option<usize>>,
+    /// Into the plan's calls.
+    pub parent: Option<usize>,
+    /// The run that alone does this work.
+    pub only_in: Option<Run>,
+    /// The runs make this call a different number of times, or among other operators.
+    pub is_guess: bool,
+}
+
+pub(crate) struct Entry {
+    pub call: usize,
+    pub side: Side,
+    /// The target's name for it, if the target has it.
+    pub slot: Name,
+    /// Into each run's call.
+    pub indexes: Both<Option<usize>>,
+    pub counterpart: Counterpart,
+}
+
+#[derive(Clone)]
+pub(crate) enum Counterpart {
+    /// The golden call's own value.
+    Recorded,
+    Gathered(Arc<Gathering>),
+    /// Both runs saved this variable, and only one of them has this part of it.
+    Absent,
+    None(Skip),
+}
+
+impl Plan {
+    /// For a step that both runs have, with the same inputs.
+    pub(crate) fn as_recorded(ranks: Both<&Rank>, number: u64, forks: bool) -> Result<Self> {
+        let steps = ranks.map(|rank| rank.step(number)).transpose()?;
+        let mut plan = Self {
+            calls: pair_calls(steps.as_ref()),
+            entries: Vec::new(),
+            paddings: Paddings::of(ranks.target, &steps.target)?,
+            ranks: ranks.map(|rank| Arc::new(rank.without_weights())),
+            steps,
+            forks,
+        };
+        let golden_only = plan.steps.target.calls.len()..plan.calls.len();
+        let of_golden = golden_only.flat_map(|call| [(call, Side::Inputs), (call, Side::Outputs)]);
+        let points = plan.steps.target.timeline.iter().copied().chain(of_golden);
+        plan.entries = points.flat_map(|(call, side)| plan.entries_of(call, side)).collect();
+        rules::apply(&mut plan);
+        Ok(plan)
+    }
+
+    fn entries_of(&self, call: usize, side: Side) -> Vec<Entry> {
+        let calls = Both::from_fn(|run| self.call(call, run));
+        let lists = calls.map(|call| call.map_or(&[][..], |call| call.slots(side)));
+        let entry = |indexes: Both<Option<usize>>| {
+            let found = Both::from_fn(|run| indexes[run].map(|index| &lists[run][index]));
+            let counterpart = match found.complete() {
+                Some(both) if are_worth_listing(both.map(|slot| &slot.value)) => Counterpart::Recorded,
+                Some(_) => return None,
+                None => self.counterpart_of_lone(calls, side, found)?,
+            };
+            Some(Entry { call, side, slot: found.either()?.name.clone(), indexes, counterpart })
+        };
+        slots::pair(lists).into_iter().filter_map(entry).collect()
+    }
+
+    /// `None` for a scalar, since calls are free to leave those to their defaults.
+    fn counterpart_of_lone(
+        &self,
+        calls: Both<Option<&Call>>,
+        side: Side,
+        found: Both<Option<&Slot>>,
+    ) -> Option<Counterpart> {
+        let lacking = if found.target.is_some() { Run::Golden } else { Run::Target };
+        let is_lost = match calls[lacking] {
+            Some(call) => side == Side::Outputs && (call.outcome.is_none() || call.dropped > 0),
+            None => self.ranks[lacking].is_cut_short(self.steps.target.number),
+        };
+        let is_tensor = found.either()?.value.tensor().is_some_and(|tensor| !tensor.is_layout_only());
+        let is_mapped = calls.golden.is_some_and(|call| call.stands_for.is_some());
+        let are_saved = calls.all(|call| call.is_some_and(|call| call.site.kind == CallKind::Saved));
+        if are_saved && !is_lost && (is_tensor || !is_mapped) {
+            return Some(Counterpart::Absent);
+        }
+        let why = if is_lost { Skip::NotRecorded } else { Skip::only_in(lacking.other()) };
+        is_tensor.then_some(Counterpart::None(why))
+    }
+
+    /// One run's own record of one of the plan's calls.
+    pub fn call(&self, call: usize, run: Run) -> Option<&Call> {
+        self.steps[run].calls.get(self.calls.get(call)?.indexes[run]?)
+    }
+
+    /// The target's record of the call, or else the golden run's.
+    pub(crate) fn either_call(&self, call: usize) -> &Call {
+        Both::from_fn(|run| self.call(call, run)).either().expect("one of the runs made each call")
+    }
+
+    pub(crate) fn slot(&self, entry: usize, run: Run) -> Option<&Slot> {
+        let entry = self.entries.get(entry)?;
+        self.call(entry.call, run)?.slots(entry.side).get(entry.indexes[run]?)
+    }
+
+    /// As it was recorded. A value that is gathered has only its layout here: `views` gives the rest.
+    pub fn value(&self, entry: usize, run: Run) -> Option<Cow<'_, Value>> {
+        match (&self.entries.get(entry)?.counterpart, run) {
+            (Counterpart::Gathered(gathering), Run::Golden) => {
+                let like = &self.tensor(entry, Run::Target)?.layout;
+                Some(Cow::Owned(Value::Tensor(Tensor::of_layout(gathering.layout(like)))))
+            }
+            _ => self.slot(entry, run).map(|slot| Cow::Borrowed(&slot.value)),
+        }
+    }
+
+    pub(crate) fn tensor(&self, entry: usize, run: Run) -> Option<&Tensor> {
+        self.slot(entry, run)?.value.tensor()
+    }
+
+    /// Of the target's tensor, or else of the golden run's.
+    pub(crate) fn layout(&self, entry: usize) -> Option<&Layout> {
+        Both::from_fn(|run| self.tensor(entry, run)).either().map(|tensor| &tensor.layout)
+    }
+
+    /// If they were kept. The second part lists the target's rows that they are for, unless they are for all.
+    pub(crate) fn layout_of_golden_elements(&self, entry: usize) -> Option<(Layout, Option<Vec<usize>>)> {
+        let Counterpart::Gathered(gathering) = &self.entries[entry].counterpart else {
+            let tensor = self.tensor(entry, Run::Golden)?;
+            return matches!(tensor.content, Content::Elements(_)).then(|| (tensor.layout.clone(), None));
+        };
+        let whole = self.layout(entry)?;
+        let layout = Layout::contiguous(gathering.dtype_of_elements(), &gathering.layout(whole).shape);
+        let rows = (layout.elements() < whole.elements()).then(|| gathering.rows.clone());
+        gathering.has_elements().then_some((layout, rows))
+    }
+
+    pub(crate) fn golden_elements(&self, entry: usize) -> Result<Option<Vec<u8>>> {
+        match (&self.entries[entry].counterpart, self.tensor(entry, Run::Golden)) {
+            (Counterpart::Gathered(gathering), _) => Ok(gathering.elements()?.map(|(_, bytes)| bytes)),
+            (_, Some(tensor)) => Ok(self.ranks.golden.elements(tensor)?.map(|bytes| bytes.to_vec())),
+            (_, None) => Ok(None),
+        }
+    }
+
+    /// One run's tensor by itself, whole.
+    pub fn view(&self, entry: usize, run: Run) -> Option<View<'_>> {
+        self.tensor(entry, run).map(|tensor| View::recorded(&self.ranks[run], tensor))
+    }
+
+    /// The two tensors of an entry, cut down to the rows that both runs have.
+    pub fn views(&self, entry: usize) -> Result<Option<Views<'_>>> {
+        let Some(target) = self.view(entry, Run::Target) else { return Ok(None) };
+        let padding = self.paddings.rows(self.entries[entry].call, &target.tensor.layout);
+        match &self.entries[entry].counterpart {
+            Counterpart::Gathered(gathering) => Views::gathered(target, gathering, padding),
+            _ => Ok(self.view(entry, Run::Golden).map(|golden| Views::whole(Both::new(target, golden), padding))),
+        }
+    }
+
+    /// The same for entries whose tensors are stored as the same bytes, and read the same way.
+    pub(crate) fn identity(&self, entry: usize) -> Option<u64> {
+        let stored = |run| {
+            let tensor = self.tensor(entry, run)?;
+            Some((*tensor.content.blob()?, tensor.hash, &tensor.layout.dtype, &tensor.layout.shape))
+        };
+        let golden = match &self.entries[entry].counterpart {
+            Counterpart::Gathered(gathering) => gathering.identity()?,
+            _ => FxBuildHasher.hash_one(stored(Run::Golden)?),
+        };
+        Some(FxBuildHasher.hash_one((stored(Run::Target)?, golden, self.paddings.key(self.entries[entry].call))))
+    }
+
+    /// The same for entries whose golden elements are the same, in whatever shape.
+    pub(crate) fn golden_fingerprint(&self, entry: usize) -> Option<u64> {
+        match &self.entries[entry].counterpart {
+            Counterpart::Gathered(gathering) => gathering.identity(),
+            _ => fingerprint(self.tensor(entry, Run::Golden)?),
+        }
+    }
+}
+
+/// There is nothing to compare in two caches, or in a weight that an operator reads.
+fn are_worth_listing(values: Both<&Value>) -> bool {
+    match values.map(Value::tensor).complete() {
+        Some(tensors) if tensors.any(Tensor::is_layout_only) => !tensors.map(|t| t.layout.elements()).are_equal(),
+        _ if values.all(crate::semantics::slots::is_unread) => true,
+        _ => !values.all(|value| matches!(value, Value::None | Value::Opaque(_))),
+    }
+}
+
+fn pair_calls(steps: Both<&Step>) -> Vec<PairedCall> {
+    let mut paired = Vec::with_capacity(steps.target.calls.len());
+    let mut listed_as = vec![None; steps.golden.calls.len()];
+    for (index, (call, partner)) in steps.target.calls.iter().zip(calls::pair(steps)).enumerate() {
+        if let Some(partner) = partner {
+            listed_as[partner.call] = Some(index);
+        }
+        paired.push(PairedCall {
+            indexes: Both::new(Some(index), partner.map(|partner| partner.call)),
+            parent: call.parent,
+            only_in: partner.is_none().then_some(Run::Target),
+            is_guess: partner.is_some_and(|partner| partner.is_guess),
+        });
+    }
+    for (index, call) in steps.golden.calls.iter().enumerate() {
+        if listed_as[index].is_none() {
+            listed_as[index] = Some(paired.len());
+            paired.push(PairedCall {
+                indexes: Both::new(None, Some(index)),
+                parent: call.parent.and_then(|parent| listed_as[parent]),
+                only_in: Some(Run::Golden),
+                is_guess: false,
+            });
+        }
+    }
+    paired
+}

@@ -1,0 +1,177 @@
+//! Plans for steps whose golden values lie in other steps or ranks, or go by other names.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use probe_core::dump::{Side, Step};
+use probe_core::value::Slot;
+use rayon::prelude::*;
+
+use super::gather::Runs;
+use super::plan::{Counterpart, Entry, PairedCall, Plan};
+use super::recipe::{Mapping, Recipe};
+use super::{Alignment, RankPair, Skip};
+use crate::base::{Both, Error, Result, Run};
+use crate::semantics::padding::Paddings;
+use crate::semantics::paths::{self, Named};
+use crate::semantics::tokens::Unit;
+
+/// A line of a mapping file must name a value of one of the first so many steps.
+const STEPS_SEARCHED: usize = 16;
+
+pub(super) struct Recipes {
+    pub given: Mapping,
+    pub inferred: Mapping,
+}
+
+impl Recipes {
+    pub fn of_value(&self, stage: usize, named: &Named, value: usize) -> Option<&Recipe> {
+        let path = &named.values[value].path;
+        self.given.entry(stage, path).or_else(|| self.inferred.entry(stage, path)).flatten()
+    }
+
+    pub fn merged(&self) -> Mapping {
+        let mut mapping = self.inferred.clone();
+        mapping.0.extend(self.given.0.clone());
+        mapping
+    }
+
+    /// A line that names nothing is a mistake, and would pass for a mapping that was used.
+    pub fn check_given_names(&self, runs: &Runs, file: &Path) -> Result<()> {
+        let known = Both::from_fn(|run| names_of_values(runs, run)).transpose()?;
+        for (name, recipe) in &self.given.0 {
+            let terms = recipe.iter().flat_map(|recipe| &recipe.terms);
+            let of_golden = terms.map(|term| (Run::Golden, term.in_own_layer().to_string()));
+            let mut names = of_golden.chain([(Run::Target, name.clone())]);
+            if let Some((run, name)) = names.find(|(run, name)| !known[*run].contains(name)) {
+                return Err(Error::Request(format!("{}: {run} has no value named {name:?}", file.display())));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn names_of_values(runs: &Runs, run: Run) -> Result<BTreeSet<String>> {
+    let mut names = BTreeSet::new();
+    for (index, rank) in runs.dumps[run].ranks.iter().enumerate() {
+        let stage = if run == Run::Target { runs.stage_of(index) } else { 0 };
+        for &step in rank.steps.iter().take(STEPS_SEARCHED) {
+            let named = runs.named(run, index, step)?;
+            names.extend(named.values.iter().flat_map(|value| Mapping::keys(stage, &value.path)));
+        }
+    }
+    Ok(names)
+}
+
+pub(super) fn plan(alignment: &Alignment, recipes: &Recipes, pair: &RankPair, number: u64) -> Result<Plan> {
+    let (runs, ranks) = (&alignment.runs, alignment.ranks_of(pair));
+    let named = runs.named(Run::Target, pair.target, number)?;
+    let recipe = |value| recipes.of_value(runs.stage_of(pair.target), &named, value);
+    let find = |value| counterpart(runs, pair.target, &named, value, recipe(value));
+    let mut found = (0..named.values.len()).into_par_iter().map(find).collect::<Result<Vec<_>>>()?;
+
+    // A value with no recipe of its own goes with whatever the same bytes went with before.
+    for (value, original) in named.originals().into_iter().enumerate() {
+        let is_left_alone = recipe(value).is_some_and(|recipe| recipe.terms.is_empty());
+        let has_same_rows = named.tensor(original).layout.width() == named.tensor(value).layout.width();
+        let may_follow = matches!(found[original], Counterpart::None(_)) || (has_same_rows && !is_left_alone);
+        if matches!(found[value], Counterpart::None(Skip::Unaligned)) && may_follow {
+            found[value] = found[original].clone();
+        }
+    }
+
+    let mut calls: Vec<PairedCall> = (named.step.calls.iter().enumerate())
+        .map(|(index, call)| PairedCall {
+            indexes: Both::new(Some(index), None),
+            parent: call.parent,
+            only_in: Some(Run::Target),
+            is_guess: false,
+        })
+        .collect();
+    for (value, counterpart) in named.values.iter().zip(&found) {
+        if !matches!(counterpart, Counterpart::None(Skip::Unaligned)) {
+            calls[value.call].only_in = None;
+        }
+    }
+    let entries = entries(&named, &calls, found);
+    Ok(Plan {
+        paddings: Paddings::of(ranks.target, &named.step)?,
+        ranks: ranks.map(|rank| Arc::new(rank.without_weights())),
+        steps: Both::new(named.step.clone(), Step::default()),
+        calls,
+        entries,
+        forks: false,
+    })
+}
+
+/// `found` is for the named values, which are the tensors of all but operators, in the order of execution.
+fn entries(named: &Named, calls: &[PairedCall], found: Vec<Counterpart>) -> Vec<Entry> {
+    let (mut entries, mut found) = (Vec::new(), found.into_iter());
+    for &(call, side) in &named.step.timeline {
+        for (index, Slot { name, value }) in named.step.calls[call].slots(side).iter().enumerate() {
+            let Some(tensor) = value.tensor() else { continue };
+            let own = if named.calls[call].is_some() { found.next() } else { None };
+            let counterpart = own.filter(|_| calls[call].only_in.is_none());
+            if !tensor.is_layout_only() {
+                let counterpart = counterpart.unwrap_or(Counterpart::None(Skip::TargetOnly));
+                entries.push(Entry {
+                    call,
+                    side,
+                    slot: name.clone(),
+                    indexes: Both::new(Some(index), None),
+                    counterpart,
+                });
+            }
+        }
+    }
+    entries
+}
+
+fn counterpart(runs: &Runs, rank: usize, named: &Named, value: usize, recipe: Option<&Recipe>) -> Result<Counterpart> {
+    let Some(wanted) = runs.wanted(rank, named, value) else { return Ok(Counterpart::None(Skip::Unaligned)) };
+    let layout = &named.tensor(value).layout;
+    // Sampled ids are what forks are told by, and other integers follow the batch unless they go by token.
+    let is_sampled = named.values[value].side == Side::Outputs && wanted.path.layer.is_none() && wanted.width == 1;
+    if runs.by_token().is_some() && !layout.dtype.is_float() && (is_sampled || wanted.unit != Some(Unit::Token)) {
+        return Ok(Counterpart::None(Skip::NoRows));
+    }
+    let Some(gathering) = recipe.map(|recipe| runs.gather(recipe, &wanted)).transpose()?.flatten() else {
+        return Ok(Counterpart::None(Skip::Unaligned));
+    };
+    Ok(if gathering.rows.is_empty() {
+        Counterpart::None(Skip::NoRows)
+    } else if gathering.has_elements() || gathering.has_sketch(layout.width()) {
+        Counterpart::Gathered(Arc::new(gathering))
+    } else {
+        Counterpart::None(if gathering.has_gap() { Skip::NotRecorded } else { Skip::Unsplittable })
+    })
+}
+
+/// A plan lists the target's values only, so this is where work that the target never did shows.
+pub(super) fn unused_layers(alignment: &Alignment) -> Result<Vec<String>> {
+    let (runs, mut unused) = (&alignment.runs, BTreeSet::new());
+    let Some(recipes) = &alignment.recipes else { return Ok(Vec::new()) };
+    if runs.dumps.target.ranks[0].manifest.leaves_modules_out() {
+        return Ok(Vec::new());
+    }
+    for (index, rank) in runs.dumps.golden.ranks.iter().enumerate() {
+        let Some(&step) = rank.steps.first() else { continue };
+        let named = runs.named(Run::Golden, index, step)?;
+        let names = named.values.iter().map(|value| value.path.to_string());
+        unused.extend(names.filter_map(|name| paths::layer_of_value(&name).map(str::to_owned)));
+    }
+    for pair in &alignment.ranks {
+        for &step in pair.steps.first().into_iter().chain(pair.steps.last()) {
+            let named = runs.named(Run::Target, pair.target, step)?;
+            for (index, value) in named.values.iter().enumerate() {
+                let recipe = recipes.of_value(runs.stage_of(pair.target), &named, index);
+                for name in recipe.iter().flat_map(|recipe| &recipe.terms).filter_map(|term| term.at(value.path.layer))
+                {
+                    unused.remove(paths::layer_of_value(&name).unwrap_or_default());
+                }
+            }
+        }
+    }
+    Ok(unused.into_iter().collect())
+}

@@ -1,0 +1,37 @@
+//! Reasons not to compare two values that have the same name and place.
+
+mod addresses;
+mod overflow;
+mod sampled;
+mod scratch;
+mod unread;
+
+use super::Skip;
+use super::plan::{Counterpart, Plan};
+
+/// Gives the entries that it applies to.
+type Rule = fn(&Plan) -> Vec<usize>;
+
+/// The first that applies counts.
+const RULES: &[(Rule, Skip)] = &[
+    (scratch::entries, Skip::Arbitrary),
+    (addresses::entries, Skip::Arbitrary),
+    (unread::entries, Skip::Unread),
+    (overflow::entries, Skip::Saturated),
+    (sampled::entries, Skip::Sampled),
+];
+
+pub(super) fn apply(plan: &mut Plan) {
+    for &(rule, why) in RULES {
+        for index in rule(plan) {
+            let counterpart = &mut plan.entries[index].counterpart;
+            if matches!(counterpart, Counterpart::Recorded) {
+                *counterpart = Counterpart::None(why);
+            }
+        }
+    }
+}
+
+fn entries_where(plan: &Plan, applies: impl Fn(usize) -> Option<bool>) -> Vec<usize> {
+    (0..plan.entries.len()).filter(|&index| applies(index) == Some(true)).collect()
+}

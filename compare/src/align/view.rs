@@ -1,0 +1,178 @@
+//! Tensors as they are compared: recorded ones, or rows and columns that were gathered from recorded ones.
+
+use std::borrow::Cow;
+
+use probe_core::dump::{Bytes, Rank};
+use probe_core::error::Result;
+use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
+use probe_core::value::{Content, Layout, Stats, Tensor, content_hash};
+
+use super::gathering::Gathering;
+use crate::base::Both;
+
+pub struct View<'a> {
+    pub tensor: Cow<'a, Tensor>,
+    payload: Payload<'a>,
+}
+
+enum Payload<'a> {
+    Recorded(&'a Rank),
+    Elements(Vec<u8>),
+    Sketch(Sketch),
+}
+
+pub struct Views<'a> {
+    pub runs: Both<View<'a>>,
+    /// The target's tensor as it was recorded.
+    pub whole: Layout,
+    /// Where the golden run has only some of the target's rows.
+    kept: Option<Kept>,
+    /// For each row of the views, whether it is padding.
+    pub padding: Option<Vec<bool>>,
+    /// The golden values were added up over ranks, so no rank held them.
+    pub is_summed: bool,
+}
+
+struct Kept {
+    rows: Vec<usize>,
+    /// The elements of one of these rows.
+    width: usize,
+}
+
+impl<'a> View<'a> {
+    pub fn recorded(rank: &'a Rank, tensor: &'a Tensor) -> Self {
+        Self { tensor: Cow::Borrowed(tensor), payload: Payload::Recorded(rank) }
+    }
+
+    /// For a tensor whose step is not kept.
+    pub(crate) fn recorded_copy(rank: &'a Rank, tensor: &Tensor) -> Self {
+        Self { tensor: Cow::Owned(tensor.clone()), payload: Payload::Recorded(rank) }
+    }
+
+    pub(crate) fn of_elements(layout: Layout, bytes: Vec<u8>) -> Self {
+        let stats = layout.dtype.is_numeric().then(|| summary::stats(&layout, &bytes));
+        let tensor = Tensor { stats, hash: Some(content_hash(&bytes)), ..Tensor::of_layout(layout) };
+        Self { tensor: Cow::Owned(tensor), payload: Payload::Elements(bytes) }
+    }
+
+    /// Rows of a sketch say nothing of their extremes or their mean.
+    fn of_sketch(layout: Layout, sketch: Sketch) -> Self {
+        let norm = (0..sketch.groups()).map(|group| f64::from(sketch.group(group).0).powi(2)).sum::<f64>().sqrt();
+        let stats = Stats { min: f64::NAN, max: f64::NAN, mean: f64::NAN, norm, ..Stats::default() };
+        let tensor = Tensor { stats: Some(stats), ..Tensor::of_layout(layout) };
+        Self { tensor: Cow::Owned(tensor), payload: Payload::Sketch(sketch) }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.tensor.layout
+    }
+
+    /// In row-major order, if they were kept.
+    pub fn elements(&self) -> Result<Option<Bytes<'_>>> {
+        match &self.payload {
+            Payload::Recorded(rank) => rank.elements(&self.tensor),
+            Payload::Elements(bytes) => Ok(Some(Bytes::Borrowed(bytes))),
+            Payload::Sketch(_) => Ok(None),
+        }
+    }
+
+    /// The groups of its sketch, if a sketch is all that there is.
+    pub(crate) fn sketch_groups(&self) -> Option<usize> {
+        match (&self.payload, self.tensor.content) {
+            (Payload::Sketch(sketch), _) => Some(sketch.groups()),
+            (Payload::Recorded(_), Content::Sketch { groups, .. }) => Some(groups),
+            _ => None,
+        }
+    }
+
+    /// The stored sketch, or one of at most `most_groups` groups made from the elements.
+    pub(crate) fn sketch(&self, most_groups: usize) -> Result<Option<Sketch>> {
+        let layout = self.layout();
+        match &self.payload {
+            Payload::Recorded(rank) => rank.sketch(&self.tensor, most_groups),
+            Payload::Elements(bytes) => {
+                Ok(layout.dtype.is_numeric().then(|| summary::summarize(layout, bytes, most_groups).sketch))
+            }
+            Payload::Sketch(sketch) => Ok(Some(sketch.clone())),
+        }
+    }
+
+    /// `None` if it has neither elements nor a sketch with a group for each row.
+    fn cut(&self, kept: &Kept, layout: Layout) -> Result<Option<Self>> {
+        if let Some(bytes) = self.elements()? {
+            let size = kept.width * layout.dtype.size();
+            let rows = kept.rows.iter().map(|row| &bytes[row * size..][..size]);
+            return Ok(Some(Self::of_elements(layout, rows.collect::<Vec<_>>().concat())));
+        }
+        let whole = self.layout();
+        let sketch = self.sketch(ACTIVATION_GROUPS)?;
+        let Some(sketch) = sketch.filter(|sketch| sketch.groups() == whole.rows() && layout.width() == whole.width())
+        else {
+            return Ok(None);
+        };
+        let size = kept.width / whole.width() * (1 + sketch.buckets);
+        let values = kept.rows.iter().flat_map(|row| &sketch.values[row * size..][..size]).copied().collect();
+        let mut cut = Self::of_sketch(layout, Sketch { values, ..sketch });
+        // A sketch does not say which rows hold its NaNs, so they count against those that are left.
+        if let Some((stats, of_whole)) = cut.tensor.to_mut().stats.as_mut().zip(self.tensor.stats) {
+            (stats.nan, stats.pos_inf) = (of_whole.nan, of_whole.pos_inf);
+        }
+        Ok(Some(cut))
+    }
+}
+
+impl<'a> Views<'a> {
+    pub(crate) fn whole(runs: Both<View<'a>>, padding: Option<Vec<bool>>) -> Self {
+        Self { whole: runs.target.layout().clone(), runs, kept: None, padding, is_summed: false }
+    }
+
+    pub(super) fn gathered(
+        target: View<'a>,
+        gathering: &Gathering,
+        padding: Option<Vec<bool>>,
+    ) -> Result<Option<Self>> {
+        let whole = target.layout().clone();
+        let layout = gathering.layout(&whole);
+        let golden = match gathering.elements()? {
+            Some((dtype, bytes)) => View::of_elements(Layout::contiguous(dtype, &layout.shape), bytes),
+            None => match gathering.sketch(whole.width())? {
+                Some(sketch) => View::of_sketch(layout.clone(), sketch),
+                None => return Ok(None),
+            },
+        };
+        let is_summed = gathering.is_sum;
+        if layout.elements() == whole.elements() {
+            return Ok(Some(Self { is_summed, ..Self::whole(Both::new(target, golden), padding) }));
+        }
+        let kept = Kept { rows: gathering.rows.clone(), width: gathering.width };
+        let Some(target) = target.cut(&kept, Layout::contiguous(whole.dtype.clone(), &layout.shape))? else {
+            return Ok(None);
+        };
+        Ok(Some(Self { runs: Both::new(target, golden), whole, kept: Some(kept), padding: None, is_summed }))
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.kept.is_none()
+    }
+
+    /// Where an element of the views lies in the target's whole tensor.
+    pub(crate) fn position_in_whole(&self, position: usize) -> usize {
+        self.kept
+            .as_ref()
+            .map_or(position, |kept| kept.rows[position / kept.width] * kept.width + position % kept.width)
+    }
+
+    pub(crate) fn row_in_whole(&self, row: usize) -> usize {
+        self.position_in_whole(row * self.runs.target.layout().width()) / self.whole.width()
+    }
+
+    /// Where an element of the whole tensor lies in the views; `None` where the golden run has nothing.
+    pub(crate) fn position_in_views(&self, position: usize) -> Option<usize> {
+        let Some(kept) = &self.kept else { return Some(position) };
+        Some(kept.rows.binary_search(&(position / kept.width)).ok()? * kept.width + position % kept.width)
+    }
+
+    pub(crate) fn is_padding(&self, row: usize) -> bool {
+        self.padding.as_ref().is_some_and(|padding| padding[row])
+    }
+}

@@ -1,0 +1,100 @@
+//! What a dump lacks of what was asked for, in words. Every command that reads a dump says these.
+
+use std::fmt::{self, Display};
+use std::path::PathBuf;
+
+use probe_core::dump::{Dump, Ending};
+use probe_core::format::manifest::{BYPASSED, LAYERS_ONLY, LOST_BECAUSE};
+
+use super::words::{counted, numbered};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// A rank, a file or the end of the run is not there.
+    Incomplete,
+    /// Code ran past the hooks.
+    Bypassed,
+    /// The recorder had no room.
+    Dropped,
+}
+
+#[derive(Clone, Debug)]
+pub struct Loss {
+    pub cause: Cause,
+    pub clause: String,
+}
+
+impl Display for Loss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.clause)
+    }
+}
+
+/// `subject` is the dump's name in a sentence. Gaps inside steps are known only once the steps are read.
+pub fn of(dump: &Dump, subject: impl Display) -> Vec<Loss> {
+    let mut losses = Vec::new();
+    let mut add = |cause, clause| losses.push(Loss { cause, clause });
+    let missing: Vec<u64> = dump.missing_ranks().into_iter().map(u64::from).collect();
+    if !missing.is_empty() {
+        add(Cause::Incomplete, format!("{subject} lacks {}", numbered("rank", &missing)));
+    }
+    for rank in &dump.ranks {
+        let subject =
+            if dump.ranks.len() > 1 { format!("rank {} of {subject}", rank.number()) } else { subject.to_string() };
+        let when = rank.steps.last().map_or("before its first step".into(), |step| format!("in or after step {step}"));
+        match &rank.ending {
+            Ending::Closed => {}
+            Ending::Failed(reason) => add(Cause::Incomplete, format!("{subject} stopped recording {when} ({reason})")),
+            Ending::Torn(_) => add(
+                Cause::Incomplete,
+                format!("{subject} breaks off {when}: it was killed, cut short or is still being written"),
+            ),
+        }
+        for file in rank.source.short_files() {
+            add(Cause::Incomplete, format!("the file {} is missing or cut short", file.display()));
+        }
+        let Some(first) = rank.gaps.iter().map(|gap| gap.first_step).min() else { continue };
+        if let Some(by) = rank.manifest.settings.get(BYPASSED) {
+            let steps = format!("step {first} and perhaps later ones");
+            add(Cause::Bypassed, format!("{subject} did not record all of {steps}, which ran in {by}"));
+        } else {
+            let dropped = counted(rank.dropped_records(), "record");
+            let why = "with its queue full (on_full=\"block\" loses nothing)";
+            add(Cause::Dropped, format!("{subject} dropped {dropped} from step {first} on, {why}"));
+        }
+    }
+    losses
+}
+
+/// Why tensors were not kept whole, with the option that would have kept them.
+pub fn cause(dump: &Dump) -> &str {
+    if let Some(cause) = dump.ranks.iter().find_map(|rank| rank.manifest.settings.get(LOST_BECAUSE)) {
+        cause
+    } else if dump.ranks.iter().any(|rank| !rank.source.short_files().is_empty()) {
+        "a file is missing or cut short"
+    } else {
+        "its queue was full (on_full=\"block\" loses nothing)"
+    }
+}
+
+pub fn lost(dump: &Dump, subject: impl Display, tensors: u64) -> Option<String> {
+    (tensors > 0).then(|| format!("{subject} lost {}, as {}", counted(tensors, "tensor"), cause(dump)))
+}
+
+pub fn reduced(dump: &Dump, subject: impl Display, tensors: u64) -> Option<String> {
+    (tensors > 0)
+        .then(|| format!("{subject} kept only summaries of {}, as {}", counted(tensors, "tensor"), cause(dump)))
+}
+
+pub fn layers_only(dump: &Dump, subject: impl Display) -> Option<String> {
+    let scope = dump.ranks.iter().find_map(|rank| rank.manifest.settings.get(LAYERS_ONLY))?;
+    Some(format!("{subject} holds only each layer's result {scope}, so a fault there is placed by its layer"))
+}
+
+/// A run never overwrites another, so one that was repeated lies beside the folder that the user has in mind.
+pub fn later_run(dump: &Dump) -> Option<String> {
+    let name = dump.path.file_name()?.to_string_lossy();
+    let siblings = (2..).map(|number| dump.path.with_file_name(format!("{name}-{number}")));
+    let latest: PathBuf = siblings.take_while(|sibling| sibling.join("run.json").is_file()).last()?;
+    Some(format!("This is {}, and a later run lies beside it, in {}.", dump.path.display(), latest.display()))
+}

@@ -1,0 +1,69 @@
+//! Every number that was chosen by looking at runs, with its reason.
+//!
+//! `cargo run --release --example margins -- TARGET GOLDEN` prints how near a pair of runs comes to each of the
+//! judge's limits. The labs in `fixtures/` hold them against healthy and faulty runs.
+
+// The judge.
+
+/// How many times its expected error the typical row of an op that works row by row may be off.
+pub const ROW_WISE_LIMIT: f32 = 3.0;
+/// The same for code that is seen less well: attention, a scan, a sum over experts, anything unknown.
+pub const MIXING_LIMIT: f32 = 4.0;
+/// How much further than the typical row a single one may be off. The median of `n` rows gets its `√n`-th root.
+pub const ROW_TAIL: f32 = 4.0;
+/// How many times its tensor's error one channel may be off.
+pub const CHANNEL_LIMIT: f32 = 16.0;
+/// Rounding has no direction, so only this share of an op's limit may be a gain or an offset.
+pub const DIRECTED_SHARE: f32 = 0.2;
+/// A constant that one run has rounded, such as an embedding's scale, is a gain of up to this many roundings.
+pub const DIRECTED_ROUNDINGS: f32 = 3.0;
+/// A softmax turns an absolute error in its scores into a relative one. In attention, that multiplies the error by
+/// this share of the size of q times the size of k.
+pub const SCORE_SHARE: f32 = 0.3;
+/// Code that is seen less well rounds several times: as much as this many roundings together.
+pub const HIDDEN_ROUNDINGS: f32 = 2.0;
+/// Where nothing upstream was recorded, a healthy model may have gathered this many roundings.
+pub const UNRECORDED_ROUNDINGS: f32 = 32.0;
+/// With inputs that are 1% off, up to this many percent of a router's choices may be others.
+pub const FLIPS_PER_ERROR: f32 = 6.0;
+/// More flips than that are a finding once luck would give them less than once in `e` to this power.
+pub const FLIP_EVIDENCE: f32 = 14.0;
+/// A choice is a near-tie if its margin is within this many times the typical error of the scores.
+pub const TIE_MARGIN: f32 = 10.0;
+/// Under this many rows, one token's luck does not average out, and the next steps are asked as well.
+pub const ENOUGH_ROWS: usize = 8;
+/// A model's result that is this far off is no match, whatever the reason.
+pub const GROSS_ERROR: f32 = 1.0 / 3.0;
+/// A match needs this share of each run's tensors to have been compared.
+pub const ENOUGH_COVERAGE: f64 = 0.5;
+
+// Alignment.
+
+/// With a smaller share of their modules in common, the runs are of different models and no op can be blamed.
+pub const RELATED_MODULES: f64 = 0.2;
+/// Beyond this error, two values are not taken to be the same thing.
+pub const UNRELATED_ERROR: f32 = 0.3;
+/// A recipe that the module trees do not expect must fit within this many roundings,
+pub const SURPRISE_ROUNDINGS: f32 = 16.0;
+/// or within this many times the error of the values around it.
+pub const SURPRISE_MARGIN: f32 = 5.0;
+/// A value is another thing under the same name if it is this many times further off than its module's result.
+pub const NAMESAKE_FACTOR: f32 = 20.0;
+/// A value is a sum of others if they leave no more than this share of it unexplained.
+pub const SUM_RESIDUAL: f32 = 0.02;
+
+// Measuring.
+
+/// The highest number that is used for "never attend".
+pub const HIGHEST_MASK: f64 = -9_900.0;
+/// Huge values are set aside if they stand this many times above the rest of their row. Without such a gap, the rest
+/// may be what is left of large terms that cancel, and as noisy as those.
+pub const HUGE_VALUE_GAP: f64 = 100.0;
+/// Elements count in full up to this many times their row's mean size, and outlier channels no more than that.
+pub const OUTLIER_SIZE: f64 = 2.0;
+/// A row is measured against at least this share of the usual row's size, since small rows come from cancellation.
+pub const SMALLEST_ROW: f32 = 0.5;
+/// A row of fewer elements says little about its size, its gain or its channels.
+pub const SHORTEST_ROW: usize = 32;
+/// Replicas that sum in other orders stay within this many roundings of each other.
+pub const REPLICA_ROUNDINGS: f64 = 32.0;

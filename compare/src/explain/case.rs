@@ -1,0 +1,266 @@
+//! One finding in one sentence.
+
+use probe_core::format::record::{CallKind, Outcome};
+use probe_core::value::{Layout, Name, Value};
+
+use super::Line;
+use super::symptom::{self, Symptom};
+use crate::align::{Alignment, Plan, Skip};
+use crate::base::place::Place;
+use crate::base::words::{counted, grouped, number, redacted_error, redacted_value, share, special_values};
+use crate::base::{Both, Result, Run};
+use crate::judge::{Assessment, Finding, Kind, Signal, Status, StepView};
+use crate::measure::metrics::Basis;
+use crate::measure::step::MeasuredStep;
+use crate::measure::values::Difference;
+use crate::measure::weights::WeightPair;
+use crate::semantics::{paths, slots};
+
+/// A finding within this many times its limit is told as a narrow one, and one beyond the second as a wide one.
+const NARROW_EXCESS: f32 = 1.5;
+const WIDE_EXCESS: f32 = 5.0;
+
+pub struct Explanation {
+    /// It has no full stop, and does not say the step.
+    pub sentence: String,
+    pub place: Place,
+    pub kind: Kind,
+    /// The request and the position of the token that is furthest off, where rows are tokens.
+    pub token: Option<(Name, u32)>,
+    pub looks_like: Option<Symptom>,
+    /// Of the value that shows it.
+    pub layout: Option<Layout>,
+    pub evidence: Vec<(&'static str, String)>,
+    pub context: Vec<Line>,
+}
+
+/// A finding, with its step read again for shapes and scalars.
+pub(super) struct Case<'a> {
+    pub alignment: &'a Alignment,
+    pub view: StepView<'a>,
+    pub step: &'a MeasuredStep,
+    pub finding: &'a Finding,
+    pub plan: Plan,
+    pub redact: bool,
+}
+
+pub fn explain(alignment: &Alignment, view: StepView<'_>, finding: &Finding, redact: bool) -> Result<Explanation> {
+    let step = view.measured;
+    let case = Case { alignment, view, step, finding, plan: alignment.plan(step.rank, step.step)?, redact };
+    let looks_like = case.symptom()?;
+    Ok(Explanation {
+        sentence: case.sentence(),
+        place: Place {
+            step: step.step,
+            rank: step.rank,
+            module: step.module_of(finding.culprit()).map(|module| module.name.clone()),
+            op: step.calls[finding.call as usize].label().clone(),
+            slot: finding.pair.map(|pair| step.pairs[pair].slot.clone()),
+        },
+        kind: finding.kind,
+        token: case.token(),
+        layout: finding.pair.and_then(|pair| case.layout(pair)).cloned(),
+        evidence: case.evidence(looks_like.as_ref()),
+        context: finding.pair.map(|pair| case.context(pair)).unwrap_or_default(),
+        looks_like,
+    })
+}
+
+impl Case<'_> {
+    pub fn layout(&self, pair: usize) -> Option<&Layout> {
+        self.plan.layout(pair)
+    }
+
+    pub fn assessment(&self) -> Option<&Assessment> {
+        self.finding.pair.map(|pair| &self.view.judged.assessments[pair])
+    }
+
+    /// Whether the finding is so near its limit that unusual rounding is not ruled out.
+    pub fn is_narrow(&self) -> bool {
+        let of_rounding =
+            self.assessment().filter(|it| it.signal != Signal::THRESHOLD && self.finding.kind == Kind::Value);
+        of_rounding.and_then(Assessment::excess).is_some_and(|excess| excess < NARROW_EXCESS)
+    }
+
+    fn token(&self) -> Option<(Name, u32)> {
+        let pair = self.finding.pair?;
+        let (layout, metrics) = (self.layout(pair)?, self.step.difference(pair).metrics()?);
+        let row = match metrics.elements {
+            Some(elements) if metrics.special_mismatches > 0 => elements.worst.position as usize / layout.width(),
+            _ => metrics.worst_row as usize,
+        };
+        let tokens = &self.alignment.pairing().tokens.target;
+        let token = tokens.steps.get(&self.step.step)?.token_at(layout, row)?;
+        Some((tokens.requests[token.request as usize].name.clone(), token.position))
+    }
+
+    fn symptom(&self) -> Result<Option<Symptom>> {
+        let is_float = |&pair: &usize| matches!(self.step.difference(pair), Difference::Floats(_));
+        let (Some(pair), None) = (self.finding.pair.filter(is_float), self.finding.weight) else { return Ok(None) };
+        let Some(views) = self.plan.views(pair)? else { return Ok(None) };
+        Ok(symptom::describe(&views)?.filter(|found| !(self.redact && found.shows_values())))
+    }
+
+    fn named(&self, call: u32) -> String {
+        let call = &self.step.calls[call as usize];
+        match (call.kind, call.parent.and_then(|parent| self.step.module_of(parent))) {
+            (CallKind::Saved, _) => format!("the saved value {}", call.name),
+            (CallKind::Operator, Some(module)) => format!("{} in {}", call.label(), module.path()),
+            (CallKind::Operator, None) => call.label().to_string(),
+            _ if call.name.is_empty() || call.class.is_empty() => call.path().to_string(),
+            _ => format!("{} ({})", call.name, call.class),
+        }
+    }
+
+    /// A call's name, without the part that it shares with the owner's.
+    pub fn child(&self, call: u32) -> &str {
+        let call = &self.step.calls[call as usize];
+        let name = if call.kind == CallKind::Module { call.path() } else { call.label() };
+        paths::inside(name, self.finding.owner.map_or("", |owner| &self.step.calls[owner as usize].name))
+    }
+
+    fn sentence(&self) -> String {
+        let Finding { kind, call, owner, .. } = *self.finding;
+        let subject = self.named(self.finding.culprit());
+        let Some(pair) = self.finding.pair else { return self.of_exception(&subject) };
+        if let Some(weight) = self.finding.weight.map(|index| &self.view.rank.weights[index]) {
+            return format!("{subject} has other weights: {} {}", weight.path(), weight_difference(weight));
+        }
+        let slot = &self.step.pairs[pair].slot;
+        let how = self.how_it_differs(pair);
+        match owner {
+            _ if kind == Kind::Weight && slots::is_of_checkpoint(slot) => {
+                format!("the weights are not the same: {} {how}", self.step.calls[call as usize].name)
+            }
+            _ if kind == Kind::Weight => format!("{subject} has other weights: its {slot} {how}"),
+            None if kind == Kind::Scalar => format!("{subject} is given another scalar: its {slot} {how}"),
+            None if self.view.rank.starts_unseen || call > 0 => {
+                format!("the cause lies before what was recorded: {slot} of {subject} {how}")
+            }
+            None => format!("the runs were given different inputs: {slot} of {subject} {how}"),
+            Some(_) if self.step.calls[call as usize].kind == CallKind::Saved => format!("{subject} {how}"),
+            Some(owner) if owner != call && self.step.pairs[pair].is_output => format!(
+                "{subject} makes the error, in {} or in what leads to it, which could not be lined up: its {slot} {how}",
+                self.child(call)
+            ),
+            Some(owner) if owner != call => {
+                let fault =
+                    if kind == Kind::Scalar { "passes another scalar" } else { "makes the error in its own code" };
+                format!("{subject} {fault}: what it hands to {} as {slot} {how}", self.child(call))
+            }
+            Some(_) => format!("{subject} makes the error: its {slot} {how}"),
+        }
+    }
+
+    fn of_exception(&self, subject: &str) -> String {
+        let call = self.finding.call as usize;
+        let run = if self.step.calls[call].raised_alone.target { Run::Target } else { Run::Golden };
+        let message = match self.plan.call(call, run).and_then(|call| call.outcome.as_ref()) {
+            Some(Outcome::Raised(message)) if self.redact => redacted_error(message),
+            Some(Outcome::Raised(message)) => message,
+            _ => "an error",
+        };
+        format!("{subject} raised in {run} only: {}", message.trim_end_matches('.'))
+    }
+
+    /// A predicate: "is off by 31%, where rounding would explain 4.2%".
+    fn how_it_differs(&self, pair: usize) -> String {
+        let assessment = &self.view.judged.assessments[pair];
+        let (Some(metrics), Some(layout)) = (self.step.difference(pair).metrics(), self.layout(pair)) else {
+            return self.briefly(pair);
+        };
+        if let Some(later) = self.finding.reaches {
+            return format!(
+                "holds NaN in rows of padding, which reaches real rows in {}",
+                self.step.call_of(later).label()
+            );
+        }
+        if assessment.status == Status::Made(Kind::Downcast) {
+            return format!("is rounded to {}, which nothing before it is", assessment.precision);
+        }
+        if assessment.signal == Signal::FLIPS && assessment.limit == 0.0 {
+            return "passes over a score that is better by more than rounding would explain".into();
+        }
+        let is_by_limit = metrics.special_mismatches == 0 && assessment.status != Status::Made(Kind::Checksum);
+        let (true, Some(excess)) = (is_by_limit, assessment.excess()) else { return self.briefly(pair) };
+        let what = (assessment.signal.describe)(assessment.observed, metrics, layout);
+        let limit = share(assessment.limit);
+        if assessment.signal == Signal::THRESHOLD {
+            return format!("{what}, over the threshold of {limit}");
+        }
+        let rounding = if assessment.precision.is_quantized() {
+            format!("{} rounding", assessment.precision)
+        } else {
+            "rounding".into()
+        };
+        let margin = if self.is_narrow() {
+            ", so it is only just over the limit".into()
+        } else if excess >= WIDE_EXCESS && excess.is_finite() {
+            format!(", so it is {} times the limit", grouped(two_digits(excess)))
+        } else {
+            String::new()
+        };
+        format!("{what}, where {rounding} would explain {limit}{margin}")
+    }
+
+    /// A predicate, with no word on what was to be expected.
+    pub fn briefly(&self, pair: usize) -> String {
+        let values = Both::from_fn(|run| self.plan.value(pair, run));
+        let describe = if self.redact { redacted_value } else { Value::to_string };
+        let Both { target, golden } = values.as_ref().map(|value| value.as_deref().map_or("absent".into(), describe));
+        match self.step.difference(pair) {
+            difference if difference.is_identical() => "is identical".into(),
+            Difference::Floats(metrics) if metrics.special_mismatches > 0 => self.of_special_values(pair),
+            Difference::Floats(metrics) if metrics.basis == Basis::Statistics => match metrics.signals.error {
+                0.0 if metrics.bits_differ => "has another checksum, and the same statistics".into(),
+                0.0 => "has the same statistics".into(),
+                error => format!("is off by {} in its statistics", share(error)),
+            },
+            Difference::Floats(metrics) => format!("is off by {}", share(metrics.signals.error)),
+            Difference::Unmeasured => "has another checksum".into(),
+            Difference::Integers(metrics) => match metrics.elements.zip(self.layout(pair)) {
+                Some((elements, layout)) if !self.redact => format!(
+                    "differs in {} of {}, first at {:?}: {} against {}",
+                    grouped(elements.differing),
+                    counted(layout.elements(), "element"),
+                    layout.coordinates(elements.worst.position as usize),
+                    number(elements.worst.target),
+                    number(elements.worst.golden),
+                ),
+                _ => "holds other integers".into(),
+            },
+            Difference::Mask { disagreements } => format!("masks other places, at least {}", grouped(*disagreements)),
+            Difference::Checksum => "has another checksum, in runs that were bit-identical until then".into(),
+            Difference::Skipped(Skip::NotRecorded) => "was not recorded".into(),
+            Difference::Skipped(Skip::Unaligned) => "has no counterpart".into(),
+            Difference::Skipped(why) if !why.shows_in_the_values() => "was not compared".into(),
+            _ if self.redact && target == golden => "has another value".into(),
+            _ => format!("is {target}, where the golden run has {golden}"),
+        }
+    }
+
+    fn of_special_values(&self, pair: usize) -> String {
+        let Ok(Some(views)) = self.plan.views(pair) else { return "holds NaN or infinity in one run only".into() };
+        let Both { target, golden } = views.runs.map(|view| special_values(view.tensor.stats.unwrap_or_default()));
+        let elsewhere = if target == golden { " elsewhere" } else { "" };
+        format!("holds {target}, where the golden run has {golden}{elsewhere}")
+    }
+}
+
+/// Limits are not known more closely than that.
+fn two_digits(value: f32) -> u64 {
+    format!("{value:.1e}").parse::<f64>().map_or(0, |rounded| rounded.round() as u64)
+}
+
+fn weight_difference(weight: &WeightPair) -> String {
+    match (&weight.difference, weight.layouts.as_ref().map(Option::as_ref).complete()) {
+        (Difference::Shape, Some(Both { target, golden })) => format!("is {target}, where the golden run has {golden}"),
+        (Difference::Floats(metrics), _) if metrics.special_mismatches > 0 => {
+            "holds NaN or infinity in one run only".into()
+        }
+        (Difference::Floats(metrics), _) if metrics.relative_l2 > 0.0 => {
+            format!("is off by {}", share(metrics.relative_l2))
+        }
+        _ => "has another checksum".into(),
+    }
+}

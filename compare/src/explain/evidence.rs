@@ -1,0 +1,200 @@
+//! The labelled lines under a finding: what went in, what came out, and what to do next.
+
+use probe_core::format::record::CallKind;
+use probe_core::suspect;
+use probe_core::value::Layout;
+
+use super::case::Case;
+use super::symptom::Symptom;
+use crate::base::Run;
+use crate::base::precision::Precision;
+use crate::base::tuning::MIXING_LIMIT;
+use crate::base::words::{self, number, share, some_of, zoom_settings};
+use crate::judge::{Kind, Signal, layers_at_fault};
+use crate::measure::metrics::{Basis, Metrics};
+use crate::measure::values::Difference;
+use crate::semantics::runs;
+
+const MOST_INPUTS: usize = 4;
+
+type Lines = Vec<(&'static str, String)>;
+
+impl Case<'_> {
+    pub(super) fn evidence(&self, looks_like: Option<&Symptom>) -> Lines {
+        let Some(pair) = self.finding.pair else { return Vec::new() };
+        let mut lines: Lines = self.went_in(pair).into_iter().map(|line| ("went in", line)).collect();
+        lines.push((if self.finding.owner.is_some() { "came out" } else { "went in" }, self.described(pair)));
+        lines.extend(looks_like.map(|found| ("looks like", found.text.clone())));
+        lines.extend(self.figures(pair));
+        lines.extend(self.unmatched().into_iter().map(|line| ("unmatched", line)));
+        let advice = [
+            ("layers", self.in_every_layer(pair)),
+            ("may be", self.hidden_tf32(pair)),
+            ("bits", self.float_bits(pair)),
+            ("source", self.source()),
+            ("to confirm", self.confirmation()),
+            ("to zoom in", self.zoom()),
+        ];
+        lines.extend(advice.into_iter().filter_map(|(label, line)| Some((label, line?))));
+        lines
+    }
+
+    fn described(&self, pair: usize) -> String {
+        let shape = match (self.layout(pair), self.step.difference(pair).metrics()) {
+            (Some(layout), Some(_)) => format!(" ({layout})"),
+            _ => String::new(),
+        };
+        let call = self.step.pairs[pair].call;
+        let is_own = self.finding.owner.is_none_or(|owner| owner == call);
+        let holder = if is_own { String::new() } else { format!("{} ", self.child(call)) };
+        format!("{holder}{}{shape} {}", self.step.pairs[pair].slot, self.briefly(pair))
+    }
+
+    /// What the owner's code had in hand: its inputs, and what its children had returned by then.
+    fn went_in(&self, shown: usize) -> Vec<String> {
+        let Some(owner) = self.finding.owner else { return Vec::new() };
+        let is_material = |&index: &usize| {
+            let pair = &self.step.pairs[index];
+            let is_own_input = pair.call == owner && !pair.is_output;
+            let is_result = pair.is_output && self.step.call_of(index).parent == Some(owner);
+            (is_own_input || is_result) && (pair.is_tensor || !self.step.difference(index).is_identical())
+        };
+        let mut material: Vec<usize> = (0..shown).filter(is_material).collect();
+        // The latest are shown, and before them whatever is not alike in the two runs at all.
+        material.sort_by_key(|&pair| {
+            let difference = self.step.difference(pair);
+            (difference.metrics().is_none() && !difference.is_identical(), pair)
+        });
+        material.drain(..material.len().saturating_sub(MOST_INPUTS));
+        material.sort_unstable();
+        material.into_iter().map(|pair| self.described(pair)).collect()
+    }
+
+    fn figures(&self, pair: usize) -> Lines {
+        let (Difference::Floats(metrics), Some(layout)) = (self.step.difference(pair), self.layout(pair)) else {
+            return Vec::new();
+        };
+        let assessment = &self.view.judged.assessments[pair];
+        let mut lines = Vec::new();
+        let is_by_rounding = assessment.signal != Signal::THRESHOLD && self.finding.kind != Kind::Downcast;
+        if is_by_rounding && assessment.explained > 0.0 && metrics.special_mismatches == 0 {
+            let so_far = if self.view.rank.is_replay { "" } else { " and the error so far" };
+            let explained = share(assessment.explained);
+            lines.push((
+                "rounding",
+                format!("{}{so_far} would explain up to {explained} overall", assessment.precision),
+            ));
+        }
+        if !metrics.is_identical() && metrics.basis != Basis::Statistics {
+            lines.extend(metric_lines(metrics, layout, self.redact));
+        }
+        lines
+    }
+
+    /// The calls and weights that the module at fault has in one run only.
+    fn unmatched(&self) -> Vec<String> {
+        let Some(owner) = self.finding.owner else { return Vec::new() };
+        let mut lines = Vec::new();
+        for run in Run::BOTH {
+            let lone = self.step.calls.iter().filter(|call| call.parent == Some(owner) && !call.is_in[run.other()]);
+            let names = some_of(lone.map(|call| &call.name), 3);
+            if !names.is_empty() {
+                lines.push(format!("only {run} calls {names} here"));
+            }
+        }
+        // The weights of fused and split modules have no partners, and that says nothing.
+        let (Some(module), false) = (self.step.module_of(owner), self.alignment.is_reshaped()) else { return lines };
+        for weight in self.view.rank.weights.iter().filter(|weight| weight.module == module.name) {
+            let only = Run::BOTH.into_iter().find(|run| weight.layouts[run.other()].is_none());
+            lines.extend(only.map(|run| format!("only {run} has the weight {}", weight.name)));
+        }
+        lines
+    }
+
+    fn in_every_layer(&self, pair: usize) -> Option<String> {
+        let layers = layers_at_fault(self.view, pair)?;
+        let count = if layers.faulty == layers.all { "all".into() } else { format!("{} of", layers.faulty) };
+        Some(format!(
+            "the same op is at fault in {count} {} layers, which points to a kernel or a constant",
+            layers.all
+        ))
+    }
+
+    fn hidden_tf32(&self, pair: usize) -> Option<String> {
+        let Difference::Floats(metrics) = self.step.difference(pair) else { return None };
+        let rounding = Precision::Tf32.rounding() as f32;
+        let is_of_its_size =
+            (rounding / MIXING_LIMIT.powi(2)..rounding * MIXING_LIMIT.powi(2)).contains(&metrics.signals.median);
+        let is_judged_as_float32 = self.finding.kind == Kind::Value && self.assessment()?.precision == Precision::Fp32;
+        let multiplies = self.step.calls[self.finding.owner? as usize].role.may_multiply_matrices();
+        let may_hide_it = self.alignment.ranks_numbered(self.step.rank)?.any(runs::may_hide_tf32);
+        (is_of_its_size && is_judged_as_float32 && multiplies && may_hide_it).then(|| {
+            "TF32 or HF32, which the dumps do not rule out; if that is meant, compare with `--precision tf32`".into()
+        })
+    }
+
+    fn float_bits(&self, pair: usize) -> Option<String> {
+        let Difference::Integers(metrics) = self.step.difference(pair) else { return None };
+        let found = metrics.elements?.worst;
+        // Beyond this, a float64 no longer holds an integer's last bits.
+        if self.redact || found.target.abs() >= 1e15 {
+            return None;
+        }
+        let (dtype, value) = suspect::as_float(found.target as i128, found.golden.abs() < 1e6)?;
+        let value = words::float(value);
+        Some(format!(
+            "{0} is the bits of {dtype} {value}; `probe trace TARGET {0}` finds what wrote them",
+            found.target
+        ))
+    }
+
+    /// An operator's own line says more than its module's.
+    fn source(&self) -> Option<String> {
+        let is_operator = self.step.calls[self.finding.call as usize].kind == CallKind::Operator;
+        let call = if is_operator { self.finding.call } else { self.finding.culprit() };
+        let source = &self.plan.call(call as usize, Run::Target)?.site.source;
+        (!source.is_empty()).then(|| source.to_string())
+    }
+
+    fn confirmation(&self) -> Option<String> {
+        self.is_narrow().then(|| {
+            if self.view.rank.is_replay {
+                return "see whether another prompt shows it too".into();
+            }
+            let target = self.alignment.dumps().target.path.display();
+            format!("`probe replay {target} --model NAME_OR_DIR` judges each op without the error upstream")
+        })
+    }
+
+    /// The settings that record the operators of the module at fault, unless these dumps have them.
+    fn zoom(&self) -> Option<String> {
+        let has_operators = self.step.calls.iter().any(|call| call.kind == CallKind::Operator);
+        if has_operators || !matches!(self.finding.kind, Kind::Value | Kind::NonFinite | Kind::Downcast) {
+            return None;
+        }
+        let module = self.step.module_of(self.finding.owner?)?;
+        Some(format!("record both runs with {}", zoom_settings(&module.name, self.step.step)))
+    }
+}
+
+fn metric_lines(metrics: &Metrics, layout: &Layout, redact: bool) -> Lines {
+    let mut overall = format!("relative L2 {}, cosine {}", share(metrics.relative_l2), number(metrics.cosine));
+    let mut worst = Vec::new();
+    match metrics.elements {
+        Some(elements) => {
+            let [tight, loose] = [elements.within_1_permille, elements.within_5_permille].map(|part| part * 100.0);
+            overall += &format!(", {tight:.1}% of elements within 0.1%, {loose:.1}% within 0.5%");
+            let index = layout.coordinates(elements.worst.position as usize);
+            let values =
+                format!("is {} and should be {}", number(elements.worst.target), number(elements.worst.golden));
+            worst.push(format!("element {index:?} {}", if redact { "is furthest off" } else { &values }));
+        }
+        None => overall += ", estimated from sketches",
+    }
+    if metrics.rows > 1 && metrics.special_mismatches == 0 {
+        let row = words::row(layout, metrics.worst_row as usize);
+        worst.push(format!("{row} is off by {}", share(metrics.signals.worst_row)));
+    }
+    let lines = [("metrics", overall), ("worst", worst.join("; "))];
+    lines.into_iter().filter(|(_, text)| !text.is_empty()).collect()
+}

@@ -1,0 +1,62 @@
+//! Forks, in words.
+
+use std::collections::BTreeMap;
+
+use super::Explanation;
+use crate::base::words::{counted, number};
+use crate::judge::{Fork, ForkCause, Kind};
+
+/// Of each cause.
+const MOST_FORKS_TOLD: usize = 3;
+
+fn choices(fork: &Fork) -> String {
+    let tokens =
+        fork.tokens.map(|[target, golden]| format!("the target takes token {target} and the golden run {golden}"));
+    let margins = fork.margins.map(|[target, golden]| {
+        format!(", which lead by {} and {} in their own logits", number(target), number(golden))
+    });
+    tokens.unwrap_or("the runs take other tokens".into()) + &margins.unwrap_or_default()
+}
+
+/// For a fork that is the first thing to be wrong.
+pub fn explain(fork: &Fork) -> Explanation {
+    let mut place = fork.place.clone();
+    let (kind, sentence) = if fork.cause == ForkCause::Sampler {
+        (place.module, place.op, place.slot) = (None, "sampler".into(), None);
+        (Kind::Sampler, format!("the logits agree and the sampler's choice does not: {}", choices(fork)))
+    } else {
+        (Kind::Value, format!("two logits of {} are much further off than the rest: {}", place.op, choices(fork)))
+    };
+    Explanation {
+        sentence,
+        place,
+        kind,
+        token: Some((fork.request.clone(), fork.position)),
+        looks_like: None,
+        layout: None,
+        evidence: Vec::new(),
+        context: Vec::new(),
+    }
+}
+
+/// Clauses. Forks whose cause is not known are among the doubts.
+pub(super) fn remarks(forks: &[Fork]) -> Vec<String> {
+    let mut counts = BTreeMap::<ForkCause, usize>::new();
+    let mut clauses = Vec::new();
+    for fork in forks {
+        let count = counts.entry(fork.cause).or_default();
+        *count += 1;
+        let ending = match fork.cause {
+            _ if *count > MOST_FORKS_TOLD => continue,
+            ForkCause::NearTie => format!(" on a near-tie, which is no fault: {}", choices(fork)),
+            ForkCause::Divergence => ", after the divergence".into(),
+            ForkCause::Sampler => " in the sampler".into(),
+            ForkCause::NotGreedy | ForkCause::Unknown => continue,
+        };
+        clauses.push(fork.beginning() + &ending);
+    }
+    if counts.values().any(|&count| count > MOST_FORKS_TOLD) {
+        clauses.push(format!("--json lists all {}", counted(forks.len(), "fork")));
+    }
+    clauses
+}

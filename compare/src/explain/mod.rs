@@ -1,0 +1,16 @@
+//! Puts what the judge found into words and pictures. Nothing here changes a verdict.
+
+mod case;
+mod context;
+mod evidence;
+pub(crate) mod forks;
+pub mod inspect;
+mod notes;
+pub(crate) mod summary;
+pub(crate) mod symptom;
+
+pub(crate) use case::{Explanation, explain};
+pub use context::Line;
+pub(crate) use notes::gather as notes;
+pub use notes::{Note, NoteKind};
+pub use summary::coverage_sentence;

@@ -1,0 +1,45 @@
+//! Notes on the dumps as wholes.
+
+use crate::align::Alignment;
+use crate::base::words::some_of;
+use crate::base::{Run, losses};
+use crate::import;
+use crate::judge::Ruling;
+
+/// The first step that lacks a record.
+pub fn first_loss(alignment: &Alignment, ruling: &Ruling<'_>) -> Option<u64> {
+    let gaps = alignment.dumps().into_iter().flat_map(|dump| &dump.ranks).flat_map(|rank| &rank.gaps);
+    gaps.map(|gap| gap.first_step).chain(ruling.census.first_loss).min()
+}
+
+/// Clauses.
+pub fn remarks(alignment: &Alignment, ruling: &Ruling<'_>) -> Vec<String> {
+    let mut clauses = Vec::new();
+    for run in Run::BOTH {
+        let dump = alignment.dumps()[run];
+        clauses.extend(losses::reduced(dump, run, ruling.census.gaps[run].reduced));
+        clauses.extend(losses::layers_only(dump, run));
+    }
+    clauses.extend(ruling.filtered.iter().cloned());
+    for run in Run::BOTH.into_iter().filter(|&run| !ruling.census.only_in[run].is_empty()) {
+        clauses.push(format!("only {run} has {}", some_of(&ruling.census.only_in[run], 3)));
+    }
+    clauses
+}
+
+/// Sentences on how far a verdict on these dumps can be trusted.
+pub fn trust(alignment: &Alignment, ruling: &Ruling<'_>) -> Vec<String> {
+    let dumps = alignment.dumps();
+    let notes = [
+        (dumps.target.is_same_run(dumps.golden), "Both dumps are of the very same run."),
+        (
+            ruling.census.coverage.from_statistics > 0,
+            "Minimum, maximum, mean and norm show only gross faults, and may show one late. Tensors show more, and so do probe's own summaries.",
+        ),
+        (
+            import::origin(dumps.target) == Some(import::LOOSE_FILES),
+            "Loose files do not say what ran first, so they were taken in the order of their names.",
+        ),
+    ];
+    notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()).collect()
+}

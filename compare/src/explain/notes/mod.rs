@@ -1,0 +1,80 @@
+//! What else the reader should know, beside the verdict.
+
+mod dumps;
+mod rows;
+mod values;
+
+use serde::{Serialize, Serializer};
+
+use super::{Explanation, forks, summary};
+use crate::align::Alignment;
+use crate::base::losses;
+use crate::base::words::sentence;
+use crate::judge::{JudgedRank, Ruling, Settings, Verdict};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoteKind {
+    /// It belongs right under the verdict.
+    Caution,
+    /// One of the report's doubts, as a sentence.
+    Doubt,
+    NotComparable,
+    Remark,
+}
+
+/// JSON has only its text.
+#[derive(Clone, Debug)]
+pub struct Note {
+    pub kind: NoteKind,
+    pub text: String,
+}
+
+impl Serialize for Note {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.text)
+    }
+}
+
+/// `cause` is the explanation of the ruling's.
+pub fn gather(
+    alignment: &Alignment,
+    ranks: &[JudgedRank],
+    ruling: &Ruling<'_>,
+    cause: Option<&Explanation>,
+    settings: &Settings,
+    redact: bool,
+) -> Vec<Note> {
+    let mut cautions: Vec<String> = alignment.dumps().into_iter().filter_map(losses::later_run).collect();
+    let has_error = ruling.census.coverage.identical < ruling.census.coverage.compared;
+    if ruling.verdict == Verdict::Match && has_error {
+        cautions.extend(ruling.power.as_ref().map(summary::weakest_place));
+    }
+
+    let mut remarks = Vec::new();
+    match (ruling.verdict, cause) {
+        (Verdict::Diverged, Some(cause))
+            if dumps::first_loss(alignment, ruling).is_some_and(|step| step <= cause.place.step) =>
+        {
+            remarks.push("Records are missing at or before this step, so the divergence may start earlier.".into());
+        }
+        (Verdict::Inconclusive, Some(cause)) => {
+            remarks.push(format!("In the little that lines up, {}.", cause.sentence))
+        }
+        _ => {}
+    }
+    let clauses =
+        [dumps::remarks(alignment, ruling), rows::remarks(alignment, ranks, redact), forks::remarks(&ruling.forks)];
+    remarks.extend(clauses.iter().flatten().map(|clause| sentence(clause)));
+    remarks.extend(dumps::trust(alignment, ruling));
+    remarks.extend(values::remarks(alignment, ranks, settings, ruling.verdict));
+
+    // An inconclusive verdict has told the first doubt already.
+    let untold = ruling.doubts.iter().skip(usize::from(ruling.verdict == Verdict::Inconclusive));
+    let groups = [
+        (NoteKind::Caution, cautions),
+        (NoteKind::Doubt, untold.map(|doubt| sentence(&doubt.message)).collect()),
+        (NoteKind::Remark, remarks),
+        (NoteKind::NotComparable, values::not_comparable(ranks).into_iter().collect()),
+    ];
+    groups.into_iter().flat_map(|(kind, texts)| texts.into_iter().map(move |text| Note { kind, text })).collect()
+}

@@ -1,0 +1,78 @@
+//! Clauses on how rows and names were paired, and on rows that went their own way.
+
+use std::cmp::Reverse;
+
+use crate::align::Alignment;
+use crate::base::words::{counted, grouped, share, some_of};
+use crate::judge::{self, JudgedRank, Status, TokenCounts};
+use crate::semantics::tokens::Unit;
+
+pub fn remarks(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> Vec<String> {
+    let has_padding = judge::steps(ranks).any(|view| view.measured.padding_left_out);
+    let clauses = [
+        alignment.is_by_token().then(|| by_token(&TokenCounts::of(alignment))),
+        flips(alignment, ranks, redact),
+        mapped_names(alignment),
+        has_padding.then(|| "rows that the attention mask marks as padding were left out".into()),
+    ];
+    clauses.into_iter().flatten().collect()
+}
+
+fn by_token(counts: &TokenCounts) -> String {
+    let left_out = [(counts.after_a_fork, "after a fork"), (counts.unpaired, "that the golden run did not compute")];
+    let left_out: Vec<_> = left_out
+        .into_iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, why)| format!("{} {why}", grouped(count)))
+        .collect();
+    let left_out = if left_out.is_empty() { String::new() } else { format!("; left out {}", left_out.join(" and ")) };
+    let (tokens, requests) = (counted(counts.paired, "token"), counted(counts.requests, "request"));
+    format!("rows were paired by token: {tokens} of {requests}{left_out}")
+}
+
+fn mapped_names(alignment: &Alignment) -> Option<String> {
+    let mapping = alignment.mapping()?;
+    let mut surprises: Vec<_> = mapping.surprises().collect();
+    surprises.sort_by_key(|(name, recipe)| {
+        (Reverse((recipe.terms.len(), recipe.sections.len())), !crate::semantics::paths::is_of_output(name))
+    });
+    let example = some_of(surprises.iter().map(|(name, recipe)| format!("{name} = {recipe}")), 1);
+    (!surprises.is_empty()).then(|| format!("names were mapped, as in {example}; --write-mapping FILE gives all"))
+}
+
+/// Ranks make the same choices, so the first speaks for all.
+fn flips(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> Option<String> {
+    let (mut flipped, mut made, mut first) = (0, 0, None);
+    for (view, pair) in judge::pairs(ranks.get(..1)?).filter(|(view, pair)| view.measured.original(*pair) == *pair) {
+        if view.judged.findings.first().is_some_and(|finding| finding.pair <= Some(pair)) {
+            break;
+        }
+        let Some(choice) = view.measured.difference(pair).metrics().and_then(|metrics| metrics.choice.as_ref()) else {
+            continue;
+        };
+        let is_flip = |replaced: &Option<f32>| replaced.is_some_and(|share| share > 0.0);
+        made += choice.replaced.iter().flatten().count();
+        if view.judged.assessments[pair].status == Status::Rounding {
+            flipped += choice.replaced.iter().filter(|replaced| is_flip(replaced)).count();
+            first =
+                first.or(choice.replaced.iter().position(is_flip).map(|row| (view, pair, row, choice.replaced.len())));
+        }
+    }
+    let (view, pair, row, row_count) = first?;
+    let tokens = &alignment.pairing().tokens.target;
+    let rows = tokens.steps.get(&view.measured.step).map(|rows| rows.rows(Unit::Token));
+    let place = match rows.filter(|rows| rows.len() == row_count).and_then(|rows| rows[row]) {
+        Some(token) if !redact => {
+            format!("position {} of request {}", token.position, tokens.requests[token.request as usize].name)
+        }
+        _ => format!("row {row}"),
+    };
+    Some(format!(
+        "routing flips at a near-tie in {} of {} ({}), and those tokens' error there is put down to that; the first is {place} in {} at step {}",
+        grouped(flipped as u64),
+        counted(made, "choice"),
+        share(flipped as f64 / made as f64),
+        view.measured.call_of(pair).label(),
+        view.measured.step,
+    ))
+}

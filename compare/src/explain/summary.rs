@@ -1,0 +1,106 @@
+//! The verdict's sentence, and those on how much it rests on.
+
+use super::Explanation;
+use crate::align::Alignment;
+use crate::base::words::{counted, grouped, share};
+use crate::judge::{self, Coverage, JudgedRank, Power, Ruling, Signal, Term, Verdict};
+
+/// `cause` is the explanation of the ruling's.
+pub fn sentence(
+    alignment: &Alignment,
+    ranks: &[JudgedRank],
+    ruling: &Ruling<'_>,
+    cause: Option<&Explanation>,
+) -> String {
+    match (ruling.verdict, cause, ruling.doubts.first()) {
+        (Verdict::Diverged, Some(cause), _) => of_divergence(alignment, cause),
+        (_, _, Some(doubt)) => {
+            let agrees =
+                ruling.census.coverage.compared > 0 && cause.is_none() && doubt.kind.leaves_the_rest_standing();
+            format!("inconclusive because {}{}.", doubt.message, if agrees { "; what was compared agrees" } else { "" })
+        }
+        (_, _, None) => of_match(ranks, &ruling.census.coverage, ruling.power.as_ref()),
+    }
+}
+
+fn of_divergence(alignment: &Alignment, Explanation { sentence, place, token, .. }: &Explanation) -> String {
+    let mut when = format!("step {}", place.step);
+    if alignment.dumps().target.ranks.len() > 1 || place.rank > 0 {
+        when += &format!(", rank {}", place.rank);
+    }
+    if let (Some((request, position)), true) = (token, alignment.is_by_token()) {
+        when += &format!(" (request {request}, position {position})");
+    }
+    format!("diverged at {when}: {sentence}.")
+}
+
+fn of_match(ranks: &[JudgedRank], coverage: &Coverage, power: Option<&Power>) -> String {
+    let scope = format!("{} in {}", counted(coverage.compared, "tensor"), counted(coverage.steps, "step"));
+    if 2 * coverage.from_statistics > coverage.compared - coverage.identical {
+        return format!(
+            "match as far as statistics show, over {scope}: they miss moved values and faults in a few elements."
+        );
+    }
+    let judged = || judge::pairs(ranks).filter(|(view, pair)| view.judged.assessments[*pair].limit > 0.0);
+    let errors =
+        judged().filter_map(|(view, pair)| Some((view, pair, view.measured.difference(pair).metrics()?.signals.error)));
+    let Some((view, pair, error)) = errors.reduce(|worst, next| if next.2 > worst.2 { next } else { worst }) else {
+        let how = if coverage.identical == coverage.compared { "exactly" } else { "where it counts" };
+        return format!("match {how}: no difference in {scope}.");
+    };
+    let mut bound = match judged().map(|(view, pair)| view.judged.assessments[pair].precision).max() {
+        Some(precision) if view.judged.assessments[pair].signal != Signal::THRESHOLD => format!("{precision} rounding"),
+        _ => "the thresholds".into(),
+    };
+    if view.rank.is_replay {
+        bound += ", each op on its own";
+    }
+    let caught =
+        power.map(|power| format!(", and a fault of {} in a typical op would have shown", share(power.typical)));
+    let op = view.measured.call_of(pair).label();
+    format!(
+        "match within {bound}: over {scope}, the error peaks at {} in {op}{}.",
+        share(error),
+        caught.unwrap_or_default()
+    )
+}
+
+/// Where a match says least, and why.
+pub(super) fn weakest_place(power: &Power) -> String {
+    let because = match power.limited_by {
+        Term::Rounding => "of its rounding",
+        Term::Quantisation => "of its quantisation",
+        Term::Upstream => "of the error in what it is given",
+        Term::Softmax => "a softmax magnifies error",
+        Term::Routing => "it does not show which experts it chose",
+    };
+    let (place, error) = (power.place(), share(power.weakest));
+    format!("The check is weakest at {place}, where a fault under {error} could pass, because {because}.")
+}
+
+pub fn coverage_sentence(coverage: &Coverage) -> String {
+    let listed = |counts: &[(u64, &str)]| {
+        let parts =
+            counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{} {what}", grouped(*count)));
+        Some(parts.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty())
+    };
+    let within = listed(&[
+        (coverage.identical, "identical"),
+        (coverage.from_summaries, "by their sketches"),
+        (coverage.from_statistics, "by their statistics"),
+    ]);
+    let beside = listed(&[
+        (coverage.target_only, "only in the target"),
+        (coverage.golden_only, "only in the golden run"),
+        (coverage.not_recorded, "not recorded"),
+        (coverage.not_comparable, "not comparable"),
+    ]);
+    format!(
+        "Compared {}{} in {}{}; {}.",
+        counted(coverage.compared, "tensor"),
+        within.map(|list| format!(" ({list})")).unwrap_or_default(),
+        counted(coverage.steps, "step"),
+        if coverage.ranks > 1 { format!(" of {} ranks", coverage.ranks) } else { String::new() },
+        beside.map_or("none was left out".into(), |list| format!("left out {list}")),
+    )
+}

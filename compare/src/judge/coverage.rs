@@ -1,0 +1,125 @@
+//! How much was compared.
+
+use std::collections::BTreeSet;
+
+use probe_core::format::record::CallKind;
+use probe_core::value::Name;
+use rustc_hash::FxHashSet;
+use serde::Serialize;
+
+use super::{JudgedRank, Status, StepView, steps};
+use crate::align::Skip;
+use crate::base::tuning::RELATED_MODULES;
+use crate::base::{Both, Run};
+use crate::measure::metrics::Basis;
+
+/// Counts of tensors, in the steps and ranks that both runs have.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Coverage {
+    pub ranks: usize,
+    pub steps: usize,
+    pub compared: u64,
+    pub identical: u64,
+    /// Compared by their sketches.
+    pub from_summaries: u64,
+    /// Compared by another tool's minimum, maximum, mean and norm.
+    pub from_statistics: u64,
+    pub target_only: u64,
+    pub golden_only: u64,
+    pub not_recorded: u64,
+    /// In both runs, in forms that cannot be held against each other.
+    pub not_comparable: u64,
+}
+
+/// A run's gaps inside the steps that were compared.
+#[derive(Clone, Copy, Default)]
+pub struct Gaps {
+    /// With the tensors whose summaries were no substitute for their elements.
+    pub lost: u64,
+    pub reduced: u64,
+}
+
+#[derive(Default)]
+pub struct Census {
+    pub coverage: Coverage,
+    /// The same for modules alone: two back ends may split the same modules into quite different operators.
+    pub of_modules: Coverage,
+    pub gaps: Both<Gaps>,
+    /// The first compared step that has lost a tensor.
+    pub first_loss: Option<u64>,
+    /// The names of the calls that only one run makes, and how many both make.
+    pub only_in: Both<Vec<Name>>,
+    common_calls: usize,
+}
+
+impl Coverage {
+    fn count(&mut self, status: Status) {
+        match status {
+            Status::Skipped(Skip::TargetOnly | Skip::Unaligned) => self.target_only += 1,
+            Status::Skipped(Skip::GoldenOnly) => self.golden_only += 1,
+            Status::Skipped(Skip::NotRecorded) => self.not_recorded += 1,
+            Status::Skipped(_) => self.not_comparable += 1,
+            _ => self.compared += 1,
+        }
+        self.identical += u64::from(status == Status::Identical);
+    }
+
+    pub(super) fn only_in(&self, run: Run) -> u64 {
+        Both::new(self.target_only, self.golden_only)[run]
+    }
+}
+
+impl Census {
+    pub fn of(ranks: &[JudgedRank]) -> Self {
+        let mut census = Self::default();
+        steps(ranks).for_each(|view| census.add(view));
+        census.coverage.ranks = ranks.len();
+        census.coverage.steps = steps(ranks).map(|view| view.measured.step).collect::<BTreeSet<_>>().len();
+
+        // Any two models have a root, so that says nothing.
+        let named = || steps(ranks).flat_map(|view| &view.measured.calls).filter(|call| !call.name.is_empty());
+        let mut seen: FxHashSet<&Name> = named().filter(|call| call.is_paired()).map(|call| &call.name).collect();
+        census.common_calls = seen.len();
+        for call in named().filter(|call| !call.is_paired() && seen.insert(&call.name)) {
+            census.only_in[if call.is_in.target { Run::Target } else { Run::Golden }].push(call.name.clone());
+        }
+        census
+    }
+
+    /// The runs are of different models, so no op can be blamed.
+    pub fn are_unrelated(&self) -> bool {
+        let fewest = self.only_in.target.len().min(self.only_in.golden.len());
+        fewest > 0 && (self.common_calls as f64) < RELATED_MODULES * (self.common_calls + fewest) as f64
+    }
+
+    fn add(&mut self, StepView { measured: step, judged, .. }: StepView<'_>) {
+        let has_bare_modules = step.calls.iter().any(|call| call.is_bare);
+        let mut reduced_in_vain = Both::<u64>::default();
+        for (index, pair) in step.pairs.iter().enumerate().filter(|(_, pair)| pair.is_tensor) {
+            let status = judged.assessments[index].status;
+            self.coverage.count(status);
+            let is_expected = matches!(status, Status::Skipped(Skip::NoRows | Skip::Rerouted | Skip::NothingFinite));
+            if step.call_of(index).kind == CallKind::Module && !has_bare_modules && !is_expected {
+                self.of_modules.count(status);
+            }
+            let basis = step.difference(index).metrics().map(|metrics| metrics.basis);
+            self.coverage.from_summaries += u64::from(basis == Some(Basis::Sketch));
+            self.coverage.from_statistics += u64::from(basis == Some(Basis::Statistics));
+            if matches!(
+                status,
+                Status::Skipped(Skip::Drowned | Skip::Unsplittable | Skip::NotRecorded | Skip::OtherLayout)
+            ) {
+                reduced_in_vain = Both::from_fn(|run| reduced_in_vain[run] + u64::from(pair.is_reduced[run]));
+            }
+        }
+        for run in Run::BOTH {
+            let reduced = step.reduced[run].saturating_sub(reduced_in_vain[run]);
+            let lost = step.gaps[run] - reduced;
+            if lost > 0 {
+                self.first_loss = Some(self.first_loss.map_or(step.step, |first| first.min(step.step)));
+            }
+            self.gaps[run].lost = self.gaps[run].lost.saturating_add(lost);
+            self.gaps[run].reduced += reduced;
+        }
+    }
+}

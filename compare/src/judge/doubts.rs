@@ -1,0 +1,321 @@
+//! Reasons not to say "match" although nothing was found, each with what would settle it.
+
+use std::collections::BTreeMap;
+
+use probe_core::dump::{Dump, Ending};
+use probe_core::format::record::CallKind;
+use serde::Serialize;
+
+use super::coverage::Census;
+use super::{Fork, ForkCause, JudgedRank, Power, Status, StepView, steps};
+use crate::align::{Alignment, Skip};
+use crate::base::losses::{self, Cause};
+use crate::base::tuning::{ENOUGH_COVERAGE, GROSS_ERROR};
+use crate::base::words::{counted, share, some_of};
+use crate::base::{Both, Run, median};
+use crate::measure::values::Difference;
+use crate::semantics::{paths, runs};
+
+const MOST_FORKS_TOLD: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DoubtKind {
+    LittleInCommon,
+    IncompleteDump,
+    LostRecords,
+    MissingWork,
+    NothingFinite,
+    ResultNotCompared,
+    NotLinedUp,
+    NotReplayed,
+    Fork,
+    TooNoisy,
+    StoppedEarly,
+}
+
+impl DoubtKind {
+    /// Whether it is fair to add that the rest agrees.
+    pub(crate) fn leaves_the_rest_standing(self) -> bool {
+        !matches!(self, Self::TooNoisy | Self::NothingFinite)
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Doubt {
+    pub kind: DoubtKind,
+    /// A clause.
+    pub message: String,
+    /// The command or option that would settle it.
+    pub next: String,
+}
+
+/// What the doubts are drawn from.
+pub(super) struct Grounds<'a> {
+    pub alignment: &'a Alignment,
+    pub ranks: &'a [JudgedRank],
+    pub census: &'a Census,
+    pub absences: &'a [String],
+    pub forks: &'a [Fork],
+    pub power: Option<&'a Power>,
+    /// After one, error that is far beyond rounding is no news.
+    pub has_finding: bool,
+}
+
+/// The weightiest first.
+pub(super) fn gather(grounds: &Grounds<'_>) -> Vec<Doubt> {
+    let sources = [
+        losses,
+        missing_work,
+        nothing_finite,
+        unchecked_result,
+        unseen_layers,
+        not_replayed,
+        forks,
+        too_noisy,
+        stopped_early,
+    ];
+    let mut doubts: Vec<Doubt> = sources.iter().flat_map(|source| source(grounds)).collect();
+    if let Some(doubt) = little_in_common(grounds, doubts.is_empty()) {
+        doubts.insert(0, doubt);
+    }
+    doubts
+}
+
+fn doubt(kind: DoubtKind, message: impl Into<String>, next: impl Into<String>) -> Doubt {
+    Doubt { kind, message: message.into(), next: next.into() }
+}
+
+const RECORD_WITHOUT_LOSS: &str = "record again with `probe run --on-full block`, or on_full=\"block\"";
+const WRITE_A_MAPPING: &str = "compare with `--write-mapping map.yaml`, correct that file, and pass it as `--mapping`";
+
+fn losses(&Grounds { alignment, census, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    let mut doubts = Vec::new();
+    for run in Run::BOTH {
+        let dump = alignment.dumps()[run];
+        doubts.extend(losses::of(dump, run).into_iter().map(|loss| match loss.cause {
+            Cause::Incomplete => {
+                doubt(DoubtKind::IncompleteDump, loss.clause, format!("probe check {}", dump.path.display()))
+            }
+            Cause::Bypassed => {
+                doubt(DoubtKind::LostRecords, loss.clause, "start recording before the model is compiled or captured")
+            }
+            Cause::Dropped => doubt(DoubtKind::LostRecords, loss.clause, RECORD_WITHOUT_LOSS),
+        }));
+        let lost_weights = dump.ranks.iter().flat_map(|rank| &rank.weights).filter(|weight| weight.tensor.gap).count();
+        let of_weights = (lost_weights > 0).then(|| {
+            format!("{run} lacks the summaries of {}, because {}", counted(lost_weights, "weight"), losses::cause(dump))
+        });
+        let clauses = losses::lost(dump, run, census.gaps[run].lost).into_iter().chain(of_weights);
+        doubts.extend(clauses.map(|clause| doubt(DoubtKind::LostRecords, clause, RECORD_WITHOUT_LOSS)));
+    }
+    // Values that are gathered from other steps show their gaps only here.
+    if doubts.is_empty() && census.coverage.not_recorded > 0 {
+        let clause =
+            format!("{} could not be compared for gaps in the dumps", counted(census.coverage.not_recorded, "tensor"));
+        doubts.push(doubt(DoubtKind::LostRecords, clause, RECORD_WITHOUT_LOSS));
+    }
+    doubts
+}
+
+fn missing_work(&Grounds { alignment, census, absences, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    let next = "give both runs the same work, or name the steps that count with `--step`";
+    let mut doubts: Vec<_> = absences.iter().map(|clause| doubt(DoubtKind::MissingWork, clause, next)).collect();
+    for run in Run::BOTH {
+        let alone = census.coverage.only_in(run);
+        if alone > 0 && alignment.dumps().all(runs::is_plain_files) {
+            let clause = format!("{} lacks {} of {run}'s", run.other(), counted(alone, "tensor"));
+            doubts.push(doubt(DoubtKind::MissingWork, clause, "copy the missing files, or compare single files"));
+        }
+    }
+    doubts
+}
+
+/// The outputs of a step's outermost modules and saved values.
+fn results<'a>(view: StepView<'a>) -> impl Iterator<Item = std::ops::Range<usize>> + 'a {
+    let step = view.measured;
+    step.groups().filter(|group| {
+        let call = step.call_of(group.start);
+        step.pairs[group.start].is_output
+            && call.parent.is_none()
+            && call.kind != CallKind::Operator
+            && call.is_paired()
+    })
+}
+
+fn nothing_finite(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    let in_step = |view: StepView<'_>| {
+        let step = view.measured;
+        let pair = results(view).flatten().find(|&pair| match step.difference(pair) {
+            Difference::Floats(metrics) => metrics.shares_nan_or_inf && step.call_of(pair).kind == CallKind::Module,
+            difference => *difference == Difference::Skipped(Skip::NothingFinite),
+        })?;
+        let clause =
+            format!("both runs give NaN or infinity from {} in step {}", step.call_of(pair).label(), step.step);
+        Some(doubt(
+            DoubtKind::NothingFinite,
+            clause,
+            format!("probe check {}", alignment.dumps().golden.path.display()),
+        ))
+    };
+    steps(ranks).find_map(in_step).into_iter().collect()
+}
+
+/// All may agree on the way, and the model still return something else.
+fn unchecked_result(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    let in_step = |view: StepView<'_>| {
+        let step = view.measured;
+        let is_unchecked = |pair: usize| match view.judged.assessments[pair].status {
+            Status::Skipped(Skip::Ignored | Skip::NotRecorded | Skip::NoRows | Skip::Sampled | Skip::NothingFinite) => {
+                false
+            }
+            status => matches!(status, Status::Skipped(_)),
+        };
+        let unchecked = results(view).find(|group| {
+            let mut tensors = group.clone().filter(|&pair| step.pairs[pair].is_tensor).peekable();
+            tensors.peek().is_some() && tensors.all(is_unchecked)
+        });
+        let hidden = step
+            .calls
+            .iter()
+            .find(|call| call.has_hidden_output && call.parent.is_none() && call.kind == CallKind::Module);
+        let clause = match (unchecked, hidden) {
+            (Some(group), _) => format!(
+                "no tensor that {} gives in step {} could be compared",
+                step.call_of(group.start).label(),
+                step.step
+            ),
+            (None, Some(call)) => format!("{} gives an object that could not be looked into", call.label()),
+            (None, None) => return None,
+        };
+        Some(doubt(
+            DoubtKind::ResultNotCompared,
+            clause,
+            "record both runs with task=\"tensor\", and `save()` the result as a plain tensor",
+        ))
+    };
+    if runs::is_replay_of_operators(alignment.dumps().golden) {
+        return Vec::new();
+    }
+    steps(ranks).find_map(in_step).into_iter().collect()
+}
+
+fn unseen_layers(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    let mut is_seen = BTreeMap::<&str, bool>::new();
+    for view in steps(ranks).filter(|_| alignment.is_rearranged()) {
+        for (pair, assessment) in
+            view.measured.pairs.iter().zip(&view.judged.assessments).filter(|(pair, _)| pair.is_output)
+        {
+            if let Some(layer) = paths::layer_of(&view.measured.calls[pair.call as usize].name) {
+                *is_seen.entry(layer).or_default() |= !matches!(assessment.status, Status::Skipped(_));
+            }
+        }
+    }
+    let unseen = some_of(is_seen.into_iter().filter(|(_, is_seen)| !is_seen).map(|(layer, _)| layer), 3);
+    if unseen.is_empty() {
+        return Vec::new();
+    }
+    vec![doubt(DoubtKind::NotLinedUp, format!("nothing in {unseen} could be lined up"), WRITE_A_MAPPING)]
+}
+
+fn not_replayed(grounds: &Grounds<'_>) -> Vec<Doubt> {
+    let clause = runs::not_replayed(grounds.alignment.dumps().golden);
+    let next = "record with `--keep-weights`, or replay with `--model`";
+    clause.map(|clause| doubt(DoubtKind::NotReplayed, clause, next)).into_iter().collect()
+}
+
+fn forks(grounds: &Grounds<'_>) -> Vec<Doubt> {
+    let kinds = [
+        (
+            ForkCause::NotGreedy,
+            "where the golden run did not take its best token",
+            "decode greedily, or feed both runs the same tokens",
+        ),
+        (
+            ForkCause::Unknown,
+            "and without the elements of the logits a near-tie cannot be told from a wrong choice",
+            "record both runs with task=\"tensor\"",
+        ),
+    ];
+    let of_kind = |(cause, why, next): (ForkCause, &'static str, &'static str)| {
+        let forks = grounds.forks.iter().filter(move |fork| fork.cause == cause).take(MOST_FORKS_TOLD);
+        forks.map(move |fork| doubt(DoubtKind::Fork, format!("{}, {why}", fork.beginning()), next))
+    };
+    kinds.into_iter().flat_map(of_kind).collect()
+}
+
+/// How far off the typical row of the model's floats is, where that is furthest, over all steps.
+fn error_of_results(ranks: &[JudgedRank]) -> Option<(String, f32)> {
+    let mut by_place = BTreeMap::<(&str, &str), Vec<f32>>::new();
+    for view in steps(ranks) {
+        let step = view.measured;
+        for pair in results(view).flatten().filter(|&pair| step.call_of(pair).kind == CallKind::Module) {
+            let assessment = &view.judged.assessments[pair];
+            if let Difference::Floats(metrics) = step.difference(pair)
+                && assessment.limit > 0.0
+                && assessment.signal != super::Signal::THRESHOLD
+            {
+                let errors = by_place.entry((step.call_of(pair).label(), &step.pairs[pair].slot)).or_default();
+                // A prefill counts for more than one token does, and not for all of a long run.
+                errors.extend(std::iter::repeat_n(metrics.signals.median, (metrics.rows as usize).clamp(1, 32)));
+            }
+        }
+    }
+    let medians = by_place.into_iter().map(|((op, slot), errors)| (format!("{slot} of {op}"), median(errors)));
+    medians.max_by(|(_, a), (_, b)| a.total_cmp(b))
+}
+
+fn too_noisy(&Grounds { alignment, ranks, power, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    let dumps: Both<&Dump> = alignment.dumps();
+    // A row of zeros is 100% off.
+    let weak_place = power.filter(|power| power.weakest >= 1.0).map(|power| {
+        format!("the noise at {} is so large that an error of {} there would pass", power.place(), share(power.weakest))
+    });
+    let gross_result = error_of_results(ranks)
+        .filter(|&(_, error)| error > GROSS_ERROR)
+        .map(|(result, error)| format!("{result} is off by {}, although no single op stands out", share(error)));
+    let next = if runs::is_replay(dumps.golden) {
+        "run the target in float32".into()
+    } else {
+        format!("probe replay {} --model NAME_OR_DIR", dumps.target.path.display())
+    };
+    let clause = gross_result.or(weak_place).filter(|_| !has_finding);
+    clause.map(|clause| doubt(DoubtKind::TooNoisy, clause, next)).into_iter().collect()
+}
+
+fn stopped_early(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    if ranks.iter().zip(&alignment.ranks).all(|(judged, pair)| judged.steps.len() == pair.steps.len()) {
+        return Vec::new();
+    }
+    let last = steps(ranks).map(|view| view.measured.step).max().unwrap_or(0);
+    let clause = format!("the steps after {last} were not compared, as --first asks");
+    vec![doubt(DoubtKind::StoppedEarly, clause, "compare without `--first`")]
+}
+
+fn little_in_common(&Grounds { alignment, census, .. }: &Grounds<'_>, is_only_doubt: bool) -> Option<Doubt> {
+    let dumps = alignment.dumps();
+    let by_modules = census.of_modules.compared > 0;
+    let counts = if by_modules { &census.of_modules } else { &census.coverage };
+    let shares = Both::from_fn(|run| {
+        let alone = if dumps[run.other()].ranks[0].manifest.leaves_modules_out() { 0 } else { counts.only_in(run) };
+        counts.compared as f64 / (counts.compared + counts.not_comparable + alone).max(1) as f64
+    });
+    // One run may take several operators for the other's one, so the run with fewer is the measure.
+    let lined_up = if by_modules { shares.target.min(shares.golden) } else { shares.target.max(shares.golden) };
+    // What was lost cannot line up, and the loss is then the better thing to say.
+    let are_whole = census.first_loss.is_none()
+        && dumps.all(|dump| dump.ranks.iter().all(|rank| rank.ending == Ending::Closed && rank.gaps.is_empty()));
+    if !census.are_unrelated() && (lined_up >= ENOUGH_COVERAGE || !(are_whole || is_only_doubt)) {
+        return None;
+    }
+    let clause = match census.coverage.steps {
+        0 => "the dumps have no step of the same rank in common".into(),
+        _ if counts.compared == 0 => "the dumps have no tensor in common".into(),
+        _ => format!("the dumps have too little in common: {} of the tensors line up", share(lined_up)),
+    };
+    Some(doubt(
+        DoubtKind::LittleInCommon,
+        clause,
+        format!("check that these are the right dumps; if so, {WRITE_A_MAPPING}"),
+    ))
+}

@@ -1,0 +1,72 @@
+//! Why two generations part.
+
+use probe_core::value::Name;
+use serde::Serialize;
+
+use crate::base::place::Place;
+use crate::base::tuning::TIE_MARGIN;
+use crate::measure::forks::{ForkLogits, MeasuredFork};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ForkCause {
+    /// Each run took its own best token, and rounding explains why those differ.
+    NearTie,
+    Divergence,
+    /// The golden run took its best token, and the target did not.
+    Sampler,
+    /// The golden run did not take its best token, so it samples at random or was fed its tokens.
+    NotGreedy,
+    /// The logits were not kept.
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Fork {
+    pub request: Name,
+    /// Of the first token that differs.
+    pub position: u32,
+    pub cause: ForkCause,
+    /// These two are the target's and then the golden run's, as JSON has them.
+    pub tokens: Option<[i64; 2]>,
+    /// In each run's logits, by how much its own token leads the other's.
+    pub margins: Option<[f64; 2]>,
+    /// The target's logits.
+    #[serde(flatten)]
+    pub place: Place,
+}
+
+impl Fork {
+    /// A fork at or after the step of a divergence follows from it.
+    pub(super) fn judged(fork: MeasuredFork, diverged_at: Option<u64>) -> Self {
+        let (cause, margins) = match fork.logits {
+            ForkLogits::NotKept => (ForkCause::Unknown, None),
+            ForkLogits::NoSuchToken => (ForkCause::Sampler, None),
+            ForkLogits::Known { margins, takes_its_best, typical_error } => {
+                let cause = if !takes_its_best.golden {
+                    ForkCause::NotGreedy
+                } else if !takes_its_best.target {
+                    ForkCause::Sampler
+                } else if margins.target + margins.golden <= f64::from(TIE_MARGIN) * typical_error {
+                    ForkCause::NearTie
+                } else {
+                    ForkCause::Divergence
+                };
+                (cause, Some([margins.target, margins.golden]))
+            }
+        };
+        let follows = diverged_at.is_some_and(|step| step <= fork.place.step);
+        Self {
+            request: fork.request,
+            position: fork.position,
+            cause: if follows { ForkCause::Divergence } else { cause },
+            tokens: Some([fork.tokens.target, fork.tokens.golden]),
+            margins,
+            place: fork.place,
+        }
+    }
+
+    pub(crate) fn beginning(&self) -> String {
+        format!("request {} forks at position {}", self.request, self.position)
+    }
+}

@@ -1,0 +1,19 @@
+//! The typical row is too far off. Most faults show here, and a few rows that are off for a good reason cannot hide one.
+
+use super::{Figure, Signal};
+use crate::base::median;
+use crate::base::words::share;
+use crate::measure::metrics::Basis;
+
+pub const SIGNAL: Signal = Signal {
+    key: "error",
+    name: "error",
+    read: |metrics, allowance, count| {
+        let excess = median(allowance.rows.iter().map(|row| row.observed / allowance.limit(row, count)));
+        Some(Figure { observed: metrics.signals.error, excess })
+    },
+    describe: |observed, metrics, _| {
+        let basis = if metrics.basis == Basis::Statistics { " in its statistics" } else { "" };
+        format!("is off by {}{basis}", share(observed))
+    },
+};

@@ -1,0 +1,67 @@
+//! The ways in which a float tensor can be further off than it may be.
+
+mod channel;
+mod error;
+mod gain;
+mod offset;
+mod row;
+
+use std::fmt;
+
+use probe_core::value::Layout;
+
+use super::allowance::Allowance;
+use crate::base::words::share;
+use crate::measure::metrics::Metrics;
+
+/// The first that is over its limit is the one that is named, so the plainest come first.
+pub(super) const SIGNALS: &[&Signal] = &[Signal::ERROR, &gain::SIGNAL, &row::SIGNAL, &channel::SIGNAL, &offset::SIGNAL];
+
+pub struct Signal {
+    /// As in a reproducer's `case.json`.
+    pub key: &'static str,
+    pub name: &'static str,
+    /// Takes the number of rows to judge by, which may be more than this tensor has. `None` if it does not apply.
+    pub(super) read: fn(&Metrics, &Allowance, usize) -> Option<Figure>,
+    /// A predicate, such as "is off by 3% in channel 7".
+    pub(crate) describe: fn(f32, &Metrics, &Layout) -> String,
+}
+
+/// What a signal shows.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Figure {
+    /// In the terms that the reader is given.
+    pub observed: f32,
+    /// How many times its limit it reaches.
+    pub excess: f32,
+}
+
+impl Signal {
+    pub const ERROR: &'static Self = &error::SIGNAL;
+    /// The relative L2 error, against the user's own limit.
+    pub const THRESHOLD: &'static Self = &Self {
+        key: "threshold",
+        name: "relative L2",
+        read: |_, _, _| None,
+        describe: |observed, _, _| format!("is off by {}", share(observed)),
+    };
+    /// The share of a router's choices that differ.
+    pub const FLIPS: &'static Self = &Self {
+        key: "flips",
+        name: "choices that differ",
+        read: |_, _, _| None,
+        describe: |observed, _, _| format!("makes other choices in {} of the cases", share(observed)),
+    };
+}
+
+impl PartialEq for Signal {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+}
+
+impl fmt::Debug for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.key)
+    }
+}

@@ -1,0 +1,19 @@
+//! One row is far off, as a stale or unwritten token is.
+
+use super::{Figure, Signal};
+use crate::base::words::{self, share};
+
+pub const SIGNAL: Signal = Signal {
+    key: "worst_row",
+    name: "worst row",
+    read: |_, allowance, _| {
+        let figures = allowance.rows.iter().map(|row| Figure {
+            observed: row.row.error.max(row.observed),
+            excess: row.observed / allowance.limit(row, 1),
+        });
+        figures.max_by(|a, b| a.excess.total_cmp(&b.excess)).filter(|_| allowance.rows.len() > 1)
+    },
+    describe: |observed, metrics, layout| {
+        format!("is off by {} in {}", share(observed), words::row(layout, metrics.worst_row as usize))
+    },
+};

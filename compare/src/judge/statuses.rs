@@ -1,0 +1,331 @@
+//! Goes through a rank's pairs in the order of execution, and gives each its status.
+
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+use probe_core::format::record::CallKind;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+
+use super::evidence::{Evidence, RankJudge, Reading, StepEvidence};
+use super::flips::Flips;
+use super::weights::{self, Owned, Standing};
+use super::{Assessment, Finding, JudgedStep, Kind, Signal, Status};
+use crate::align::Skip;
+use crate::base::tuning::{ENOUGH_ROWS, TIE_MARGIN};
+use crate::measure::metrics::Metrics;
+use crate::measure::step::MeasuredStep;
+use crate::measure::values::Difference;
+use crate::semantics::paths;
+
+/// A fault in a kernel shows in this many steps in a row.
+pub(super) const STEPS_POOLED: usize = 4;
+
+/// The same for the same value of the same op in every step.
+pub(super) fn place_of(step: &MeasuredStep, pair: usize) -> u64 {
+    let module = step.module_of(step.pairs[pair].call).map(|module| &module.name);
+    FxBuildHasher.hash_one((module, &step.call_of(pair).name, &step.pairs[pair].slot))
+}
+
+/// The same for the same op in every layer too.
+pub(super) fn kernel_of(step: &MeasuredStep, pair: usize) -> u64 {
+    let module = step.module_of(step.pairs[pair].call).map(|module| paths::in_any_layer(&module.name));
+    FxBuildHasher.hash_one((module, paths::in_any_layer(&step.call_of(pair).name), &step.pairs[pair].slot))
+}
+
+struct Walk<'a> {
+    judge: &'a RankJudge<'a>,
+    /// The places and steps at which a value of few rows would be a finding if it were repeated.
+    unusual: FxHashSet<(u64, usize)>,
+    /// Each place's flips in each step, and each kernel's in the whole run.
+    flips_by_place: FxHashMap<u64, Vec<(usize, Flips)>>,
+    flips_by_kernel: FxHashMap<u64, Flips>,
+    /// Weights that have been named once.
+    blamed_weights: FxHashSet<usize>,
+    /// The largest error before the first finding.
+    healthy_error: f32,
+    has_diverged: bool,
+    has_met_non_finite: bool,
+    is_all_identical: bool,
+    /// A matrix product has given the same bits, which two kinds of hardware would not.
+    has_identical_product: bool,
+}
+
+/// The step that is being walked.
+struct Current<'a> {
+    index: usize,
+    step: &'a MeasuredStep,
+    evidence: &'a StepEvidence,
+    judged: JudgedStep,
+    /// The first pair with NaN in the target's padding alone.
+    poisoned_padding: Option<usize>,
+}
+
+pub(super) fn assign(judge: &RankJudge<'_>) -> Vec<JudgedStep> {
+    let mut walk = Walk {
+        judge,
+        unusual: FxHashSet::default(),
+        flips_by_place: FxHashMap::default(),
+        flips_by_kernel: FxHashMap::default(),
+        blamed_weights: FxHashSet::default(),
+        healthy_error: 0.0,
+        has_diverged: false,
+        has_met_non_finite: false,
+        is_all_identical: true,
+        has_identical_product: false,
+    };
+    let steps = || judge.rank.steps.iter().zip(&judge.evidence).enumerate();
+    for (index, (step, evidence)) in steps() {
+        let unusual =
+            evidence.floats.iter().filter(|(_, it)| it.if_repeated.is_some_and(|reading| reading.excess > 1.0));
+        walk.unusual.extend(unusual.map(|(&pair, _)| (place_of(step, pair), index)));
+        for (&pair, &flips) in &evidence.flips {
+            walk.flips_by_place.entry(place_of(step, pair)).or_default().push((index, flips));
+            let of_kernel = walk.flips_by_kernel.entry(kernel_of(step, pair)).or_default();
+            *of_kernel = of_kernel.add(flips);
+        }
+    }
+    let current = |(index, (step, evidence))| Current {
+        index,
+        step,
+        evidence,
+        judged: JudgedStep::default(),
+        poisoned_padding: None,
+    };
+    steps().map(|each| walk.step(current(each))).collect()
+}
+
+impl Walk<'_> {
+    fn step(&mut self, mut current: Current<'_>) -> JudgedStep {
+        let step = current.step;
+        current.judged.assessments.reserve_exact(step.pairs.len());
+        for group in step.groups() {
+            self.group(&mut current, group);
+        }
+        // The innermost call that raised is the last to have been entered.
+        if let Some(call) = step.calls.iter().rposition(|call| call.raised_alone.any(|raised| raised)) {
+            let call = call as u32;
+            let finding =
+                Finding { kind: Kind::Raised, call, owner: Some(call), pair: None, weight: None, reaches: None };
+            current.judged.findings.push(finding);
+            self.has_diverged = true;
+        }
+        current.judged
+    }
+
+    /// The inputs of one call, or its outputs.
+    fn group(&mut self, current: &mut Current<'_>, pairs: Range<usize>) {
+        let step = current.step;
+        let (first, call) = (&step.pairs[pairs.start], step.call_of(pairs.start));
+        if current.evidence.is_mispaired[first.call as usize] {
+            let skipped = Assessment::plain(Status::Skipped(Skip::OtherCall));
+            return current.judged.assessments.extend(pairs.map(|_| skipped));
+        }
+        let mut assessments: Vec<_> = pairs.clone().map(|pair| self.assess(current, pair)).collect();
+        let weight = self.blame_weights(current, pairs.clone(), &mut assessments);
+        for (pair, assessment) in pairs.zip(assessments) {
+            current.judged.assessments.push(assessment);
+            if let Status::Made(kind) = assessment.status {
+                let weight = weight.filter(|_| kind == Kind::Weight && !step.pairs[pair].is_weight);
+                let finding = self.finding(current, pair, kind, weight);
+                current.judged.findings.push(finding);
+                self.has_diverged = true;
+                self.has_met_non_finite |= kind == Kind::NonFinite;
+            }
+            if let Difference::Floats(metrics) = step.difference(pair) {
+                if !self.has_diverged {
+                    self.healthy_error = self.healthy_error.max(metrics.signals.median);
+                }
+                if metrics.non_finite_in_padding.target && !metrics.non_finite_in_padding.golden {
+                    current.poisoned_padding.get_or_insert(pair);
+                }
+            }
+            self.is_all_identical &= matches!(assessment.status, Status::Identical | Status::Skipped(_));
+            self.has_identical_product |=
+                assessment.status == Status::Identical && first.is_output && call.role.multiplies_matrices();
+        }
+    }
+
+    fn finding(&self, current: &mut Current<'_>, pair: usize, kind: Kind, weight: Option<usize>) -> Finding {
+        let step = current.step;
+        // NaN in padding does no harm until it reaches a real row, and then the fault is where it was born.
+        if let Some(born) = current.poisoned_padding.take_if(|_| kind == Kind::NonFinite) {
+            current.judged.assessments[born].status = Status::Made(kind);
+            current.judged.assessments[pair].status = Status::Inherited;
+            return Finding { reaches: Some(pair), ..self.finding(current, born, kind, None) };
+        }
+        let (call, is_output) = (step.pairs[pair].call, step.pairs[pair].is_output);
+        let owner = match step.call_of(pair).parent {
+            _ if step.pairs[pair].is_weight => Some(call),
+            // The fault may as well lie in what made those inputs.
+            Some(parent) if is_output && current.evidence.has_unseen_inputs[call as usize] && weight.is_none() => {
+                Some(parent)
+            }
+            _ => step.owner_of(pair),
+        };
+        Finding { kind, call, owner, pair: Some(pair), weight, reaches: None }
+    }
+
+    /// A weight that differs is the cause of its module's error, and a divergence even where no error shows yet.
+    fn blame_weights(
+        &mut self,
+        current: &Current<'_>,
+        pairs: Range<usize>,
+        assessments: &mut [Assessment],
+    ) -> Option<usize> {
+        let step = current.step;
+        let owner = step.owner_of(pairs.start)?;
+        let owned: &Owned = self.judge.owned_weights.get(&step.module_of(owner)?.name)?;
+        let ends_module = step.pairs[pairs.start].is_output && step.calls[owner as usize].kind == CallKind::Module;
+        let flipped = |pair: usize| current.evidence.flips.get(&pair).is_some_and(|flips| flips.replaced > 0.0);
+        let is_explained = |it: &Assessment| {
+            matches!(it.status, Status::Made(Kind::Value | Kind::NonFinite | Kind::Shape | Kind::Checksum))
+        };
+        let (index, weight) = if let Some((index, weight)) = pairs.clone().position(flipped).zip(owned.flattened) {
+            (index, weight)
+        } else {
+            let (standing, weight) = owned.differing?;
+            // Once is enough for a weight whose effect does not show.
+            let is_news = standing == Standing::Different && ends_module && !self.blamed_weights.contains(&weight);
+            (assessments.iter().position(is_explained).or(is_news.then_some(0))?, weight)
+        };
+        assessments[index].status = Status::Made(Kind::Weight);
+        self.blamed_weights.insert(weight);
+        Some(weight)
+    }
+
+    fn assess(&self, current: &Current<'_>, pair: usize) -> Assessment {
+        let (step, settings) = (current.step, self.judge.settings);
+        let threshold = settings.thresholds.iter().rfind(|threshold| threshold.covers(step, step.pairs[pair].call));
+        let limit = threshold.map(|threshold| threshold.limit as f32);
+        if let Some(&earlier) = current.judged.assessments.get(step.original(pair)) {
+            // The user's threshold for an op holds for its output, whoever handed over the same bytes before.
+            let is_stricter = |limit: f32| earlier.signal != Signal::THRESHOLD || limit < earlier.limit;
+            match earlier.status {
+                Status::Skipped(Skip::OtherCall) => {}
+                Status::Rounding if step.pairs[pair].is_output && limit.is_some_and(is_stricter) => {}
+                Status::Made(_) => return Assessment { status: Status::Inherited, ..earlier },
+                Status::Spike => return Assessment { status: Status::Rounding, ..earlier },
+                _ => return earlier,
+            }
+        }
+        let (owner, difference) = (step.owner_of(pair), step.difference(pair));
+        let own_kind = if owner.is_none() { Kind::Input } else { Kind::Value };
+        let plain = Assessment::plain;
+        let of_choice = self.assess_choice(current, pair);
+        let kind = match difference {
+            Difference::Skipped(why) => return plain(Status::Skipped(*why)),
+            _ if difference.is_identical() => return plain(Status::Identical),
+            _ if limit == Some(f32::INFINITY) => return plain(Status::Skipped(Skip::Ignored)),
+            _ if step.pairs[pair].is_weight && limit.is_none() => {
+                let differs = weights::listed_weight_differs(&step.pairs[pair], difference, settings);
+                return plain(if differs { Status::Made(Kind::Weight) } else { Status::Rounding });
+            }
+            Difference::Floats(metrics) => {
+                let is_made = |choice: &Assessment| matches!(choice.status, Status::Made(_));
+                return of_choice
+                    .filter(is_made)
+                    .unwrap_or_else(|| self.assess_floats(current, pair, metrics, limit, own_kind));
+            }
+            Difference::Integers(_) if of_choice.is_some() => return of_choice.unwrap_or(plain(Status::Rounding)),
+            Difference::Unmeasured if self.needs_same_bits(step, pair) => Kind::Checksum,
+            Difference::Unmeasured => return plain(Status::Skipped(Skip::RawBytes)),
+            Difference::Checksum if !self.is_all_identical && owner.is_some() => {
+                return plain(Status::Skipped(Skip::RawBytes));
+            }
+            Difference::Checksum if owner.is_some() => Kind::Checksum,
+            Difference::Setting | Difference::Equal => return plain(Status::Rounding),
+            Difference::Shape => Kind::Shape,
+            Difference::Scalar => Kind::Scalar,
+            Difference::Integers(_) | Difference::Mask { .. } | Difference::Checksum => own_kind,
+        };
+        plain(match &settings.noise {
+            Some(noise) if noise.excuses(step, pair) => Status::Skipped(Skip::Arbitrary),
+            _ if self.has_diverged && !self.judge.rank.is_replay => Status::Inherited,
+            _ => Status::Made(kind),
+        })
+    }
+
+    /// The model's own input does, and so does all in runs that have shown themselves to be bit-identical.
+    fn needs_same_bits(&self, step: &MeasuredStep, pair: usize) -> bool {
+        let is_model_input =
+            step.pairs[pair].call == 0 && !step.pairs[pair].is_output && !self.judge.rank.starts_unseen;
+        self.is_all_identical && (self.has_identical_product || is_model_input)
+    }
+
+    fn assess_choice(&self, current: &Current<'_>, pair: usize) -> Option<Assessment> {
+        let step = current.step;
+        let flips = *current.evidence.flips.get(&step.original(pair))?;
+        let of_kernel = self.flips_by_kernel[&kernel_of(step, step.original(pair))];
+        let from_here = self.flips_by_place[&place_of(step, step.original(pair))]
+            .iter()
+            .filter(|(index, _)| *index >= current.index);
+        let lasting =
+            from_here.take(ENOUGH_ROWS * STEPS_POOLED).fold(Flips::default(), |all, &(_, flips)| all.add(flips));
+        let is_above = flips.share() > flips.expected_share();
+        let are_too_many = is_above && [flips, lasting, of_kernel].into_iter().any(Flips::are_too_many);
+        // Groups and biases make a router pass over its best scores by design, and then the golden run does so too.
+        let takes_its_best =
+            of_kernel.golden_takes_best == of_kernel.rows && of_kernel.rows >= ENOUGH_ROWS * ENOUGH_ROWS;
+        let is_no_tie = takes_its_best && flips.passed_over > TIE_MARGIN;
+        let status = if are_too_many || is_no_tie { Status::Made(Kind::Value) } else { Status::Rounding };
+        // More flips than expected are no finding by themselves, so only a finding has this for its limit.
+        let limit = if are_too_many { flips.expected_share() } else { 0.0 };
+        Some(Assessment { signal: Signal::FLIPS, observed: flips.share(), limit, ..Assessment::plain(status) })
+    }
+
+    fn assess_floats(
+        &self,
+        current: &Current<'_>,
+        pair: usize,
+        metrics: &Metrics,
+        threshold: Option<f32>,
+        own_kind: Kind,
+    ) -> Assessment {
+        let (step, is_replay) = (current.step, self.judge.rank.is_replay);
+        let evidence: &Evidence = &current.evidence.floats[&step.original(pair)];
+        let unusual = evidence.if_repeated.filter(|reading| reading.excess > 1.0 && evidence.reading.excess <= 1.0);
+        let repeated = unusual.filter(|_| {
+            let place = place_of(step, pair);
+            (1..STEPS_POOLED).all(|later| self.unusual.contains(&(place, current.index + later)))
+        });
+        let Reading { signal, observed, excess } = match threshold {
+            Some(limit) => Reading {
+                signal: Signal::THRESHOLD,
+                observed: metrics.relative_l2 as f32,
+                excess: metrics.relative_l2 as f32 / limit,
+            },
+            None => repeated.unwrap_or(evidence.reading),
+        };
+        let is_over = excess > 1.0;
+        let is_downcast = evidence.downcast_to.is_some() && threshold.is_none() && step.original(pair) == pair;
+        let follows_a_finding = self.has_diverged && !is_replay;
+        let status = if metrics.special_mismatches > 0 {
+            match own_kind {
+                _ if self.has_met_non_finite || follows_a_finding => Status::Inherited,
+                Kind::Input => Status::Made(Kind::Input),
+                _ => Status::Made(Kind::NonFinite),
+            }
+        } else if is_over && !(follows_a_finding && threshold.is_some()) {
+            Status::Made(own_kind)
+        } else if is_downcast && !follows_a_finding {
+            Status::Made(Kind::Downcast)
+        } else if is_over || (follows_a_finding && metrics.signals.error > 1.5 * self.healthy_error) {
+            Status::Inherited
+        } else if metrics.bits_differ && self.needs_same_bits(step, pair) {
+            Status::Made(Kind::Checksum)
+        } else if unusual.is_some() && threshold.is_none() {
+            Status::Spike
+        } else {
+            Status::Rounding
+        };
+        let limit = threshold.unwrap_or(if excess > 0.0 && excess.is_finite() {
+            observed / excess
+        } else {
+            evidence.explained
+        });
+        let explained = if threshold.is_some() || signal == Signal::ERROR { limit } else { evidence.explained };
+        let precision =
+            evidence.downcast_to.filter(|_| status == Status::Made(Kind::Downcast)).unwrap_or(evidence.precision);
+        Assessment { status, signal, observed, limit, explained, precision }
+    }
+}

@@ -1,0 +1,75 @@
+//! The verdict: a divergence if anything was found, and otherwise a match only if no doubt is left.
+
+use serde::Serialize;
+
+use super::coverage::Census;
+use super::doubts::{self, Doubt, Grounds};
+use super::{Finding, Fork, ForkCause, JudgedRank, Kind, Power, StepView, first_finding, work};
+use crate::align::Alignment;
+use crate::measure::forks::MeasuredFork;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Match,
+    Diverged,
+    Inconclusive,
+}
+
+/// The first thing that is wrong.
+pub enum Cause<'a> {
+    Finding(StepView<'a>, &'a Finding),
+    /// An index into the forks: one that comes before any finding, and that no near-tie explains.
+    Fork(usize),
+}
+
+pub struct Ruling<'a> {
+    pub verdict: Verdict,
+    /// An inconclusive ruling has one if the runs are too unlike to blame it.
+    pub cause: Option<Cause<'a>>,
+    pub doubts: Vec<Doubt>,
+    pub forks: Vec<Fork>,
+    pub power: Option<Power>,
+    pub census: Census,
+    /// Clauses on what a filter has left out.
+    pub filtered: Vec<String>,
+}
+
+pub fn rule<'a>(alignment: &Alignment, ranks: &'a [JudgedRank], forks: Vec<MeasuredFork>) -> Ruling<'a> {
+    let finding = first_finding(ranks);
+    let diverged_at = finding.map(|(view, _)| view.measured.step);
+    let forks: Vec<Fork> = forks.into_iter().map(|fork| Fork::judged(fork, diverged_at)).collect();
+    let is_faulty = |fork: &Fork| {
+        matches!(fork.cause, ForkCause::Sampler | ForkCause::Divergence)
+            && diverged_at.is_none_or(|step| fork.place.step < step)
+    };
+    let cause = forks
+        .iter()
+        .position(is_faulty)
+        .map(Cause::Fork)
+        .or(finding.map(|(view, finding)| Cause::Finding(view, finding)));
+
+    let (census, absences) = (Census::of(ranks), work::absences(alignment));
+    let power = Power::of_ranks(ranks.iter().filter_map(|rank| rank.power.as_ref()));
+    let doubts = doubts::gather(&Grounds {
+        alignment,
+        ranks,
+        census: &census,
+        absences: &absences.unexpected,
+        forks: &forks,
+        power: power.as_ref(),
+        has_finding: cause.is_some(),
+    });
+    // Without all of its token ids a run cannot be lined up, and would only seem to have had other inputs.
+    let lacks_files = alignment.dumps().any(|dump| dump.ranks.iter().any(|rank| !rank.source.short_files().is_empty()));
+    let is_about_inputs =
+        finding.is_some_and(|(_, it)| it.owner.is_none() && matches!(it.kind, Kind::Input | Kind::Shape));
+    let verdict = if cause.is_some() && !census.are_unrelated() && !(lacks_files && is_about_inputs) {
+        Verdict::Diverged
+    } else if doubts.is_empty() {
+        Verdict::Match
+    } else {
+        Verdict::Inconclusive
+    };
+    Ruling { verdict, cause, doubts, forks, power, census, filtered: absences.filtered }
+}

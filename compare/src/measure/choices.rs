@@ -1,0 +1,313 @@
+//! Choices among scores: a token's experts, or the keys of a sparse attention. They are compared as sets.
+
+use probe_core::dtype::Dtype;
+use probe_core::dump::Side;
+use probe_core::error::Result;
+use probe_core::format::record::CallKind;
+use probe_core::summary::{self, BUCKETS};
+use probe_core::value::Layout;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::align::{Counterpart, Plan, View, Views};
+use crate::base::precision::Precision;
+use crate::base::{Both, Run};
+use crate::semantics::axes::{Batch, TokenAxis};
+use crate::semantics::roles::{self, Role};
+use crate::semantics::{paths, slots};
+
+/// Scores, and weights that are mostly zero, are looked for up to this width.
+const MOST_OPTIONS: usize = 1024;
+/// The scores are among the values beside a choice, or this many before it.
+const LOOK_BACK: usize = 12;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Choice {
+    /// How many options each token takes.
+    pub taken: usize,
+    /// For each token that both runs have, the share of its options that the other run did not take.
+    pub replaced: Vec<Option<f32>>,
+    pub scores: Option<Scores>,
+}
+
+/// How the choice goes with the scores that were found beside it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Scores {
+    /// In how many rows the golden run takes the best of its scores.
+    pub golden_takes_best: usize,
+    /// The most by which the target passes over a better score of its own, in typical errors of the scores.
+    pub passed_over: f32,
+}
+
+/// One tensor of choices, read from both runs.
+struct Read {
+    /// For each row of the views. Those of padding are `None`.
+    rows: Vec<Option<ChoiceRow>>,
+    taken: usize,
+}
+
+struct ChoiceRow {
+    token: usize,
+    /// In each run's own order.
+    options: Both<Vec<usize>>,
+}
+
+/// All choices of a step.
+#[derive(Default)]
+pub(super) struct Choices {
+    by_entry: FxHashMap<usize, Choice>,
+    is_rerouted: Vec<bool>,
+    /// Weights that go with a choice whose order differs: for each element, the golden one that it pairs with.
+    orders: FxHashMap<usize, Vec<usize>>,
+}
+
+/// Also from a sketch, if the tensor is so narrow that each element has a bucket of its own.
+fn numbers(view: &View<'_>) -> Result<Option<Vec<f64>>> {
+    let layout = view.layout();
+    if let Some(bytes) = view.elements()? {
+        let mut numbers = vec![0.0; layout.elements()];
+        layout.dtype.decode(&bytes, &mut numbers);
+        return Ok(Some(numbers));
+    }
+    if layout.width() > BUCKETS || view.sketch_groups() != Some(layout.rows()) {
+        return Ok(None);
+    }
+    let signed = |(column, &sum): (usize, &f32)| f64::from(if summary::column_is_negated(column) { -sum } else { sum });
+    Ok(view.sketch(layout.rows())?.map(|sketch| {
+        (0..sketch.groups()).flat_map(|row| sketch.group(row).1.iter().enumerate().map(signed)).collect()
+    }))
+}
+
+fn numbers_of_both(views: &Views<'_>) -> Result<Option<Both<Vec<f64>>>> {
+    let shapes = views.runs.as_ref().map(|view| (view.layout().rows(), view.layout().width()));
+    if !shapes.are_equal() {
+        return Ok(None);
+    }
+    Ok(views.runs.as_ref().map(numbers).transpose()?.complete())
+}
+
+/// Its axis, if it has one row for each token.
+fn row_for_each_token(layout: &Layout, batch: Batch) -> Option<TokenAxis> {
+    batch.axis_of(layout).filter(|_| layout.rows() == batch.tokens())
+}
+
+impl Read {
+    /// `None` if these are no sets of options: each row must name the same number of distinct ones.
+    fn of(views: &Views<'_>, numbers: Both<Vec<f64>>, axis: TokenAxis) -> Option<Self> {
+        let width = views.whole.width();
+        let is_sparse = views.whole.dtype.is_float();
+        let options = |row: &[f64]| -> Vec<usize> {
+            if is_sparse {
+                (0..width).filter(|&option| row[option] != 0.0 && row[option].is_finite()).collect()
+            } else {
+                // Engines fill the places that a short context leaves empty with -1.
+                row.iter().filter(|&&option| option >= 0.0).map(|&option| option as usize).collect()
+            }
+        };
+        let row = |index: usize| ChoiceRow {
+            token: axis.token_at(views.position_in_whole(index * width)),
+            options: numbers.as_ref().map(|all| options(&all[index * width..][..width])),
+        };
+        let rows: Vec<_> =
+            (0..numbers.target.len() / width).map(|at| (!views.is_padding(at)).then(|| row(at))).collect();
+        let taken = rows.iter().flatten().map(|row| row.options.golden.len()).max()?;
+        let is_a_set = |row: &ChoiceRow| {
+            let mut options = row.options.golden.clone();
+            options.sort_unstable();
+            options.dedup();
+            options.len() == if is_sparse { taken } else { row.options.golden.len() }
+        };
+        let is_choice = taken > 0 && !(is_sparse && 2 * taken > width) && rows.iter().flatten().all(is_a_set);
+        is_choice.then_some(Self { rows, taken })
+    }
+
+    fn differs(&self) -> bool {
+        self.rows.iter().flatten().any(|row| !row.options.are_equal())
+    }
+
+    fn replaced(&self, tokens: usize) -> Vec<Option<f32>> {
+        let mut replaced = vec![None; tokens];
+        for row in self.rows.iter().flatten() {
+            let mut target = row.options.target.clone();
+            target.sort_unstable();
+            let lacking = row.options.golden.iter().filter(|option| target.binary_search(option).is_err()).count();
+            let extra = target.len().saturating_sub(row.options.golden.len());
+            replaced[row.token] = Some(((lacking + extra) as f32 / self.taken as f32).min(1.0));
+        }
+        replaced
+    }
+
+    /// An option's weight goes with the same option's. Those of options that only one run took pair among themselves.
+    fn order(&self) -> Option<Vec<usize>> {
+        let mut order = Vec::new();
+        for (index, row) in self.rows.iter().enumerate() {
+            let start = index * self.taken;
+            let Some(ChoiceRow { options, .. }) = row else {
+                order.extend(start..start + self.taken);
+                continue;
+            };
+            let mut spare = (0..options.golden.len()).filter(|&at| !options.target.contains(&options.golden[at]));
+            for option in &options.target {
+                order.push(start + options.golden.iter().position(|other| other == option).or_else(|| spare.next())?);
+            }
+        }
+        (order.len() == self.rows.len() * self.taken).then_some(order)
+    }
+
+    fn against(&self, scores: &Both<Vec<f64>>, width: usize, rounding: f64) -> Option<Scores> {
+        let mut found = Scores::default();
+        for (index, row) in self.rows.iter().enumerate() {
+            let Some(row) = row else { continue };
+            let scores = scores.as_ref().map(|all| all.get(index * width..(index + 1) * width)).complete()?;
+            let passed_over = Both::from_fn(|run| passed_over(&row.options[run], scores[run])).complete()?;
+            let squares =
+                scores.target.iter().zip(scores.golden).map(|(t, g)| (t - g).powi(2) + (rounding * g).powi(2));
+            let typical_error = (squares.filter(|square| square.is_finite()).sum::<f64>() / width as f64).sqrt();
+            found.golden_takes_best += usize::from(passed_over.golden <= 0.0);
+            found.passed_over = found.passed_over.max((passed_over.target / typical_error) as f32);
+        }
+        Some(found)
+    }
+}
+
+/// By how much the best option that was not taken beats the worst that was.
+fn passed_over(options: &[usize], scores: &[f64]) -> Option<f64> {
+    let worst = options.iter().try_fold(f64::INFINITY, |worst, &option| Some(worst.min(*scores.get(option)?)))?;
+    let others = (0..scores.len()).filter(|option| !options.contains(option));
+    Some(others.map(|option| scores[option]).fold(f64::NEG_INFINITY, f64::max) - worst)
+}
+
+impl Choices {
+    /// `originals` has, for each entry, the first with the same bytes.
+    pub fn find(plan: &Plan, originals: &[usize], roles: &[Role], batch: Option<Batch>) -> Result<Self> {
+        let mut choices = Self { is_rerouted: vec![false; plan.entries.len()], ..Self::default() };
+        let Some(batch) = batch else { return Ok(choices) };
+        for entry in (0..plan.entries.len()).filter(|&entry| originals[entry] == entry) {
+            if let Some(axis) = candidate(plan, entry, roles, batch)
+                && !choices.is_rerouted[entry]
+                && let Some(views) = plan.views(entry)?
+            {
+                choices.add(plan, originals, entry, &views, (batch, axis))?;
+            }
+        }
+        Ok(choices)
+    }
+
+    pub fn of(&self, entry: usize) -> Option<&Choice> {
+        self.by_entry.get(&entry)
+    }
+
+    /// It is an expert's share of the tokens, and that is not the same in both runs.
+    pub fn is_rerouted(&self, entry: usize) -> bool {
+        self.is_rerouted[entry]
+    }
+
+    pub fn put_in_the_targets_order(&self, entry: usize, views: &mut Views<'_>) -> Result<()> {
+        if let Some(order) = self.orders.get(&entry)
+            && let Some(golden) = numbers(&views.runs.golden)?.filter(|golden| golden.len() == order.len())
+        {
+            let bytes = order.iter().flat_map(|&from| (golden[from] as f32).to_le_bytes()).collect();
+            views.runs.golden =
+                View::of_elements(Layout::contiguous(Dtype::F32, &views.runs.golden.layout().shape), bytes);
+        }
+        Ok(())
+    }
+
+    fn add(
+        &mut self,
+        plan: &Plan,
+        originals: &[usize],
+        entry: usize,
+        views: &Views<'_>,
+        (batch, axis): (Batch, TokenAxis),
+    ) -> Result<()> {
+        let Some(numbers) = numbers_of_both(views)? else {
+            // Only a summary was kept of these integers, so there is no telling which tokens chose otherwise.
+            let is_summary = views.runs.as_ref().any(|view| view.sketch_groups().is_some());
+            let hashes = views.runs.as_ref().map(|view| view.tensor.hash).complete();
+            if views.whole.dtype.is_integer() && is_summary && hashes.is_none_or(|hashes| !hashes.are_equal()) {
+                self.is_rerouted[entry] = true;
+                self.mark_rerouted(plan, originals, entry, batch);
+            }
+            return Ok(());
+        };
+        let Some(read) = Read::of(views, numbers, axis) else { return Ok(()) };
+        let is_beside = |other: &usize| {
+            (plan.entries[*other].call, plan.entries[*other].side)
+                == (plan.entries[entry].call, plan.entries[entry].side)
+        };
+        let nearby = entry.saturating_sub(LOOK_BACK)..(entry + LOOK_BACK).min(plan.entries.len());
+        let mut scores = None::<Scores>;
+        for other in nearby.filter(|other| *other < entry || (*other > entry && is_beside(other))) {
+            let Some(layout) = plan.tensor(other, Run::Target).map(|tensor| &tensor.layout) else { continue };
+            if !layout.dtype.is_float() || row_for_each_token(layout, batch).is_none() {
+                continue;
+            }
+            if layout.width() == read.taken && is_beside(&other) && read.differs() {
+                self.orders.extend(read.order().map(|order| (other, order)));
+            }
+            let may_be_scores = (read.taken + 1..=MOST_OPTIONS).contains(&layout.width())
+                && plan.entries[other].side == Side::Outputs
+                && views.whole.dtype.is_integer();
+            if may_be_scores && let Some(found) = scores_at(plan, other, &read)? {
+                scores = scores.filter(|best| best.golden_takes_best >= found.golden_takes_best).or(Some(found));
+            }
+        }
+        self.by_entry.insert(entry, Choice { taken: read.taken, replaced: read.replaced(batch.tokens()), scores });
+        if read.differs() {
+            self.mark_rerouted(plan, originals, entry, batch);
+        }
+        Ok(())
+    }
+
+    /// Up to the end of the block that holds the router, only values with a row for each token still pair.
+    fn mark_rerouted(&mut self, plan: &Plan, originals: &[usize], choice: usize, batch: Batch) {
+        let Some(block) = plan.calls[plan.entries[choice].call].parent else { return };
+        let block_path = &plan.either_call(block).site.name;
+        let lineage = |call: usize| std::iter::successors(Some(call), |&call| plan.calls[call].parent);
+        let mut given_the_choice = Vec::new();
+        let mut mark = |index: usize| {
+            let entry = &plan.entries[index];
+            let site = &plan.either_call(entry.call).site;
+            if originals[index] == choice {
+                given_the_choice.push(entry.call);
+                return;
+            }
+            let tensor = Both::from_fn(|run| plan.tensor(index, run)).either();
+            self.is_rerouted[index] = site.kind == CallKind::Operator
+                || tensor.is_none_or(|tensor| batch.axis_of(&tensor.layout).is_none())
+                || paths::is_in_a_list(&site.name, block_path)
+                || lineage(entry.call).skip(1).any(|outer| given_the_choice.contains(&outer));
+        };
+        let is_inside = |index: &usize| lineage(plan.entries[*index].call).skip(1).any(|outer| outer == block);
+        (choice + 1..plan.entries.len()).take_while(is_inside).for_each(&mut mark);
+        // The golden run may have called experts that the target did not.
+        let of_golden = plan.entries.partition_point(|entry| entry.call < plan.steps.target.calls.len());
+        (of_golden..plan.entries.len()).filter(is_inside).for_each(mark);
+    }
+}
+
+/// The axis of its tokens, if the entry may be a choice: integers, or weights of which some are zero.
+fn candidate(plan: &Plan, index: usize, roles: &[Role], batch: Batch) -> Option<TokenAxis> {
+    let (entry, slot) = (&plan.entries[index], plan.slot(index, Run::Target)?);
+    let tensor = slot.value.tensor()?;
+    let (layout, role) = (&tensor.layout, roles[entry.call]);
+    let has_zeros = tensor.stats.is_some_and(|stats| stats.min == 0.0 || stats.masked() > 0);
+    let may_be_sparse =
+        has_zeros && role == Role::Product && entry.side == Side::Outputs && layout.width() <= MOST_OPTIONS;
+    let may_be_choice =
+        (layout.dtype.is_integer() && layout.dtype != Dtype::I8) || (layout.dtype.is_float() && may_be_sparse);
+    let is_paired = matches!(entry.counterpart, Counterpart::Recorded | Counterpart::Gathered(_));
+    let is_given = slots::is_given(slot) || (entry.side == Side::Inputs && plan.calls[entry.call].parent.is_none());
+    if !may_be_choice || !is_paired || is_given || !roles::may_choose(&plan.steps.target, entry.call, role) {
+        return None;
+    }
+    row_for_each_token(layout, batch)
+}
+
+fn scores_at(plan: &Plan, entry: usize, choice: &Read) -> Result<Option<Scores>> {
+    let Some(views) = plan.views(entry)? else { return Ok(None) };
+    let precision = views.runs.as_ref().map(|view| Precision::of_float(&view.layout().dtype));
+    let rounding = precision.target.max(precision.golden).unwrap_or_default().rounding();
+    Ok(numbers_of_both(&views)?.and_then(|scores| choice.against(&scores, views.whole.width(), rounding)))
+}

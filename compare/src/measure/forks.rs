@@ -1,0 +1,127 @@
+//! Where two generations part, and what their logits were there.
+
+use probe_core::dump::{Dump, Side};
+use probe_core::error::Result;
+use probe_core::value::Name;
+
+use crate::align::Alignment;
+use crate::align::requests::rows_by_token;
+use crate::base::place::Place;
+use crate::base::precision::Precision;
+use crate::base::{Both, Run};
+use crate::semantics::tokens::{Token, Tokens};
+
+pub struct MeasuredFork {
+    pub request: Name,
+    /// Of the first token that differs.
+    pub position: u32,
+    pub tokens: Both<i64>,
+    /// The target's logits, or its sampler if those are not known.
+    pub place: Place,
+    pub logits: ForkLogits,
+}
+
+pub enum ForkLogits {
+    NotKept,
+    /// One of the tokens is outside the vocabulary.
+    NoSuchToken,
+    Known {
+        /// In each run's logits, by how much its own token leads the other's.
+        margins: Both<f64>,
+        takes_its_best: Both<bool>,
+        /// Of one logit, with the rounding of the chosen ones.
+        typical_error: f64,
+    },
+}
+
+struct Logits {
+    values: Vec<f64>,
+    rounding: f64,
+    place: Place,
+}
+
+/// The row for a token, of the last of the widest float results in its step.
+fn logits(dump: &Dump, tokens: &Tokens, token: Token, number: u64, least_width: usize) -> Result<Option<Logits>> {
+    let rows = &tokens.steps[&number];
+    for rank in dump.ranks.iter().filter(|rank| rank.has_step(number)) {
+        let step = rank.step(number)?;
+        let ends =
+            step.timeline.iter().filter(|(call, side)| *side == Side::Outputs && step.lineage(*call).count() <= 2);
+        let results = ends.flat_map(|&(call, _)| {
+            step.calls[call].outputs.iter().filter_map(move |slot| Some((call, slot, slot.value.tensor()?)))
+        });
+        let wide = results.filter(|(_, _, tensor)| {
+            let layout = &tensor.layout;
+            layout.dtype.is_float() && layout.width() >= least_width && rows.unit_of(layout).is_some()
+        });
+        let Some((call, slot, tensor)) = wide.max_by_key(|(_, _, tensor)| tensor.layout.width()) else { continue };
+        let layout = &tensor.layout;
+        let row = (0..layout.rows()).find(|&row| rows.token_at(layout, row) == Some(token));
+        let Some((row, bytes)) = row.zip(rank.elements(tensor)?) else { continue };
+        let mut values = vec![0.0; layout.width()];
+        layout.dtype.decode(&bytes[row * layout.width() * layout.dtype.size()..], &mut values);
+        let place = Place {
+            step: number,
+            rank: rank.number(),
+            module: step.module_of(call).cloned(),
+            op: step.calls[call].site.label().clone(),
+            slot: Some(slot.name.clone()),
+        };
+        let rounding = Precision::of_float(&layout.dtype).unwrap_or_default().rounding();
+        return Ok(Some(Logits { values, rounding, place }));
+    }
+    Ok(None)
+}
+
+fn measure(logits: Both<&Logits>, tokens: Both<i64>) -> ForkLogits {
+    let values = logits.map(|logits| &logits.values[..]);
+    let in_vocabulary = |id: i64| usize::try_from(id).ok().filter(|&id| id < values.target.len());
+    let Some(tokens) = tokens.map(in_vocabulary).complete() else { return ForkLogits::NoSuchToken };
+    let errors: Vec<f64> =
+        values.target.iter().zip(values.golden).map(|(t, g)| t - g).filter(|e| e.is_finite()).collect();
+    // An error that all logits share changes no choice, so it explains none.
+    let shared = errors.iter().sum::<f64>() / errors.len() as f64;
+    let variance = errors.iter().map(|error| (error - shared).powi(2)).sum::<f64>() / errors.len() as f64;
+    let rounding = logits.target.rounding.max(logits.golden.rounding) * values.golden[tokens.golden];
+    ForkLogits::Known {
+        margins: Both::from_fn(|run| values[run][tokens[run]] - values[run][tokens[run.other()]]),
+        takes_its_best: Both::from_fn(|run| !values[run].iter().any(|&other| other > values[run][tokens[run]])),
+        typical_error: (variance + rounding * rounding).sqrt(),
+    }
+}
+
+/// In the order of the target's steps. Only the logits are looked at here, not what led to them.
+pub fn find(alignment: &Alignment) -> Result<Vec<MeasuredFork>> {
+    let (dumps, pairing) = (alignment.dumps(), alignment.pairing());
+    let (rows, mut forks) = (rows_by_token(&pairing.tokens.target), Vec::new());
+    for (index, partner) in pairing.partners.iter().enumerate().filter(|_| alignment.is_by_token()) {
+        let Some((partner, position)) = partner.and_then(|partner| Some((partner, partner.fork?))) else { continue };
+        let indexes = Both::new(index, partner.request as usize);
+        let requests = Both::from_fn(|run| &pairing.tokens[run].requests[indexes[run]]);
+        let tokens = requests.map(|request| request.tokens[position as usize]);
+        let before = Token { request: index as u32, position: position - 1 };
+        let step = rows.get(&before).map_or(0, |row| row.step);
+        let place =
+            Place { step, rank: dumps.target.ranks[0].number(), module: None, op: "sampler".into(), slot: None };
+        let request = requests.target.name.clone();
+        let mut fork = MeasuredFork { request, position, tokens, place, logits: ForkLogits::NotKept };
+        if let Some((token, row)) = pairing.golden(before).filter(|_| rows.contains_key(&before)) {
+            let (at, width) = (Both::new((before, step), (token, row.step)), tokens.golden.max(0) as usize + 1);
+            let read = |run: Run| {
+                let (token, step) = at[run];
+                logits(dumps[run], &pairing.tokens[run], token, step, width)
+            };
+            if let Some(found) = Both::from_fn(read).transpose()?.complete()
+                && found.as_ref().map(|logits| logits.values.len()).are_equal()
+            {
+                fork.logits = measure(found.as_ref(), tokens);
+                fork.place = found.target.place;
+            }
+        }
+        if dumps.target.ranks[0].has_step(fork.place.step) || dumps.target.ranks[0].manifest.steps.is_empty() {
+            forks.push(fork);
+        }
+    }
+    forks.sort_by_key(|fork| fork.place.step);
+    Ok(forks)
+}

@@ -1,0 +1,115 @@
+//! A tensor's error, token by token where its rows are tokens.
+
+use serde::{Deserialize, Serialize};
+
+use super::metrics::relative;
+use super::sums::Weighted;
+use crate::align::Views;
+use crate::semantics::axes::TokenAxis;
+
+/// Sums over one row of both runs, or over a few where rows are short.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RowSums {
+    /// The position of its first element in the views.
+    pub start: usize,
+    pub elements: usize,
+    /// These three are of squares.
+    pub difference: f64,
+    pub target: f64,
+    pub golden: f64,
+    pub weighted: Weighted,
+    /// The relative error without the row's huge values, if it has any.
+    pub error_of_the_rest: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RowError {
+    /// Where it starts in the target's tensor, counted along the last dimension.
+    pub row: u32,
+    /// Relative, in the L2 norm.
+    pub error: f32,
+    /// The same with outlier channels weighted down.
+    pub bulk_error: f32,
+    /// By how much the target's row is larger, against the mean of the two. Outlier channels are weighted down.
+    pub gain: f32,
+    /// The root mean square of the golden elements.
+    pub size: f32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rows {
+    /// Then there is one for each token of the step, in every such tensor.
+    pub is_by_token: bool,
+    /// How many numbers each was measured on.
+    pub width: usize,
+    /// `None` for padding, for a row that the golden run lacks, and for one that is zero in both runs.
+    pub errors: Vec<Option<RowError>>,
+}
+
+impl RowSums {
+    fn add(&mut self, other: &Self) {
+        self.elements += other.elements;
+        self.difference += other.difference;
+        self.target += other.target;
+        self.golden += other.golden;
+        self.weighted.add(other.weighted);
+        self.error_of_the_rest = self.error_of_the_rest.max(other.error_of_the_rest);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.golden == 0.0 && self.difference == 0.0
+    }
+
+    pub fn gain(&self) -> f64 {
+        let gain = self.weighted.along / self.weighted.size;
+        if gain.is_finite() { gain } else { 0.0 }
+    }
+
+    fn as_error(&self, views: &Views<'_>) -> RowError {
+        let whole = if self.golden > 0.0 { self.golden } else { self.difference };
+        let error = relative(self.difference, whole).max(self.error_of_the_rest);
+        let bulk_error = relative(self.weighted.difference, self.weighted.size).max(self.error_of_the_rest);
+        RowError {
+            row: (views.position_in_whole(self.start) / views.whole.width()) as u32,
+            error: error.min(f32::MAX.into()) as f32,
+            bulk_error: if bulk_error.is_finite() && bulk_error > 0.0 { bulk_error } else { error }.min(2.0) as f32,
+            gain: self.gain() as f32,
+            size: (self.golden / self.elements.max(1) as f64).sqrt() as f32,
+        }
+    }
+}
+
+impl Rows {
+    /// A sum must not reach over two tokens if there is an `axis`. `most_numbers` is how many a row was measured on.
+    pub(super) fn of(sums: &[RowSums], views: &Views<'_>, axis: Option<TokenAxis>, most_numbers: usize) -> Self {
+        let by_token = axis.map(|axis| {
+            let mut tokens = vec![RowSums::default(); axis.tokens()];
+            for row in sums {
+                let token = &mut tokens[axis.token_at(views.position_in_whole(row.start))];
+                if token.elements == 0 {
+                    token.start = row.start;
+                }
+                token.add(row);
+            }
+            tokens
+        });
+        let rows = by_token.as_deref().unwrap_or(sums);
+        let elements = rows.iter().map(|row| row.elements).max().unwrap_or(0);
+        let width = views.whole.width().max(1);
+        Self {
+            is_by_token: axis.is_some(),
+            width: if width > most_numbers { elements / width * most_numbers } else { elements },
+            errors: rows.iter().map(|row| (!row.is_empty()).then(|| row.as_error(views))).collect(),
+        }
+    }
+
+    /// For a tensor of which only one figure is known.
+    pub(super) fn single(error: f32, size: f32) -> Self {
+        let row = RowError { row: 0, error, bulk_error: error, gain: 0.0, size };
+        Self { is_by_token: false, width: usize::MAX, errors: vec![Some(row)] }
+    }
+
+    pub fn present(&self) -> impl Iterator<Item = &RowError> {
+        self.errors.iter().flatten()
+    }
+}

@@ -1,0 +1,113 @@
+//! Takes two dumps through every stage of a comparison.
+
+mod schedule;
+
+use std::path::{Path, PathBuf};
+
+use probe_core::dump::Dump;
+use rayon::prelude::*;
+
+use crate::align::renames::Renames;
+use crate::align::{self, Alignment, RankPair};
+use crate::base::precision::Precision;
+use crate::base::{Both, Error, Progress, Result};
+use crate::judge::{self, JudgedRank, Noise, RankJudge, Settings, Threshold};
+use crate::measure::forks;
+use crate::measure::step::MeasuredStep;
+use crate::remote::OnTheirNodes;
+use crate::report::{Comparison, Report};
+use crate::semantics::runs;
+use crate::{import, replay};
+use schedule::Schedule;
+
+/// With `--first`, this many steps are measured before the first look at them, and then twice as many each time.
+const FIRST_STRETCH: usize = 4;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub precision: Option<Precision>,
+    pub thresholds: Vec<Threshold>,
+    /// A second healthy run.
+    pub noise: Option<PathBuf>,
+    /// Leaves tensor values, prompts and token ids out of the report.
+    pub redact: bool,
+    pub renames: Renames,
+    /// A file of recipes, which win over those that are inferred.
+    pub mapping: Option<PathBuf>,
+    /// Inclusive ranges of the target's steps; empty for all.
+    pub steps: Vec<(u64, u64)>,
+    /// Measures no further than it takes to be sure of the first divergence.
+    pub stops_at_first: bool,
+}
+
+/// Lines the runs up, measures how they differ, judges that, and puts it into words.
+pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>) -> Result<Comparison> {
+    options.renames.apply(&mut dumps)?;
+    replay::check_pair(dumps.as_ref())?;
+    let settings = Settings {
+        precision: options.precision,
+        thresholds: options.thresholds.clone(),
+        noise: options.noise.as_ref().map(|path| learn_noise(path, &dumps, progress)).transpose()?,
+    };
+    let mapping = options.mapping.clone().or_else(|| replay::mapping_file(&dumps.golden));
+    let how = align::Options { mapping: mapping.as_deref(), steps: &options.steps, only_confirmed: false };
+    let alignment = Alignment::new(dumps, how, &OnTheirNodes)?;
+
+    let ranks = judge_ranks(&alignment, &settings, options.stops_at_first, progress)?;
+    replay::check_model_and_inputs(alignment.dumps(), &ranks, &settings)?;
+    let ruling = judge::rule(&alignment, &ranks, forks::find(&alignment)?);
+    let report = Report::new(&alignment, &ranks, ruling, &settings, options.redact)?;
+    Ok(Comparison { alignment, ranks, report })
+}
+
+fn judge_ranks(
+    alignment: &Alignment,
+    settings: &Settings,
+    stops_at_first: bool,
+    progress: Progress<'_>,
+) -> Result<Vec<JudgedRank>> {
+    let schedule = Schedule::new(alignment, progress);
+    let is_replay = runs::is_replay(alignment.dumps().golden);
+    let begin = |pair: &RankPair| {
+        let ranks = alignment.ranks_of(pair);
+        // In a pipeline only the first stage has the embedding.
+        let is_later_stage = ranks.target.tables.is_empty() && !alignment.dumps().target.ranks[0].tables.is_empty();
+        let starts_unseen = is_later_stage || ranks.any(|rank| rank.manifest.leaves_modules_out());
+        Ok(RankJudge::new(ranks, schedule.measure_weights(pair)?, settings, starts_unseen, is_replay))
+    };
+    let mut judges = alignment.ranks.par_iter().map(begin).collect::<Result<Vec<_>>>()?;
+
+    let steps = schedule.steps();
+    let mut done = 0;
+    while done < steps.len() && !(done > 0 && judges.iter().any(RankJudge::has_finding)) {
+        let end = if stops_at_first { (2 * done).max(FIRST_STRETCH).min(steps.len()) } else { steps.len() };
+        schedule.measure_steps(&steps[done..end], &mut judges, RankJudge::add)?;
+        done = end;
+    }
+    Ok(judges.into_par_iter().map(RankJudge::finish).collect())
+}
+
+/// How a second healthy run differs from the golden one.
+fn learn_noise(path: &Path, dumps: &Both<Dump>, progress: Progress<'_>) -> Result<Noise> {
+    let second = import::open(path)?;
+    if second.is_same_run(&dumps.target) {
+        return Err(Error::Request(format!(
+            "{}: it is the target's own run, and would excuse anything",
+            path.display()
+        )));
+    }
+    let alignment = Alignment::new(Both::new(second, dumps.golden.clone()), align::Options::default(), &OnTheirNodes)?;
+    let schedule = Schedule::new(&alignment, progress);
+    let mut ranks = vec![Vec::new(); alignment.ranks.len()];
+    schedule.measure_steps(&schedule.steps(), &mut ranks, |steps, mut step: MeasuredStep| {
+        step.forget_rows();
+        steps.push(step);
+    })?;
+    let mut noise = Noise::default();
+    ranks.iter().for_each(|steps| noise.add_rank(steps));
+    if noise.is_empty() {
+        let (noise, golden) = (path.display(), dumps.golden.path.display());
+        return Err(Error::Request(format!("{noise}: it shares no tensor with {golden} to tell the noise by")));
+    }
+    Ok(noise)
+}

@@ -1,0 +1,102 @@
+//! Where and in what order steps are measured: on a node that holds both ranks, or else here.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rayon::prelude::*;
+
+use crate::align::{self, Alignment, RankPair};
+use crate::base::{Progress, Result};
+use crate::measure::step::{self, MeasuredStep};
+use crate::measure::weights::{self, WeightPair};
+use crate::remote::{self, Holders, Question};
+use crate::semantics::roles;
+
+/// A node gets a rank's steps in about this many lots, so that quick nodes take more and a lost lot costs little.
+const LOTS: usize = 16;
+/// A step keeps the error of each of its rows until it is judged, so only this many for each thread wait for that.
+const STEPS_IN_FLIGHT: usize = 4;
+
+pub(super) struct Schedule<'a> {
+    alignment: &'a Alignment,
+    progress: Progress<'a>,
+    done: AtomicUsize,
+    total: usize,
+}
+
+impl<'a> Schedule<'a> {
+    pub fn new(alignment: &'a Alignment, progress: Progress<'a>) -> Self {
+        let total = alignment.ranks.iter().map(|pair| pair.steps.len()).sum();
+        Self { alignment, progress, done: AtomicUsize::new(0), total }
+    }
+
+    /// The steps of all ranks, in ascending order.
+    pub fn steps(&self) -> Vec<u64> {
+        let steps: BTreeSet<u64> = self.alignment.ranks.iter().flat_map(|pair| &pair.steps).copied().collect();
+        steps.into_iter().collect()
+    }
+
+    pub fn measure_weights(&self, pair: &RankPair) -> Result<Vec<WeightPair>> {
+        let ranks = self.alignment.ranks_of(pair);
+        Ok(match (pair.golden, Holders::of_both(ranks)) {
+            (Some(_), Some(holders)) => holders.ask(Question::MeasureWeights)?,
+            (Some(_), None) => weights::measure(ranks, align::weights::by_name(ranks))?,
+            (None, _) => weights::measure(ranks, align::weights::by_recipe(self.alignment, pair)?)?,
+        })
+    }
+
+    /// Hands each rank's steps, in order, to that rank's receiver.
+    pub fn measure_steps<R: Send>(
+        &self,
+        steps: &[u64],
+        receivers: &mut [R],
+        receive: impl Fn(&mut R, MeasuredStep) + Sync,
+    ) -> Result<()> {
+        let from_nodes = self.measure_on_nodes(steps)?;
+        let ranks = self.alignment.ranks.par_iter().zip(receivers).zip(from_nodes);
+        ranks.try_for_each(|((pair, receiver), mut measured)| {
+            let weights = roles::Weights::of(self.alignment.ranks_of(pair).target);
+            let measure = |&number: &u64| {
+                let step = step::measure(&self.alignment.plan_of(pair, number)?, &weights)?;
+                self.count(1);
+                Ok((number, step))
+            };
+            for lot in steps_of(pair, steps).chunks(STEPS_IN_FLIGHT * rayon::current_num_threads()) {
+                let here = lot.par_iter().filter(|number| !measured.contains_key(number)).map(measure);
+                measured.extend(here.collect::<Result<Vec<_>>>()?);
+                lot.iter().filter_map(|number| measured.remove(number)).for_each(|step| receive(receiver, step));
+            }
+            Ok(())
+        })
+    }
+
+    /// For each rank. A node has only one rank of each run, so it takes no step that must be rearranged.
+    fn measure_on_nodes(&self, steps: &[u64]) -> Result<Vec<BTreeMap<u64, MeasuredStep>>> {
+        let mut lots = Vec::new();
+        let mut questions = Vec::new();
+        for (index, pair) in self.alignment.ranks.iter().enumerate() {
+            let Some(holders) = Holders::of_both(self.alignment.ranks_of(pair)) else { continue };
+            let as_recorded =
+                steps_of(pair, steps).into_iter().filter(|&step| self.alignment.stands_as_recorded(pair, step));
+            let with_forks: Vec<_> = as_recorded.map(|step| (step, self.alignment.forks_after(step))).collect();
+            for lot in with_forks.chunks(steps.len().div_ceil(LOTS).max(1)) {
+                lots.push((index, lot.len()));
+                questions.push((holders.clone(), Question::MeasureSteps(lot.to_vec())));
+            }
+        }
+        let answers = remote::ask_all::<Vec<MeasuredStep>>(questions, &|lot| self.count(lots[lot].1))?;
+        let mut measured = vec![BTreeMap::new(); self.alignment.ranks.len()];
+        for (&(index, _), steps) in lots.iter().zip(answers) {
+            measured[index].extend(steps.into_iter().map(|step| (step.step, step)));
+        }
+        Ok(measured)
+    }
+
+    fn count(&self, steps: usize) {
+        (self.progress)(self.done.fetch_add(steps, Ordering::Relaxed) + steps, self.total);
+    }
+}
+
+fn steps_of(pair: &RankPair, steps: &[u64]) -> Vec<u64> {
+    steps.iter().copied().filter(|step| pair.steps.binary_search(step).is_ok()).collect()
+}

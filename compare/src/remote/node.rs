@@ -1,0 +1,64 @@
+//! What a node of a cluster does with the ranks on its disk. It asks nothing back and keeps no result, so a question
+//! may be asked again anywhere.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use probe_core::dump::{Dump, Rank};
+use probe_core::error::{Error, Result};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use crate::align::{self, Plan};
+use crate::base::Both;
+use crate::measure::{step, weights};
+use crate::remote::{Answer, Header, Message, Question};
+use crate::semantics::{listing, roles};
+
+/// A worker process serves one comparison, so what it has opened stays good.
+static OPENED: Mutex<BTreeMap<PathBuf, Arc<Rank>>> = Mutex::new(BTreeMap::new());
+
+pub fn answer(message: &[u8]) -> Vec<u8> {
+    let answer: Answer = postcard::from_bytes(message)
+        .map_err(|cause| format!("a node cannot read its question: {cause}"))
+        .and_then(|message| work_on(message).map_err(|error| error.to_string()));
+    postcard::to_stdvec(&answer).unwrap_or_default()
+}
+
+fn opened(folder: &Path) -> Result<Arc<Rank>> {
+    let mut known = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+    if !known.contains_key(folder) {
+        known.insert(folder.to_owned(), Arc::new(Dump::open(folder)?.ranks.remove(0)));
+    }
+    Ok(known[folder].clone())
+}
+
+fn encoded(value: impl Serialize) -> Result<Vec<u8>> {
+    postcard::to_stdvec(&value).map_err(|cause| Error::Remote(format!("a node cannot send its answer: {cause}")))
+}
+
+fn work_on((folders, question): Message) -> Result<(Vec<u8>, Vec<Vec<PathBuf>>)> {
+    let ranks = folders.iter().map(|folder| opened(folder)).collect::<Result<Vec<_>>>()?;
+    let value = match (question, &ranks[..]) {
+        (Question::Ranks(path), _) => match Dump::open(&path) {
+            Err(Error::Missing { .. } | Error::Empty { .. }) => encoded(Vec::<Header>::new()),
+            dump => encoded(dump?.ranks.into_iter().map(Header::of).collect::<Result<Vec<_>>>()?),
+        },
+        (Question::Step(number), [rank]) => encoded(rank.step(number)?),
+        (Question::Bytes(blob), [rank]) => encoded(&*rank.source.bytes(&blob)?),
+        (Question::Listings, [rank]) => encoded(listing::listings(rank)?),
+        (Question::Samples(steps), [rank]) => encoded(listing::samples(rank, steps)?),
+        (Question::MeasureWeights, [target, golden]) => {
+            let ranks = Both::new(&**target, &**golden);
+            encoded(weights::measure(ranks, align::weights::by_name(ranks))?)
+        }
+        (Question::MeasureSteps(steps), [target, golden]) => {
+            let (ranks, weights) = (Both::new(&**target, &**golden), roles::Weights::of(target));
+            let measure = |(number, forks)| step::measure(&Plan::as_recorded(ranks, number, forks)?, &weights);
+            encoded(steps.into_par_iter().map(measure).collect::<Result<Vec<_>>>()?)
+        }
+        _ => Err(Error::Remote("a node was asked about the wrong number of ranks".into())),
+    };
+    Ok((value?, ranks.iter().map(|rank| rank.source.short_files()).collect()))
+}

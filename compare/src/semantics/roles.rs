@@ -1,0 +1,171 @@
+//! What a call does, as far as that bears on its error. Shapes and weights decide where they can, and names where not.
+
+use probe_core::dump::{Call, Rank, Step};
+use probe_core::format::record::CallKind;
+use probe_core::value::{Layout, Name, Value};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::operators::short_name;
+use super::{paths, slots};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// Each row times a matrix of weights.
+    Product,
+    Norm,
+    /// An activation, or any other function of each element by itself.
+    Elementwise,
+    /// A sum of terms that may cancel.
+    Sum,
+    /// A product of two activations.
+    Contraction,
+    Convolution,
+    Softmax,
+    /// Attention, linear attention or a scan: it mixes tokens, and may read a cache.
+    Attention,
+    /// A mixture of experts, or the kernel that runs them.
+    Experts,
+    #[default]
+    Unknown,
+}
+
+/// Parts of the names of classes and operators, in lower case. The first that fits counts.
+const NAMES: &[(&[&str], Role)] = &[
+    (&["attention", "attn", "mixer", "mamba", "deltanet"], Role::Attention),
+    (&["moe", "expert"], Role::Experts),
+    (&["softmax"], Role::Softmax),
+    (&["norm"], Role::Norm),
+    (&["linear", "addmm"], Role::Product),
+    (&["matmul", "bmm", "einsum"], Role::Contraction),
+    (&["conv"], Role::Convolution),
+];
+
+/// The weights of a rank, by module.
+pub struct Weights<'a>(FxHashMap<&'a Name, Vec<&'a Layout>>);
+
+impl<'a> Weights<'a> {
+    pub fn of(rank: &'a Rank) -> Self {
+        let mut by_module = FxHashMap::<_, Vec<_>>::default();
+        for weight in &rank.weights {
+            by_module.entry(&weight.module).or_default().push(&weight.tensor.layout);
+        }
+        Self(by_module)
+    }
+
+    fn of_call(&self, call: &Call) -> &[&'a Layout] {
+        match self.0.get(&call.site.name) {
+            Some(layouts) if call.site.kind == CallKind::Module => layouts,
+            _ => &[],
+        }
+    }
+}
+
+impl Role {
+    /// Two kinds of hardware would not give the same bits for it.
+    pub fn multiplies_matrices(self) -> bool {
+        matches!(self, Self::Product | Self::Contraction | Self::Convolution)
+    }
+
+    pub fn may_multiply_matrices(self) -> bool {
+        self.multiplies_matrices() || matches!(self, Self::Attention | Self::Experts)
+    }
+}
+
+/// For each call of the step.
+pub fn of_calls(step: &Step, weights: &Weights<'_>) -> Vec<Role> {
+    let mut roles = vec![Role::Unknown; step.calls.len()];
+    let mut children = vec![Children::default(); step.calls.len()];
+    for (index, call) in step.calls.iter().enumerate().rev() {
+        roles[index] = match call.site.kind {
+            CallKind::Saved => Role::Unknown,
+            CallKind::Operator => of_operator(call),
+            CallKind::Module if children[index].has_modules => of_parent(call, children[index]),
+            CallKind::Module => of_leaf(call, weights.of_call(call)),
+        };
+        if let Some(parent) = call.parent
+            && call.site.kind == CallKind::Module
+        {
+            children[parent].has_modules = true;
+            children[parent].has_products |= roles[index] == Role::Product;
+            children[parent].has_attention |= roles[index] == Role::Attention;
+        }
+    }
+    roles
+}
+
+#[derive(Clone, Copy, Default)]
+struct Children {
+    has_modules: bool,
+    has_products: bool,
+    has_attention: bool,
+}
+
+fn by_name(name: &str) -> Option<Role> {
+    let name = name.to_ascii_lowercase();
+    NAMES.iter().find(|(words, _)| words.iter().any(|word| name.contains(word))).map(|(_, role)| *role)
+}
+
+/// Rust engines and some other tools know no classes.
+fn by_class(call: &Call) -> Option<Role> {
+    let site = &call.site;
+    by_name(if site.class.is_empty() { paths::last_part(&site.name) } else { &site.class })
+}
+
+fn of_operator(call: &Call) -> Role {
+    match short_name(call).trim_matches('_') {
+        "add" | "sub" | "rsub" | "sum" | "mean" => Role::Sum,
+        "mm" => Role::Contraction,
+        name => by_name(name).unwrap_or_default(),
+    }
+}
+
+fn of_parent(call: &Call, children: Children) -> Role {
+    let is_given_context =
+        call.inputs.iter().any(|slot| matches!(slot.value, Value::Opaque(_)) || slots::is_mask(slot));
+    let is_layer = paths::layer_of(&call.site.name).is_some_and(|layer| layer == call.site.name);
+    let is_inside_layer = paths::layer_of(&call.site.name).is_some() && !is_layer;
+    match by_class(call) {
+        Some(role @ (Role::Attention | Role::Experts)) if !(is_layer && children.has_attention) => role,
+        _ if is_inside_layer && is_given_context && children.has_products => Role::Attention,
+        _ => Role::Unknown,
+    }
+}
+
+fn of_leaf(call: &Call, weights: &[&Layout]) -> Role {
+    let floats = |slots: &'_ [probe_core::value::Slot]| -> Vec<Layout> {
+        let tensors = slots.iter().filter_map(|slot| slot.value.tensor());
+        tensors.filter(|tensor| tensor.layout.dtype.is_float()).map(|tensor| tensor.layout.clone()).collect()
+    };
+    let (inputs, outputs) = (floats(&call.inputs), floats(&call.outputs));
+    let named = by_class(call);
+    let ([input], [output, ..]) = (&inputs[..], &outputs[..]) else { return named.unwrap_or_default() };
+    let is_matrix = |weight: &&Layout| match weight.shape[..] {
+        // Packed weights have other widths than the product.
+        [_, _, ..] if weight.dtype.is_integer() => weight.shape.len() == 2 || named != Some(Role::Experts),
+        [rows, columns] => [(rows, columns), (columns, rows)].contains(&(input.width(), output.width())),
+        _ => false,
+    };
+    let keeps_shape = input.shape == output.shape;
+    let has_weights_for_each_channel = !weights.is_empty() && weights.iter().all(|weight| weight.shape.len() == 1);
+    if input.rows() == output.rows() && weights.iter().any(is_matrix) && named != Some(Role::Norm) {
+        Role::Product
+    } else if let Some(role) = named {
+        role
+    } else if keeps_shape && weights.iter().any(|weight| weight.shape.len() == 3) {
+        Role::Experts
+    } else if keeps_shape && has_weights_for_each_channel {
+        Role::Norm
+    } else if keeps_shape && weights.is_empty() && call.inputs.len() == 1 {
+        Role::Elementwise
+    } else {
+        Role::Unknown
+    }
+}
+
+/// Whether integers that this call makes or is handed may be a choice among scores, as against ids or positions.
+pub fn may_choose(step: &Step, call: usize, role: Role) -> bool {
+    let is_in_a_layer = step.module_of(call).is_some_and(|module| paths::layer_of(module).is_some());
+    let is_top_k = matches!(short_name(&step.calls[call]), "topk" | "argmax" | "argsort" | "sort" | "max");
+    is_in_a_layer || is_top_k || matches!(role, Role::Product | Role::Experts)
+}

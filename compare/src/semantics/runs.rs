@@ -1,0 +1,71 @@
+//! What a run's manifest says about it.
+
+use probe_core::dump::{Dump, Rank};
+use probe_core::format::manifest::{BYPASSED, LAYERS_ONLY, LOST_BECAUSE, REPLAY_OF};
+
+use crate::base::precision::Precision;
+use crate::import;
+
+/// In a replay of operators, the setting that says which were not run again for lack of their inputs.
+pub const NOT_REPLAYED: &str = "not replayed";
+
+fn setting<'a>(rank: &'a Rank, name: &str) -> Option<&'a str> {
+    rank.manifest.settings.get(name).map(String::as_str)
+}
+
+/// The id of the run that this one replays.
+pub fn replayed_run(dump: &Dump) -> Option<&str> {
+    setting(&dump.ranks[0], REPLAY_OF)
+}
+
+pub fn is_replay(dump: &Dump) -> bool {
+    replayed_run(dump).is_some()
+}
+
+pub fn is_replay_of_operators(dump: &Dump) -> bool {
+    is_replay(dump) && dump.ranks[0].manifest.level == "debug"
+}
+
+pub fn not_replayed(dump: &Dump) -> Option<&str> {
+    setting(&dump.ranks[0], NOT_REPLAYED)
+}
+
+pub fn has_operators(rank: &Rank) -> bool {
+    matches!(&rank.manifest.level[..], "L1" | "mix")
+}
+
+/// A checkpoint or a folder of tensors, in which every tensor is a result in its own right.
+pub fn is_plain_files(dump: &Dump) -> bool {
+    matches!(import::origin(dump), Some(import::CHECKPOINT | import::LOOSE_FILES))
+}
+
+pub fn model_class(rank: &Rank) -> Option<&str> {
+    setting(rank, "model")
+}
+
+/// What the run's switches round the factors of every product to, if that is coarser than float32.
+pub fn product_precision(rank: &Rank) -> Option<Precision> {
+    coarse_setting(rank, "fp32_matmul").max(coarse_setting(rank, "autocast"))
+}
+
+pub fn convolution_precision(rank: &Rank) -> Option<Precision> {
+    coarse_setting(rank, "fp32_conv")
+}
+
+pub fn states_autocast(rank: &Rank) -> bool {
+    setting(rank, "autocast").is_some_and(|state| state != "unknown")
+}
+
+fn coarse_setting(rank: &Rank, name: &str) -> Option<Precision> {
+    setting(rank, name)?.parse().ok().filter(|&precision| precision > Precision::Fp32)
+}
+
+/// Whether the run may have used TF32 or HF32 without saying so.
+pub fn may_hide_tf32(rank: &Rank) -> bool {
+    setting(rank, "fp32_matmul").is_none()
+}
+
+/// Settings that say what a dump lacks, and nothing about how its model ran.
+pub fn is_about_the_recording(setting: &str) -> bool {
+    [BYPASSED, LOST_BECAUSE, LAYERS_ONLY].contains(&setting)
+}

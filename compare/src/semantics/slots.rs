@@ -1,0 +1,75 @@
+//! What is known about a call's values by their names.
+
+use probe_core::dump::{Call, Side};
+use probe_core::format::record::CallKind;
+use probe_core::value::{Name, Slot, UNREADABLE, Value};
+
+use super::operators::short_name;
+use crate::import::CHECKPOINT_SLOT;
+
+/// What engines call the places of tokens in their caches. These depend on the allocator, not on the model.
+const CACHE_ADDRESSES: [&str; 7] = [
+    "slot_mapping",
+    "block_table",
+    "block_tables",
+    "block_table_tensor",
+    "out_cache_loc",
+    "req_pool_indices",
+    "kv_cache_blocks",
+];
+const PARAMETERS: &str = "parameters.";
+
+pub fn is_positional(slot: &Slot) -> bool {
+    slot.name.split('.').nth(1).is_some_and(|part| part.parse::<usize>().is_ok())
+}
+
+pub fn is_mask(slot: &Slot) -> bool {
+    slot.name.contains("mask")
+}
+
+/// Ids, positions and lengths are given, where experts and keys are chosen.
+pub fn is_given(slot: &Slot) -> bool {
+    ["position", "input_ids", "token_type", "mask", "len"].iter().any(|word| slot.name.contains(word))
+}
+
+pub fn is_cache_address(slot: &Slot) -> bool {
+    slot.name.split('.').any(|part| CACHE_ADDRESSES.contains(&part))
+}
+
+/// A buffer that the call is about to overwrite, and that may hold anything until then.
+pub fn is_destination(call: &Call, side: Side, slot: &Slot) -> bool {
+    let is_named_so = matches!(slot.name.split('.').nth(1), Some("out" | "output"));
+    side == Side::Inputs && (is_named_so || (short_name(call) == "copy_" && slot.name == "input.0"))
+}
+
+/// Other tools list weights among the inputs.
+pub fn is_weight(call: &Call, slot: &Slot) -> bool {
+    let name = short_name(call);
+    let takes_weights = name.starts_with("conv") || name.ends_with("_norm") || matches!(name, "linear" | "embedding");
+    let is_parameter = || slot.value.tensor().and_then(|tensor| tensor.reported.as_ref()?.requires_grad) == Some(true);
+    let is_later_input = (slot.name.starts_with("input.") && slot.name != "input.0") || slot.name == "kwargs.weight";
+    is_of_checkpoint(&slot.name)
+        || slot.name.starts_with(PARAMETERS)
+        || (takes_weights && is_later_input && is_parameter())
+}
+
+pub fn is_of_checkpoint(slot: &str) -> bool {
+    slot == CHECKPOINT_SLOT
+}
+
+/// What msprobe calls a module's weight among its inputs.
+pub fn of_parameter(weight: &str) -> Name {
+    format!("{PARAMETERS}{weight}").into()
+}
+
+/// A tensor that the recorder could not read, by its words for that. Scratch and meta tensors hold nothing to read.
+pub fn is_unread(value: &Value) -> bool {
+    let Value::Opaque(what) = value else { return false };
+    let is_tensor = what.ends_with(" tensor") && !["uninitialised tensor", "meta tensor"].contains(&&what[..]);
+    is_tensor || [UNREADABLE, "tensor without storage", "too many values", "nested too deeply"].contains(&&what[..])
+}
+
+/// The token ids that an engine's sampler has chosen.
+pub fn holds_sampled_ids(call: &Call) -> bool {
+    call.site.kind == CallKind::Saved && call.site.name == "sampled_token_ids"
+}
