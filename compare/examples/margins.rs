@@ -17,7 +17,7 @@ fn main() -> Result<()> {
     println!("{}", report.summary);
     println!(
         "{}",
-        serde_json::json!({ "first": report.first_divergence.as_ref().map(|it| &it.place), "power": report.power })
+        serde_json::json!({ "verdict": report.verdict, "first": report.first_divergence.as_ref().map(|it| &it.place), "power": report.power })
     );
 
     let values = judge::pairs(&comparison.ranks).filter(|(view, pair)| view.measured.original(*pair) == *pair);

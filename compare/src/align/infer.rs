@@ -111,6 +111,7 @@ fn float_slots(named: &Named, call: usize) -> usize {
 /// its own: a first layer has no residual to hand on.
 fn groups(&Inference { runs, step_pairs, ref trees, .. }: &Inference<'_>) -> Vec<Group> {
     let (mut groups, mut places, mut ragged) = (Vec::<Group>::new(), FxHashMap::default(), FxHashSet::default());
+    let mut widths = FxHashMap::default();
     let pattern = |step_pair: &StepPair, value: usize| {
         let path = &step_pair.named.values[value].path;
         (path.layer.is_none().then(|| runs.stage_of(step_pair.rank)), path.seen_from(path.layer))
@@ -121,6 +122,10 @@ fn groups(&Inference { runs, step_pairs, ref trees, .. }: &Inference<'_>) -> Vec
                 ragged.insert(pattern(step_pair, value));
                 continue;
             };
+            // A row that grows with the context, as scores do, holds other columns in another batch.
+            if *widths.entry((step_pair.rank, &named.path)).or_insert(width) != width && runs.by_token().is_some() {
+                ragged.insert(pattern(step_pair, value));
+            }
             let mut partners = step_pair.goldens.iter().zip(&trees[index]);
             let of_partner =
                 partners.find_map(|(golden, (trees, _))| Some(float_slots(golden, trees.partners[named.call]?)));

@@ -5,18 +5,19 @@
 
 // The judge.
 
-/// How many times its expected error the typical row of an op that works row by row may be off.
-pub const ROW_WISE_LIMIT: f32 = 3.0;
+/// How many times its expected error the typical row of a product, a norm or a sum may be off.
+pub const ROW_WISE_LIMIT: f32 = 2.3;
 /// The same for code that is seen less well: attention, a scan, a sum over experts, anything unknown.
-pub const MIXING_LIMIT: f32 = 4.0;
-/// How much further than the typical row a single one may be off. The median of `n` rows gets its `√n`-th root.
-pub const ROW_TAIL: f32 = 4.0;
-/// How many times its tensor's error one channel may be off.
-pub const CHANNEL_LIMIT: f32 = 16.0;
-/// Rounding has no direction, so only this share of an op's limit may be a gain or an offset.
-pub const DIRECTED_SHARE: f32 = 0.2;
-/// A constant that one run has rounded, such as an embedding's scale, is a gain of up to this many roundings.
-pub const DIRECTED_ROUNDINGS: f32 = 3.0;
+pub const MIXING_LIMIT: f32 = 3.2;
+/// A single row may be further off than the typical one, by this many times those factors. The median of `n` rows gets
+/// the `√n`-th root of that.
+pub const ROW_TAIL: f32 = 2.0;
+/// How much further than its tensor's limit one channel may be off. Trained weights magnify a few channels greatly.
+pub const CHANNEL_TAIL: f32 = 10.0;
+/// Rounding has no direction, so only this share of a row-wise op's limit may be a gain or an offset.
+pub const ROW_WISE_DIRECTED_SHARE: f32 = 0.05;
+/// The same for other code, where noise that passes through a softmax or a gate does take a direction.
+pub const MIXING_DIRECTED_SHARE: f32 = 0.35;
 /// A softmax turns an absolute error in its scores into a relative one. In attention, that multiplies the error by
 /// this share of the size of q times the size of k.
 pub const SCORE_SHARE: f32 = 0.3;

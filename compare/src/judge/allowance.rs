@@ -2,11 +2,12 @@
 
 use serde::Serialize;
 
-use super::scope::{Level, RowsKey, Scope, carried_error};
+use super::scope::{Level, OPPOSITE_ROWS, RowsKey, Scope, UNRELATED_ROWS};
+use super::sum;
 use crate::base::median;
 use crate::base::tuning::{
-    DIRECTED_ROUNDINGS, DIRECTED_SHARE, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, MIXING_LIMIT, ROW_TAIL, ROW_WISE_LIMIT,
-    SCORE_SHARE, SHORTEST_ROW, SMALLEST_ROW,
+    ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, MIXING_DIRECTED_SHARE, MIXING_LIMIT, ROW_TAIL,
+    ROW_WISE_DIRECTED_SHARE, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
 };
 use crate::measure::metrics::Metrics;
 use crate::measure::rows::RowError;
@@ -28,6 +29,8 @@ pub enum Law<'a> {
     RowWise,
     /// The same row still, through a function that is not known.
     Unknown,
+    /// A router's weights. They may jump at a threshold of their own, while the choice stays the same.
+    RoutingWeights,
     /// The errors of these terms add up, however small the result.
     Sum(Vec<&'a Metrics>),
     /// Any row may have gone into any other.
@@ -59,6 +62,10 @@ pub struct RowAllowance {
     /// Its error, where neither outlier channels nor a small size make it look larger than it is.
     pub observed: f32,
     expected: f32,
+    /// What the terms of a sum, or other rows that are far off, pass on to it; and what other experts change it by.
+    /// No op multiplies these two as it does rounding.
+    mixed_in: f32,
+    rerouted: f32,
     /// What a single row that is far off may pass on to this one.
     spill: f32,
     /// By how much its gain lies outside those of its inputs.
@@ -71,19 +78,15 @@ pub struct Allowance {
     /// Of the inputs.
     pub worst_channel: f32,
     pub offset: f32,
-    factor: f32,
-    rounding: f32,
+    /// Of the value, or of its inputs if the op may shift with them, as an activation's threshold does.
+    pub common_mode: f32,
+    /// How many times its expected error the typical row may be off, and how much further a single row.
+    pub factor: f32,
+    tail: f32,
+    is_row_wise: bool,
+    /// The gain that comes of rounding a constant, such as a scale.
+    constant_rounding: f32,
     width: usize,
-}
-
-/// The most that other experts can change a row by: as much as an unrelated row differs.
-const UNRELATED_ROWS: f32 = std::f32::consts::SQRT_2;
-
-/// From the sizes of q and k, which are the largest things in hand. One operand alone is a fused projection.
-pub fn amplification_in_attention(scope: &Scope) -> f32 {
-    let mut sizes = if scope.result_sizes.is_empty() { &scope.input_sizes } else { &scope.result_sizes }.clone();
-    sizes.sort_by(|a, b| b.total_cmp(a));
-    sizes.first().map_or(1.0, |first| SCORE_SHARE * first * sizes.get(1).unwrap_or(first)).max(1.0)
 }
 
 impl Allowance {
@@ -91,59 +94,97 @@ impl Allowance {
         let Circumstances { ref law, scope, elsewhere, rounding, quantisation, amplification, usual_size } =
             *circumstances;
         let key = RowsKey::of(&metrics.by_row);
-        let is_well_seen = matches!(law, Law::RowWise | Law::Sum(_));
+        // A product of a few columns has no average: all of them may come out small, with the error of larger terms.
+        let is_row_wise = matches!(law, Law::RowWise) && metrics.by_row.width >= SHORTEST_ROW;
+        let is_well_seen = is_row_wise || matches!(law, Law::Sum(_));
         let own_error = if is_well_seen { rounding } else { HIDDEN_ROUNDINGS * rounding }.max(quantisation);
+        let factor = if is_well_seen { ROW_WISE_LIMIT } else { MIXING_LIMIT };
+        let tail = ROW_TAIL * factor;
         let others = match law {
             Law::Sum(_) => Level::default(),
-            Law::RowWise | Law::Unknown => scope.map(|scope| scope.level_beside(key)).unwrap_or_default(),
+            Law::RowWise | Law::Unknown | Law::RoutingWeights => {
+                scope.map(|scope| scope.level_beside(key)).unwrap_or_default()
+            }
             Law::Mixing | Law::HiddenRouting => scope.map(Scope::level).unwrap_or_default(),
         };
         let others = others.max(elsewhere);
         let smallest_size = if metrics.by_row.width < SHORTEST_ROW { usual_size } else { SMALLEST_ROW * usual_size };
         let allow = |index: usize, row: RowError| {
             let input = scope.map(|scope| scope.row(key, index)).unwrap_or_default();
-            let carried = match law {
-                Law::Sum(terms) => error_of_sum(terms, index, &row, rounding, scope.is_some()),
-                _ => input.error,
+            let (carried, added) = match law {
+                Law::Sum(terms) => sum::errors(terms, index, &row, rounding, scope.is_some()),
+                _ => (input.error, 0.0),
             };
-            let mut expected = amplification * carried.max(others.typical).hypot(own_error);
+            let expected = amplification * carried.max(others.median).hypot(own_error);
+            let mixed_in = added + amplification * (others.overall - others.median).max(0.0);
             let mut spill = amplification * others.worst;
+            let mut rerouted = 0.0;
             if matches!(law, Law::HiddenRouting) {
                 // A share `s` of other experts is an error of `√(2s)`, and the share goes with the error going in.
-                expected = expected.max((2.0 * FLIPS_PER_ERROR * expected).sqrt() / MIXING_LIMIT);
+                rerouted = (2.0 * FLIPS_PER_ERROR * expected).sqrt();
+            }
+            if matches!(law, Law::HiddenRouting | Law::RoutingWeights) {
                 spill = spill.max(UNRELATED_ROWS);
             }
             // A small row is what is left of larger terms, and has their error.
             let smallness = if row.size < smallest_size { (row.size / smallest_size).max(f32::EPSILON) } else { 1.0 };
-            let (least, most) = (row.error.min(row.bulk_error), row.error.max(row.bulk_error));
-            let observed = if row.size > 0.0 { smallness * least.max(most / ROW_TAIL) } else { most };
+            // A row that has lost its large values is never more than 100% off, unless it is held against what is left.
+            let shrinkage = (row.size / row.size_in_target.max(smallest_size).max(f32::MIN_POSITIVE)).max(1.0);
+            let least = row.error.min(row.bulk_error);
+            let most = (shrinkage * row.error).max(row.bulk_error);
+            let observed = if row.size > 0.0 { smallness * least.max(most / tail) } else { most };
             let own_gain = smallness * (row.gain - row.gain.clamp(input.least_gain, input.most_gain));
-            RowAllowance { row, observed, expected, spill, own_gain }
+            RowAllowance { row, observed, expected, mixed_in, rerouted, spill, own_gain }
         };
         let errors = metrics.by_row.errors.iter().enumerate();
         let rows: Vec<_> = errors.filter_map(|(index, row)| Some(allow(index, (*row)?))).collect();
-        let typical = median(rows.iter().map(|row| row.expected)) / amplification;
+        let typical = median(rows.iter().map(|row| row.expected + row.mixed_in)) / amplification;
         Self {
             term: leading_term(circumstances, typical, own_error),
             rows,
             worst_channel: scope.map_or(0.0, |scope| scope.worst_channel),
             offset: scope.map_or(0.0, |scope| scope.offset),
-            factor: if is_well_seen { ROW_WISE_LIMIT } else { MIXING_LIMIT },
-            rounding,
+            factor,
+            tail,
+            is_row_wise,
+            common_mode: match (law, scope) {
+                (Law::Unknown, Some(scope)) => scope.common_mode.max(metrics.common_mode),
+                _ => metrics.common_mode,
+            },
+            constant_rounding: if is_row_wise { rounding } else { HIDDEN_ROUNDINGS * rounding },
             width: metrics.by_row.width,
         }
     }
 
-    /// For the median of `count` rows like this one.
-    pub fn limit(&self, row: &RowAllowance, count: usize) -> f32 {
-        let count = count.max(1) as f32;
-        self.factor * ROW_TAIL.powf(count.sqrt().recip()) * row.expected + row.spill / count
+    /// How much further than that of very many rows the median of `count` may be off.
+    pub fn tail(&self, count: usize) -> f32 {
+        self.tail.powf((count.max(1) as f32).sqrt().recip())
     }
 
-    /// The same for a gain or an offset. Noise shows as one by chance, the less the more numbers there are.
-    pub fn directed_limit(&self, row: &RowAllowance, count: usize) -> f32 {
-        let by_chance = (self.width as f32 * count.max(1) as f32).sqrt().recip();
-        self.limit(row, count) * (DIRECTED_SHARE + by_chance) + DIRECTED_ROUNDINGS * self.rounding
+    /// For the median of `count` rows like this one.
+    pub fn limit(&self, row: &RowAllowance, count: usize) -> f32 {
+        let mut of_rounding = self.factor * self.tail(count) * row.expected;
+        // An error that is large already cannot grow as a small one does.
+        if self.is_row_wise && count >= ENOUGH_ROWS {
+            of_rounding /= (of_rounding / OPPOSITE_ROWS).hypot(1.0);
+        }
+        of_rounding + row.mixed_in + row.rerouted + row.spill / count.max(1) as f32
+    }
+
+    /// The same for a gain or an offset. Noise shows as one by chance, the less the more numbers there are. A trained
+    /// model's row counts for a few numbers however wide it is, and its `common_share` for one.
+    pub fn directed_limit(&self, row: &RowAllowance, count: usize, common_share: f32) -> f32 {
+        let among_rows = (count.max(1) as f32).sqrt().recip();
+        let by_chance = among_rows * (self.width.min(SHORTEST_ROW) as f32).sqrt().recip().hypot(common_share);
+        let share = if self.is_row_wise {
+            // A large error is no longer rounding, and the larger it is, the more of it has a direction.
+            ROW_WISE_DIRECTED_SHARE.hypot(row.expected / ROW_TAIL)
+        } else {
+            MIXING_DIRECTED_SHARE
+        };
+        // Each row goes to other experts by itself, so those changes cancel among rows.
+        let cancelled = row.rerouted * (1.0 - among_rows);
+        (self.limit(row, count) - cancelled) * (share + by_chance) + self.constant_rounding
     }
 
     /// The smallest error in every row that would be over the limit.
@@ -151,9 +192,14 @@ impl Allowance {
         median(self.rows.iter().map(|row| self.limit(row, count)))
     }
 
-    /// The root mean square of what is expected.
+    /// The typical row's error, against what was expected of it.
+    pub fn share_of_expected(&self) -> f32 {
+        median(self.rows.iter().map(|row| row.observed / row.expected))
+    }
+
+    /// The root mean square of what is expected, with what other rows and other experts may add.
     pub fn expected(&self) -> f32 {
-        Level::of(self.rows.iter().map(|row| row.expected)).typical
+        Level::of(self.rows.iter().map(|row| row.expected + row.mixed_in + row.rerouted / self.factor)).overall
     }
 }
 
@@ -165,14 +211,4 @@ fn leading_term(circumstances: &Circumstances<'_>, typical: f32, own_error: f32)
         _ if circumstances.quantisation > 0.0 => Term::Quantisation,
         _ => Term::Rounding,
     }
-}
-
-/// Each term brings its own error, unless the inputs are exact, and may have been rounded once more.
-fn error_of_sum(terms: &[&Metrics], index: usize, row: &RowError, rounding: f32, terms_have_errors: bool) -> f32 {
-    let absolute = |term: &&Metrics| {
-        let Some(term_row) = &term.by_row.errors[index] else { return 0.0 };
-        let error = if terms_have_errors { carried_error(term_row, &term.by_row, 0.0) } else { 0.0 };
-        error.hypot(rounding) * if term_row.size > 0.0 && row.size > 0.0 { term_row.size / row.size } else { 1.0 }
-    };
-    terms.iter().map(absolute).fold(0.0, f32::hypot)
 }

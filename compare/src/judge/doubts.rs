@@ -7,6 +7,7 @@ use probe_core::format::record::CallKind;
 use serde::Serialize;
 
 use super::coverage::Census;
+use super::scope::UNRELATED_ROWS;
 use super::{Fork, ForkCause, JudgedRank, Power, Status, StepView, steps};
 use crate::align::{Alignment, Skip};
 use crate::base::losses::{self, Cause};
@@ -267,10 +268,10 @@ fn error_of_results(ranks: &[JudgedRank]) -> Option<(String, f32)> {
 
 fn too_noisy(&Grounds { alignment, ranks, power, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
     let dumps: Both<&Dump> = alignment.dumps();
-    // A row of zeros is 100% off.
-    let weak_place = power.filter(|power| power.weakest >= 1.0).map(|power| {
-        format!("the noise at {} is so large that an error of {} there would pass", power.place(), share(power.weakest))
-    });
+    // Zeros show as a gain, so the gross fault that is hardest to see is a result that is unrelated to the right one.
+    let weak_place = power
+        .filter(|power| power.weakest >= UNRELATED_ROWS)
+        .map(|power| format!("the noise at {} is so large that a wholly wrong result there would pass", power.place()));
     let gross_result = error_of_results(ranks)
         .filter(|&(_, error)| error > GROSS_ERROR)
         .map(|(result, error)| format!("{result} is off by {}, although no single op stands out", share(error)));

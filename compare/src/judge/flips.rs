@@ -20,7 +20,7 @@ impl Flips {
     /// `own_error` is what the op adds to the error of its inputs, which are exact if there is no `scope`.
     pub fn of(choice: &Choice, scope: Option<&Scope>, own_error: f32) -> Self {
         let key = RowsKey::of_choice(choice);
-        let beside = scope.map_or(0.0, |scope| scope.level_beside(key).typical);
+        let beside = scope.map_or(0.0, |scope| scope.level_beside(key).overall);
         let scores = choice.scores.unwrap_or_default();
         let mut flips =
             Self { golden_takes_best: scores.golden_takes_best, passed_over: scores.passed_over, ..Self::default() };

@@ -3,6 +3,7 @@
 //! `docs/method.md` explains the model of rounding, and `base::tuning` holds its numbers.
 
 mod allowance;
+mod circumstances;
 mod coverage;
 mod doubts;
 mod evidence;
@@ -14,9 +15,12 @@ mod power;
 mod precision;
 mod scope;
 mod signals;
+mod softmax;
 mod statuses;
+mod sum;
 mod threshold;
 mod verdict;
+mod walk;
 pub mod weights;
 mod work;
 

@@ -1,34 +1,50 @@
 //! The error in what one call's code has had in hand: its inputs, and all that went into and out of its children.
 
+use crate::base::median;
 use crate::base::precision::Precision;
 use crate::base::tuning::SHORTEST_ROW;
 use crate::measure::choices::Choice;
-use crate::measure::metrics::Metrics;
+use crate::measure::metrics::{Metrics, Signals};
 use crate::measure::rows::{RowError, Rows};
+
+/// How far apart two unrelated rows of the same size are.
+pub const UNRELATED_ROWS: f32 = std::f32::consts::SQRT_2;
+pub const OPPOSITE_ROWS: f32 = 2.0;
 
 /// The errors of many rows, for code that may use any of them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Level {
-    /// Their root mean square.
-    pub typical: f32,
+    pub median: f32,
+    /// Their root mean square, which a few rows that are far off can raise.
+    pub overall: f32,
     pub worst: f32,
 }
 
 impl Level {
     pub fn uniform(error: f32) -> Self {
-        Self { typical: error, worst: error }
+        Self { median: error, overall: error, worst: error }
     }
 
     pub fn of(errors: impl Iterator<Item = f32>) -> Self {
-        let (mut squares, mut count, mut worst) = (0.0, 0, 0f32);
-        for error in errors {
-            (squares, count, worst) = (squares + error * error, count + 1, worst.max(error));
+        let errors: Vec<f32> = errors.collect();
+        let squares: f32 = errors.iter().map(|error| error * error).sum();
+        Self {
+            overall: (squares / errors.len().max(1) as f32).sqrt(),
+            worst: errors.iter().copied().fold(0.0, f32::max),
+            median: median(errors),
         }
-        Self { typical: (squares / count.max(1) as f32).sqrt(), worst }
+    }
+
+    pub fn of_signals(signals: Signals) -> Self {
+        Self { median: signals.median, overall: signals.error, worst: signals.worst_row }
     }
 
     pub fn max(self, other: Self) -> Self {
-        Self { typical: self.typical.max(other.typical), worst: self.worst.max(other.worst) }
+        Self {
+            median: self.median.max(other.median),
+            overall: self.overall.max(other.overall),
+            worst: self.worst.max(other.worst),
+        }
     }
 }
 
@@ -65,6 +81,22 @@ struct RowInputs {
     level: Level,
 }
 
+/// A float tensor that code has in hand.
+#[derive(Clone, Copy)]
+pub struct Operand {
+    /// Of its elements.
+    pub size: f32,
+    /// Of its typical row.
+    pub error: f32,
+}
+
+impl Operand {
+    pub fn of(metrics: &Metrics) -> Self {
+        let errors = metrics.by_row.present().map(|row| carried_error(row, &metrics.by_row, 0.0));
+        Self { size: metrics.scale, error: median(errors) }
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Scope {
     by_rows: Vec<RowInputs>,
@@ -72,12 +104,15 @@ pub struct Scope {
     pub rough: Level,
     pub worst_channel: f32,
     pub offset: f32,
+    pub common_mode: f32,
     /// The coarsest float in it.
     pub precision: Precision,
-    /// The sizes of its inputs' elements, and of those of its children's results that no other child was handed.
-    pub input_sizes: Vec<f32>,
-    pub result_sizes: Vec<f32>,
+    pub inputs: Vec<Operand>,
+    /// Those of its children's results that no other child was handed.
+    pub results: Vec<Operand>,
     pub has_choice: bool,
+    /// Tokens chose otherwise in it, and there is no telling which.
+    pub has_hidden_choice: bool,
     /// Some of its inputs could not be lined up.
     pub has_unseen_inputs: bool,
     /// Calls inside it that only one run made, whose rounding went unseen.
@@ -90,8 +125,8 @@ pub fn carried_error(row: &RowError, rows: &Rows, usual_size: f32) -> f32 {
     if rows.width < SHORTEST_ROW && row.size < usual_size {
         row.error * row.size / usual_size
     } else {
-        // Two unrelated rows are 141% apart, so a larger figure only says that the golden row is small.
-        row.error.max(row.bulk_error).min(2.0)
+        // A larger figure only says that the golden row is small.
+        row.error.max(row.bulk_error).min(UNRELATED_ROWS)
     }
 }
 
@@ -121,6 +156,7 @@ impl Scope {
         };
         self.add_rows(RowsKey::of(rows), rows.errors.iter().map(|row| row.map(input)));
         self.worst_channel = self.worst_channel.max(metrics.signals.worst_channel);
+        self.common_mode = self.common_mode.max(metrics.common_mode);
         self.offset = self.offset.max(metrics.signals.offset.abs());
     }
 

@@ -18,7 +18,7 @@ use crate::measure::values::Difference;
 use crate::semantics::paths;
 
 /// A fault in a kernel shows in this many steps in a row.
-pub(super) const STEPS_POOLED: usize = 4;
+pub(super) const STEPS_POOLED: usize = ENOUGH_ROWS / 2;
 
 /// The same for the same value of the same op in every step.
 pub(super) fn place_of(step: &MeasuredStep, pair: usize) -> u64 {

@@ -91,12 +91,29 @@ fn row_for_each_token(layout: &Layout, batch: Batch) -> Option<TokenAxis> {
     batch.axis_of(layout).filter(|_| layout.rows() == batch.tokens())
 }
 
+impl ChoiceRow {
+    /// `options` reads one row of one run.
+    fn list(
+        views: &Views<'_>,
+        numbers: &Both<Vec<f64>>,
+        axis: TokenAxis,
+        options: impl Fn(Run, &[f64]) -> Vec<usize>,
+    ) -> Vec<Option<Self>> {
+        let width = views.whole.width();
+        let row = |index: usize| Self {
+            token: axis.token_at(views.position_in_whole(index * width)),
+            options: Both::from_fn(|run| options(run, &numbers[run][index * width..][..width])),
+        };
+        (0..numbers.target.len() / width).map(|index| (!views.is_padding(index)).then(|| row(index))).collect()
+    }
+}
+
 impl Read {
     /// `None` if these are no sets of options: each row must name the same number of distinct ones.
     fn of(views: &Views<'_>, numbers: Both<Vec<f64>>, axis: TokenAxis) -> Option<Self> {
         let width = views.whole.width();
         let is_sparse = views.whole.dtype.is_float();
-        let options = |row: &[f64]| -> Vec<usize> {
+        let options = |_, row: &[f64]| -> Vec<usize> {
             if is_sparse {
                 (0..width).filter(|&option| row[option] != 0.0 && row[option].is_finite()).collect()
             } else {
@@ -104,12 +121,7 @@ impl Read {
                 row.iter().filter(|&&option| option >= 0.0).map(|&option| option as usize).collect()
             }
         };
-        let row = |index: usize| ChoiceRow {
-            token: axis.token_at(views.position_in_whole(index * width)),
-            options: numbers.as_ref().map(|all| options(&all[index * width..][..width])),
-        };
-        let rows: Vec<_> =
-            (0..numbers.target.len() / width).map(|at| (!views.is_padding(at)).then(|| row(at))).collect();
+        let rows = ChoiceRow::list(views, &numbers, axis, options);
         let taken = rows.iter().flatten().map(|row| row.options.golden.len()).max()?;
         let is_a_set = |row: &ChoiceRow| {
             let mut options = row.options.golden.clone();
@@ -119,6 +131,27 @@ impl Read {
         };
         let is_choice = taken > 0 && !(is_sparse && 2 * taken > width) && rows.iter().flatten().all(is_a_set);
         is_choice.then_some(Self { rows, taken })
+    }
+
+    /// Of scores that are equal, a run takes the first, unless it is the one that `takes_last`.
+    fn of_best(
+        views: &Views<'_>,
+        scores: &Both<Vec<f64>>,
+        axis: TokenAxis,
+        taken: usize,
+        takes_last: Option<Run>,
+    ) -> Self {
+        let width = views.whole.width();
+        let best = |run: Run, row: &[f64]| {
+            let mut options: Vec<usize> = (0..width).collect();
+            if takes_last == Some(run) {
+                options.reverse();
+            }
+            options.sort_by(|&a, &b| row[b].total_cmp(&row[a]));
+            options.truncate(taken);
+            options
+        };
+        Self { rows: ChoiceRow::list(views, scores, axis, best), taken }
     }
 
     fn differs(&self) -> bool {
@@ -182,12 +215,16 @@ impl Choices {
     pub fn find(plan: &Plan, originals: &[usize], roles: &[Role], batch: Option<Batch>) -> Result<Self> {
         let mut choices = Self { is_rerouted: vec![false; plan.entries.len()], ..Self::default() };
         let Some(batch) = batch else { return Ok(choices) };
-        for entry in (0..plan.entries.len()).filter(|&entry| originals[entry] == entry) {
-            if let Some(axis) = candidate(plan, entry, roles, batch)
-                && !choices.is_rerouted[entry]
-                && let Some(views) = plan.views(entry)?
-            {
-                choices.add(plan, originals, entry, &views, (batch, axis))?;
+        for entry in 0..plan.entries.len() {
+            if choices.is_rerouted[entry] {
+                continue;
+            }
+            if let Some(axis) = candidate(plan, entry, roles, batch) {
+                if let Some(views) = (originals[entry] == entry).then(|| plan.views(entry)).transpose()?.flatten() {
+                    choices.add(plan, originals, entry, &views, (batch, axis))?;
+                }
+            } else if let Some(scores) = scores_of_sorted_list(plan, entry, roles, batch) {
+                choices.add_sorted(plan, originals, entry, scores, batch)?;
             }
         }
         Ok(choices)
@@ -224,8 +261,7 @@ impl Choices {
         let Some(numbers) = numbers_of_both(views)? else {
             // Only a summary was kept of these integers, so there is no telling which tokens chose otherwise.
             let is_summary = views.runs.as_ref().any(|view| view.sketch_groups().is_some());
-            let hashes = views.runs.as_ref().map(|view| view.tensor.hash).complete();
-            if views.whole.dtype.is_integer() && is_summary && hashes.is_none_or(|hashes| !hashes.are_equal()) {
+            if views.whole.dtype.is_integer() && is_summary && may_differ(plan, entry) {
                 self.is_rerouted[entry] = true;
                 self.mark_rerouted(plan, originals, entry, batch);
             }
@@ -256,6 +292,29 @@ impl Choices {
         self.by_entry.insert(entry, Choice { taken: read.taken, replaced: read.replaced(batch.tokens()), scores });
         if read.differs() {
             self.mark_rerouted(plan, originals, entry, batch);
+        }
+        Ok(())
+    }
+
+    /// A sorted list does not say which token took what, so each is taken to have chosen the best of its scores.
+    fn add_sorted(&mut self, plan: &Plan, originals: &[usize], list: usize, scores: usize, batch: Batch) -> Result<()> {
+        let taken = plan.layout(list).map_or(0, Layout::elements) / batch.tokens();
+        let mut is_the_same = false;
+        if let Some(views) = plan.views(scores)?
+            && let Some((numbers, axis)) = numbers_of_both(&views)?.zip(row_for_each_token(&views.whole, batch))
+        {
+            // Where the lists differ, the runs may have broken a tie in either way.
+            let reads = Both::from_fn(|run| {
+                Read::of_best(&views, &numbers, axis, taken, may_differ(plan, list).then_some(run))
+            });
+            let Both { target, golden } = reads.as_ref().map(|read| read.replaced(batch.tokens()));
+            let replaced = target.into_iter().zip(golden).map(|(one, other)| Some(one?.max(other?))).collect();
+            self.by_entry.insert(originals[scores], Choice { taken, replaced, scores: None });
+            is_the_same = !may_differ(plan, list) && !reads.target.differs();
+        }
+        if !is_the_same {
+            self.is_rerouted[list] = true;
+            self.mark_rerouted(plan, originals, list, batch);
         }
         Ok(())
     }
@@ -303,6 +362,27 @@ fn candidate(plan: &Plan, index: usize, roles: &[Role], batch: Batch) -> Option<
         return None;
     }
     row_for_each_token(layout, batch)
+}
+
+/// Some routers give lists of tokens, sorted by expert. The scores that come out with one tell it from other integers.
+fn scores_of_sorted_list(plan: &Plan, index: usize, roles: &[Role], batch: Batch) -> Option<usize> {
+    let (entry, list) = (&plan.entries[index], &plan.tensor(index, Run::Target)?.layout);
+    let is_list = list.dtype.is_integer() && list.shape.len() == 1 && list.elements().is_multiple_of(batch.tokens());
+    if entry.side != Side::Outputs || !is_list || !roles::may_choose(&plan.steps.target, entry.call, roles[entry.call])
+    {
+        return None;
+    }
+    let input = plan.call(entry.call, Run::Target)?.inputs.first()?.value.tensor()?;
+    let widths = list.elements() / batch.tokens() + 1..input.layout.width().min(MOST_OPTIONS + 1);
+    let are_scores = |layout: &Layout| {
+        layout.dtype.is_float() && widths.contains(&layout.width()) && row_for_each_token(layout, batch).is_some()
+    };
+    let is_beside = |other: &usize| (plan.entries[*other].call, plan.entries[*other].side) == (entry.call, entry.side);
+    (index..plan.entries.len()).take_while(is_beside).find(|&other| plan.layout(other).is_some_and(are_scores))
+}
+
+fn may_differ(plan: &Plan, entry: usize) -> bool {
+    Both::from_fn(|run| plan.tensor(entry, run)?.hash).complete().is_none_or(|hashes| !hashes.are_equal())
 }
 
 fn scores_at(plan: &Plan, entry: usize, choice: &Read) -> Result<Option<Scores>> {

@@ -10,8 +10,8 @@ use super::huge;
 use super::metrics::{Basis, Element, ElementMetrics, Metrics};
 use super::rows::RowSums;
 use super::sums::{Bf16, Channels, Real, Stored, Sums, WIDEST_LANES, add_to_channels, sums, weighted};
-use crate::base::tuning::SHORTEST_ROW;
-use crate::base::{Both, Run};
+use crate::base::tuning::{SHORTEST_ROW, SMALLEST_ROW};
+use crate::base::{Both, Run, median};
 
 /// Longer rows are cut, so that the buffers stay small.
 const LONGEST_ROW: usize = 1 << 18;
@@ -20,6 +20,7 @@ const PART_ELEMENTS: usize = 1 << 20;
 const MOST_PARTS: usize = 64;
 /// The channels' sums move from float32 to float64 after this many rows.
 const ROWS_IN_F32: usize = 128;
+const ROWS_SAMPLED: usize = 7;
 
 #[derive(Clone, Copy)]
 pub struct Elements<'a> {
@@ -70,7 +71,9 @@ pub fn measure(sides: Both<Elements<'_>>, reading: Reading<'_>) -> (Metrics, Vec
         _ => width,
     };
     let unit = unit.min(LONGEST_ROW);
-    let (count, pass) = (sides.target.len(), Pass { sides, width, unit, mask: reading.padding, limits });
+    let count = sides.target.len();
+    let pass =
+        Pass { sides, width, unit, mask: reading.padding, limits, smallest_row: smallest_row(sides.golden, unit) };
     let part = PART_ELEMENTS.max(count / MOST_PARTS).next_multiple_of(unit);
     let total = if count <= part {
         pass.over(0, count)
@@ -82,6 +85,22 @@ pub fn measure(sides: Both<Elements<'_>>, reading: Reading<'_>) -> (Metrics, Vec
     total.finish(width)
 }
 
+/// The squared norm below which a row is what is left of larger terms, going by a few rows.
+fn smallest_row(golden: Elements<'_>, unit: usize) -> f64 {
+    let rows = golden.len() / unit;
+    if rows < ROWS_SAMPLED {
+        return 0.0;
+    }
+    let mut values = vec![0.0; unit];
+    let norms = (0..ROWS_SAMPLED).map(|sample| {
+        let row = (2 * sample + 1) * rows / (2 * ROWS_SAMPLED);
+        golden.dtype.decode(&golden.bytes[row * unit * golden.dtype.size()..], &mut values);
+        values.iter().map(|value| value * value).sum::<f64>().sqrt() as f32
+    });
+    let smallest = f64::from(SMALLEST_ROW * median(norms)).powi(2);
+    if smallest.is_finite() { smallest } else { 0.0 }
+}
+
 struct Pass<'a> {
     sides: Both<Elements<'a>>,
     width: usize,
@@ -90,10 +109,13 @@ struct Pass<'a> {
     mask: Option<&'a [bool]>,
     /// At or below these, an element is a mask entry.
     limits: Both<f64>,
+    smallest_row: f64,
 }
 
 #[derive(Default)]
 struct Totals {
+    /// In the channels' sums, a row counts against this squared norm if its own is less.
+    smallest_row: f64,
     rows: Vec<RowSums>,
     channels: Channels<f64>,
     counted: u64,
@@ -131,8 +153,8 @@ struct Span {
 impl Pass<'_> {
     /// A row is measured in float32 where that loses nothing that counts, which is twice as quick.
     fn over(&self, first: usize, end: usize) -> Totals {
-        let mut totals = Totals::default();
-        if self.unit == self.width && first < end {
+        let mut totals = Totals { smallest_row: self.smallest_row, ..Totals::default() };
+        if self.unit == self.width && self.width >= SHORTEST_ROW && first < end {
             totals.channels.resize(self.unit);
         }
         let (mut narrow, mut wide) = (Row::<f32>::default(), Row::<f64>::default());
@@ -280,7 +302,7 @@ impl Totals {
         }
         if sums.golden.is_normal() {
             channels.resize(self.channels.sizes.len());
-            add_to_channels(target, golden, T::nearest(sums.golden.recip()), channels);
+            add_to_channels(target, golden, T::nearest(sums.golden.max(self.smallest_row).recip()), channels);
         }
     }
 

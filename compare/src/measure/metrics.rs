@@ -65,6 +65,8 @@ pub struct Metrics {
     pub worst_channel: u32,
     /// The root mean square of the golden elements.
     pub scale: f32,
+    /// The size of their mean, against that.
+    pub(crate) common_mode: f32,
     /// NaNs and infinities, outside the padding.
     pub non_finite: Both<u64>,
     /// NaN or plus infinity in a row of padding, which does no harm until it reaches a real one.

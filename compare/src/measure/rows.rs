@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::metrics::relative;
 use super::sums::Weighted;
 use crate::align::Views;
+use crate::base::tuning::OUTLIER_SIZE;
 use crate::semantics::axes::TokenAxis;
 
 /// Sums over one row of both runs, or over a few where rows are short.
@@ -34,6 +35,9 @@ pub struct RowError {
     pub gain: f32,
     /// The root mean square of the golden elements.
     pub size: f32,
+    pub size_in_target: f32,
+    /// A few channels hold so much of it that they hide the error of the rest.
+    pub has_outliers: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -75,6 +79,8 @@ impl RowSums {
             bulk_error: if bulk_error.is_finite() && bulk_error > 0.0 { bulk_error } else { error }.min(2.0) as f32,
             gain: self.gain() as f32,
             size: (self.golden / self.elements.max(1) as f64).sqrt() as f32,
+            size_in_target: (self.target / self.elements.max(1) as f64).sqrt() as f32,
+            has_outliers: bulk_error > OUTLIER_SIZE * relative(self.difference, whole),
         }
     }
 }
@@ -105,7 +111,8 @@ impl Rows {
 
     /// For a tensor of which only one figure is known.
     pub(super) fn single(error: f32, size: f32) -> Self {
-        let row = RowError { row: 0, error, bulk_error: error, gain: 0.0, size };
+        let row =
+            RowError { row: 0, error, bulk_error: error, gain: 0.0, size, size_in_target: size, has_outliers: false };
         Self { is_by_token: false, width: usize::MAX, errors: vec![Some(row)] }
     }
 

@@ -6,8 +6,8 @@ use probe_core::value::{Layout, Stats};
 use super::metrics::{Basis, Metrics};
 use super::rows::RowSums;
 use super::sums::{WIDEST_LANES, weighted};
-use crate::base::Both;
-use crate::base::tuning::SHORTEST_ROW;
+use crate::base::tuning::{SHORTEST_ROW, SMALLEST_ROW};
+use crate::base::{Both, median};
 
 /// Both sketches have the same groups and buckets. Each of the sums is over `at_once` groups.
 pub fn measure(
@@ -72,11 +72,13 @@ fn sums_of(sketches: Both<&Sketch>, groups: &[usize], layout: &Layout) -> RowSum
 /// Each bucket's squared differences and size, with each row scaled to one.
 fn by_bucket(Both { target, golden }: Both<&Sketch>, groups: &[usize]) -> (Vec<f64>, Vec<f64>) {
     let (mut differences, mut sizes) = (vec![0.0; golden.buckets], vec![0.0; golden.buckets]);
+    let smallest = SMALLEST_ROW * median(groups.iter().map(|&group| golden.group(group).0));
     for &group in groups {
         let ((_, t), (norm, g)) = (target.group(group), golden.group(group));
         if !norm.is_normal() {
             continue;
         }
+        let norm = norm.max(smallest);
         for bucket in 0..golden.buckets {
             differences[bucket] += ((f64::from(t[bucket]) - f64::from(g[bucket])) / f64::from(norm)).powi(2);
             sizes[bucket] += f64::from(g[bucket] / norm).powi(2);

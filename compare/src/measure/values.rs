@@ -189,8 +189,9 @@ pub(super) fn compare_tensors(views: &Views<'_>, batch: Option<Batch>) -> Result
         return Ok(Difference::Skipped(Skip::NothingFinite));
     }
     let offset = ((stats.target.mean - stats.golden.mean) / f64::from(metrics.scale)) as f32;
-    if views.padding.is_none() && fills.is_none() && offset.is_finite() {
+    if views.padding.is_none() && fills.is_none() && offset.is_finite() && views.whole.width() >= SHORTEST_ROW {
         metrics.signals.offset = offset;
+        metrics.common_mode = (stats.golden.mean.abs() as f32 / metrics.scale).min(1.0);
     }
     let is_float = tensors.any(|tensor| tensor.layout.dtype.is_float()) || tensors.all(is_quantized);
     match elements {

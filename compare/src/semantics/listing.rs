@@ -3,7 +3,7 @@
 use probe_core::dump::{Call, Rank, Step};
 use probe_core::error::Result;
 use probe_core::format::record::{CallKind, RowRun};
-use probe_core::value::{Name, Tensor};
+use probe_core::value::{Name, Tensor, Value};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,8 @@ pub struct Listing {
     pub length: Option<usize>,
     pub sampled: Sampled,
     pub is_the_engines: bool,
+    /// One token for each request, with a cache and no word on where it stands: it follows the step before.
+    pub goes_on: bool,
 }
 
 /// Reads a rank's steps for their rows, wherever the rank lies.
@@ -104,8 +106,11 @@ fn listing(rank: &Rank, step: &Step) -> Result<Option<Listing>> {
     };
     let rows = runs.iter().flatten().fold(0u64, |sum, run| sum.saturating_add(run.rows));
     let Some(runs) = runs.filter(|runs| rows < LONGEST && is_sound(runs)) else { return Ok(None) };
+    let has_cache =
+        model.is_some_and(|(call, _)| call.inputs.iter().any(|slot| matches!(slot.value, Value::Opaque(_))));
+    let goes_on = has_cache && length == Some(1) && !is_listed && positions.is_empty() && mask.is_none();
     let length = length.filter(|&length| length > 0);
-    Ok(Some(Listing { runs, length, sampled: sampled(rank, step)?, is_the_engines: !step.rows.is_empty() }))
+    Ok(Some(Listing { runs, length, sampled: sampled(rank, step)?, is_the_engines: !step.rows.is_empty(), goes_on }))
 }
 
 fn run(request: Name, first: i64, tokens: &[i64]) -> RowRun {

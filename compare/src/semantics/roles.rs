@@ -13,6 +13,8 @@ use super::{paths, slots};
 pub enum Role {
     /// Each row times a matrix of weights.
     Product,
+    /// Rows of a table, as in an embedding.
+    Lookup,
     Norm,
     /// An activation, or any other function of each element by itself.
     Elementwise,
@@ -30,7 +32,7 @@ pub enum Role {
     Unknown,
 }
 
-/// Parts of the names of classes and operators, in lower case. The first that fits counts.
+/// Parts of the names of classes and operators, in lower case. The one that comes last in a name counts.
 const NAMES: &[(&[&str], Role)] = &[
     (&["attention", "attn", "mixer", "mamba", "deltanet"], Role::Attention),
     (&["moe", "expert"], Role::Experts),
@@ -75,13 +77,17 @@ impl Role {
 /// For each call of the step.
 pub fn of_calls(step: &Step, weights: &Weights<'_>) -> Vec<Role> {
     let mut roles = vec![Role::Unknown; step.calls.len()];
+    let outermost = step.calls.iter().find(|call| call.site.kind == CallKind::Module);
+    let model_class = outermost.map_or("", |call| &call.site.class);
     let mut children = vec![Children::default(); step.calls.len()];
     for (index, call) in step.calls.iter().enumerate().rev() {
         roles[index] = match call.site.kind {
             CallKind::Saved => Role::Unknown,
             CallKind::Operator => of_operator(call),
-            CallKind::Module if children[index].has_modules => of_parent(call, children[index]),
-            CallKind::Module => of_leaf(call, weights.of_call(call)),
+            CallKind::Module if children[index].has_modules => {
+                of_parent(call, by_class(call, model_class), children[index])
+            }
+            CallKind::Module => of_leaf(call, by_class(call, model_class), weights.of_call(call)),
         };
         if let Some(parent) = call.parent
             && call.site.kind == CallKind::Module
@@ -103,13 +109,27 @@ struct Children {
 
 fn by_name(name: &str) -> Option<Role> {
     let name = name.to_ascii_lowercase();
-    NAMES.iter().find(|(words, _)| words.iter().any(|word| name.contains(word))).map(|(_, role)| *role)
+    let last_place = |words: &[&str]| words.iter().filter_map(|word| name.rfind(word)).max();
+    let found = NAMES.iter().filter_map(|&(words, role)| Some((last_place(words)?, role)));
+    found.max_by_key(|&(place, _)| place).map(|(_, role)| role)
 }
 
 /// Rust engines and some other tools know no classes.
-fn by_class(call: &Call) -> Option<Role> {
+fn by_class(call: &Call, model_class: &str) -> Option<Role> {
     let site = &call.site;
-    by_name(if site.class.is_empty() { paths::last_part(&site.name) } else { &site.class })
+    by_name(if site.class.is_empty() { paths::last_part(&site.name) } else { without_family(&site.class, model_class) })
+}
+
+/// A model's classes start with its family's name, which says nothing of them: a `Qwen3MoeMLP` has no experts.
+fn without_family<'a>(class: &'a str, model_class: &str) -> &'a str {
+    let is_end_of_family = |&(start, letter): &(usize, char)| {
+        let rest_of_model = model_class.strip_prefix(&class[..start]);
+        letter.is_uppercase() && rest_of_model.is_some_and(|rest| rest.starts_with(char::is_uppercase))
+    };
+    match class.char_indices().rfind(is_end_of_family) {
+        Some((start, _)) if class != model_class => &class[start..],
+        _ => class,
+    }
 }
 
 fn of_operator(call: &Call) -> Role {
@@ -120,25 +140,29 @@ fn of_operator(call: &Call) -> Role {
     }
 }
 
-fn of_parent(call: &Call, children: Children) -> Role {
+fn of_parent(call: &Call, named: Option<Role>, children: Children) -> Role {
     let is_given_context =
         call.inputs.iter().any(|slot| matches!(slot.value, Value::Opaque(_)) || slots::is_mask(slot));
     let is_layer = paths::layer_of(&call.site.name).is_some_and(|layer| layer == call.site.name);
     let is_inside_layer = paths::layer_of(&call.site.name).is_some() && !is_layer;
-    match by_class(call) {
+    match named {
         Some(role @ (Role::Attention | Role::Experts)) if !(is_layer && children.has_attention) => role,
         _ if is_inside_layer && is_given_context && children.has_products => Role::Attention,
         _ => Role::Unknown,
     }
 }
 
-fn of_leaf(call: &Call, weights: &[&Layout]) -> Role {
+fn of_leaf(call: &Call, named: Option<Role>, weights: &[&Layout]) -> Role {
     let floats = |slots: &'_ [probe_core::value::Slot]| -> Vec<Layout> {
         let tensors = slots.iter().filter_map(|slot| slot.value.tensor());
         tensors.filter(|tensor| tensor.layout.dtype.is_float()).map(|tensor| tensor.layout.clone()).collect()
     };
     let (inputs, outputs) = (floats(&call.inputs), floats(&call.outputs));
-    let named = by_class(call);
+    if let ([], [output], [table]) = (&inputs[..], &outputs[..], weights)
+        && matches!(table.shape[..], [_, width] if width == output.width())
+    {
+        return Role::Lookup;
+    }
     let ([input], [output, ..]) = (&inputs[..], &outputs[..]) else { return named.unwrap_or_default() };
     let is_matrix = |weight: &&Layout| match weight.shape[..] {
         // Packed weights have other widths than the product.
@@ -168,4 +192,19 @@ pub fn may_choose(step: &Step, call: usize, role: Role) -> bool {
     let is_in_a_layer = step.module_of(call).is_some_and(|module| paths::layer_of(module).is_some());
     let is_top_k = matches!(short_name(&step.calls[call]), "topk" | "argmax" | "argsort" | "sort" | "max");
     is_in_a_layer || is_top_k || matches!(role, Role::Product | Role::Experts)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_family_name_gives_no_role() {
+        let role = |class: &str| by_name(without_family(class, "Qwen3MoeForCausalLM"));
+        assert_eq!(role("Qwen3MoeRMSNorm"), Some(Role::Norm));
+        assert_eq!(role("Qwen3MoeMLP"), None);
+        assert_eq!(role("Qwen3MoeSparseMoeBlock"), Some(Role::Experts));
+        assert_eq!(role("LinearAttention"), Some(Role::Attention));
+        assert_eq!(role("ExpertLinear"), Some(Role::Product));
+    }
 }

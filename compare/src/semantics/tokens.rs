@@ -105,20 +105,26 @@ impl Tokens {
     fn add_step(
         &mut self,
         number: u64,
-        Listing { runs, length, sampled, .. }: Listing,
+        Listing { runs, length, sampled, goes_on, .. }: Listing,
         latest: &mut FxHashMap<Name, usize>,
     ) {
         let mut rows = StepRows::default();
-        for run in runs {
+        for mut run in runs {
+            let key = |name: &Name| {
+                if name.is_empty() { format!("place {}", rows.requests.len()).into() } else { name.clone() }
+            };
+            if let (true, Some(&before)) = (goes_on, run.request.as_ref().and_then(|name| latest.get(&key(name)))) {
+                run.first_position = Some(self.requests[before].fed as u64);
+            }
             rows.listed.push((run.first_position, run.tokens.clone()));
             let (Some(name), Some(first)) = (&run.request, run.first_position) else {
                 rows.tokens.extend((0..run.rows).map(|_| None));
                 continue;
             };
             let (place, first) = (rows.requests.len(), first as usize);
-            let key = if name.is_empty() { format!("place {place}").into() } else { name.clone() };
-            let goes_on = |&index: &usize| first > 0 && (!name.is_empty() || self.requests[index].fed == first);
-            let index = latest.get(&key).copied().filter(goes_on).unwrap_or(self.requests.len());
+            let key = key(name);
+            let is_continued = |&index: &usize| first > 0 && (!name.is_empty() || self.requests[index].fed == first);
+            let index = latest.get(&key).copied().filter(is_continued).unwrap_or(self.requests.len());
             if index == self.requests.len() {
                 let name = if name.is_empty() { index.to_string().into() } else { name.clone() };
                 self.requests.push(Request { name, tokens: Vec::new(), generated_from: None, fed: 0 });

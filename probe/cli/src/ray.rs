@@ -1,4 +1,4 @@
-//! A Ray cluster, reached through `precision_probe._ray` in a child process. That module describes the exchange.
+//! A Ray cluster, reached through `precision_probe._reading.ray` in a child process. That module describes the exchange.
 
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
@@ -27,7 +27,9 @@ enum Reply {
 
 pub fn connect(address: &str, python: &OsStr) -> Result<Arc<dyn Cluster>> {
     let mut command = Command::new(python);
-    command.args(["-m", "precision_probe._ray", address, env!("CARGO_PKG_VERSION")]).env_remove("PROBE_DUMP_PATH");
+    command
+        .args(["-m", "precision_probe._reading.ray", address, env!("CARGO_PKG_VERSION")])
+        .env_remove("PROBE_DUMP_PATH");
     let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
     let mut broker = Broker(child.with_context(|| format!("cannot run {}", python.display()))?);
     let Reply::Nodes(names) = broker.reply()? else { anyhow::bail!("Ray listed no nodes") };

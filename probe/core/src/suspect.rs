@@ -6,6 +6,11 @@ use crate::value::{Layout, Stats};
 /// Ids, positions and counts stay below this; the bits of any float of everyday size lie far above it.
 const LARGEST_ORDINARY: i128 = 1 << 24;
 
+/// Whether it is too large for an id, a position or a count.
+pub fn is_large(integer: i128) -> bool {
+    integer.abs() > LARGEST_ORDINARY
+}
+
 fn is_everyday(value: f64) -> bool {
     (1e-6..1e6).contains(&value.abs())
 }
@@ -46,9 +51,9 @@ pub fn may_hold_float_bits(layout: &Layout, stats: &Stats) -> bool {
 /// The position of the first such element.
 pub fn find_float_bits(layout: &Layout, bytes: &[u8]) -> Option<usize> {
     let values = || (0..layout.elements()).map(|position| layout.dtype.integer_at(bytes, position));
-    let large = values().filter(|value| value.abs() > LARGEST_ORDINARY).count();
+    let large = values().filter(|&value| is_large(value)).count();
     let are_outliers = 2 * large <= layout.elements();
-    let is_suspect = |value: i128| value.abs() > LARGEST_ORDINARY && as_float(value, are_outliers).is_some();
+    let is_suspect = |value: i128| is_large(value) && as_float(value, are_outliers).is_some();
     // Among many large integers, a few look like floats by chance.
     if 2 * values().filter(|&value| is_suspect(value)).count() <= large {
         return None;

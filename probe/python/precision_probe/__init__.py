@@ -8,14 +8,15 @@ from ._native import DumpError
 # The command starts in a third of the time if all this, `typing` too, waits until it is asked for.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._config import ConfigError
-    from ._debugger import PrecisionDebugger, Recording, record, seed_all
-    from ._dump import Dump, Entry, Tensor, open_dump
-    from ._report import Report, compare
+    from ._reading.dump import Dump, Entry, Tensor, open_dump
+    from ._reading.report import Report, compare
+    from ._recording.config import ConfigError
+    from ._recording.debugger import PrecisionDebugger, Recording, record, seed_all
 else:
+    _HOMES = ("._reading.report", "._reading.dump", "._recording.config", "._recording.debugger")
 
     def __getattr__(name: str) -> object:
-        for module in ("._report", "._dump", "._config", "._debugger") if name in __all__ else ():
+        for module in _HOMES if name in __all__ else ():
             if found := getattr(_import_module(module, __name__), name, None):
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,6 +3,7 @@
 mod device;
 mod dlpack;
 mod intercept;
+mod names;
 mod operators;
 mod read;
 mod replay;
@@ -32,6 +33,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(operators::call_operator, module)?)?;
     module.add_function(wrap_pyfunction!(device::delivery::negated_columns, module)?)?;
     module.add_function(wrap_pyfunction!(device::delivery::negated_folds, module)?)?;
+    module.add_function(wrap_pyfunction!(names::pattern_covers, module)?)?;
+    module.add_function(wrap_pyfunction!(names::msprobe_spellings, module)?)?;
     module.add("DumpError", module.py().get_type::<read::DumpError>())?;
     module.add_class::<read::OpenDump>()?;
     module.add_class::<read::StoredTensor>()?;

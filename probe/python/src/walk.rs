@@ -188,6 +188,14 @@ impl<'a> Walker<'a> {
         } else {
             match self.tap.treatments.of(&self.tap.adapter, object)? {
                 Treatment::Tensor(exchange) => return self.tensor(object, exchange),
+                // An object among other results is mostly a cache, but one that is the whole result holds the answer.
+                Treatment::Opaque(class) if self.name == "output" && self.origin != Origin::Operator => {
+                    let attributes = self.tap.adapter.bind(object.py()).call_method1("attributes", (object,))?;
+                    match attributes.cast::<PyDict>() {
+                        Ok(attributes) => return self.keyed(attributes, depth),
+                        Err(_) => Value::Opaque(class),
+                    }
+                }
                 Treatment::Opaque(class) => Value::Opaque(class),
                 Treatment::Convert => {
                     let plain = self.tap.adapter.bind(object.py()).call_method1("convert", (object,))?;

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from precision_probe import PrecisionDebugger, compare, open_dump, record
-from precision_probe._switch import Switch, _Command, _steps_of_notice
+from precision_probe._recording.switch import Switch, _Command, _steps_of_notice
 from toys import IDS, Stack, change_output, run
 
 PROBE = [sys.executable, "-m", "precision_probe"]

@@ -1,11 +1,13 @@
 //! Indexes outside their table, and integers that are the bits of a float.
 
+use probe_core::dtype::Dtype;
 use probe_core::dump::{Call, Rank, Side, Step};
 use probe_core::format::record::{CallKind, Outcome};
 use probe_core::suspect;
 use probe_core::value::{Slot, Tensor, Value};
+use rustc_hash::FxHashMap;
 
-use super::{Finding, Kind, Observations};
+use super::{Finding, Kind, Observations, views};
 use crate::Result;
 use crate::base::place::Spot;
 use crate::base::words::{self, counted};
@@ -15,10 +17,11 @@ use crate::semantics::operators;
 struct Examiner<'a> {
     rank: &'a Rank,
     step: &'a Step,
+    viewed_floats: FxHashMap<i128, (Dtype, f64)>,
 }
 
 pub(super) fn examine(rank: &Rank, step: &Step, seen: &mut Observations) -> Result<()> {
-    let examiner = Examiner { rank, step };
+    let examiner = Examiner { rank, step, viewed_floats: views::floats_read_as_integers(rank, step)? };
     let (mut bits, mut range) = (None, None);
     for (position, &(index, side)) in step.timeline.iter().enumerate() {
         if bits.is_none() {
@@ -56,11 +59,9 @@ impl<'a> Examiner<'a> {
                 }
                 _ => None,
             };
-            let Some((at, value, (dtype, float))) =
-                found.and_then(|(at, v)| Some((at, v, suspect::as_float(v, true)?)))
-            else {
-                continue;
-            };
+            let Some((at, value)) = found else { continue };
+            let reading = suspect::as_float(value, true).or_else(|| self.viewed_floats.get(&value).cloned());
+            let Some((dtype, float)) = reading else { continue };
             let spot = Spot::new(self.rank, self.step, index, Some(&slot.name));
             let holder =
                 if call.site.kind == CallKind::Saved { spot.to_string() } else { format!("{} of {spot}", slot.name) };
@@ -87,10 +88,20 @@ impl<'a> Examiner<'a> {
             let mut extremes = [stats.min, stats.max].into_iter().map(|value| value as i128);
             return Ok(extremes.find(|&value| suspect::as_float(value, false).is_some()).map(|value| (None, value)));
         }
-        let bytes = self.rank.elements(tensor)?;
-        Ok(bytes.and_then(|bytes| {
-            suspect::find_float_bits(layout, &bytes).map(|at| (Some(at), layout.dtype.integer_at(&bytes, at)))
-        }))
+        let Some(bytes) = self.rank.elements(tensor)? else { return Ok(None) };
+        let position =
+            suspect::find_float_bits(layout, &bytes).or_else(|| self.find_viewed_float(call, tensor, &bytes));
+        Ok(position.map(|at| (Some(at), layout.dtype.integer_at(&bytes, at))))
+    }
+
+    /// Where the dump shows the view, any float counts. But arithmetic on a tensor of nothing but bits is meant.
+    fn find_viewed_float(&self, call: &Call, tensor: &Tensor, bytes: &[u8]) -> Option<usize> {
+        let layout = &tensor.layout;
+        let mut values = (0..layout.elements()).map(|position| layout.dtype.integer_at(bytes, position));
+        if call.site.kind == CallKind::Operator && values.clone().all(suspect::is_large) {
+            return None;
+        }
+        values.position(|value| self.viewed_floats.contains_key(&value))
     }
 
     fn coordinates(&self, slot: &Slot, position: Option<usize>) -> String {

@@ -5,6 +5,7 @@ mod failures;
 mod integers;
 pub(super) mod non_finite;
 mod replicas;
+mod views;
 
 use probe_core::dump::{Dump, Rank, Step};
 use rayon::prelude::*;

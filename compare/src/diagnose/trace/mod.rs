@@ -1,6 +1,5 @@
 //! Where a value came from.
 
-mod memory;
 mod needle;
 mod search;
 mod spread;

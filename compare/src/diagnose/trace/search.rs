@@ -5,9 +5,9 @@ use probe_core::dump::{Rank, Side, Step};
 use probe_core::format::record::CallKind;
 use probe_core::value::{Slot, Tensor, Value};
 
-use super::memory::{Cell, Contents, encode};
 use super::needle::Needle;
 use crate::Result;
+use crate::diagnose::memory::{Cell, Contents, encode};
 use crate::semantics::operators;
 
 /// A slot of a step, by the call's place in the timeline.

@@ -8,9 +8,9 @@ use probe_core::format::record::CallKind;
 use probe_core::value::{Slot, Value};
 
 use super::Evidence;
-use super::memory::{Cell, Holding, encode};
 use super::search::{At, find_bytes};
 use crate::Result;
+use crate::diagnose::memory::{Cell, Holding, encode};
 use crate::semantics::operators;
 
 /// A value at one point of a rank's history.

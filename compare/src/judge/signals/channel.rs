@@ -1,7 +1,7 @@
 //! One channel is much further off than the rest, as in a tile that a kernel never wrote.
 
 use super::{Figure, Signal};
-use crate::base::tuning::{CHANNEL_LIMIT, ROW_TAIL};
+use crate::base::tuning::{CHANNEL_TAIL, ROW_TAIL};
 use crate::base::words::share;
 use crate::measure::metrics::Basis;
 
@@ -10,8 +10,8 @@ pub const SIGNAL: Signal = Signal {
     name: "worst channel",
     read: |metrics, allowance, count| {
         let observed = metrics.signals.worst_channel;
-        let tail = ROW_TAIL.powf((count as f32).sqrt().recip());
-        let limit = tail * (CHANNEL_LIMIT * allowance.expected()).max(ROW_TAIL * allowance.worst_channel);
+        let own = CHANNEL_TAIL * allowance.expected();
+        let limit = allowance.factor * allowance.tail(count) * own.max(ROW_TAIL * allowance.worst_channel);
         (metrics.basis != Basis::Statistics).then_some(Figure { observed, excess: observed / limit })
     },
     describe: |observed, metrics, _| match metrics.basis {

@@ -8,7 +8,8 @@ pub const SIGNAL: Signal = Signal {
     key: "gain",
     name: "gain",
     read: |metrics, allowance, count| {
-        let excess = median(allowance.rows.iter().map(|row| row.own_gain / allowance.directed_limit(row, count)));
+        let limit = |row| allowance.directed_limit(row, count, allowance.common_mode.powi(2));
+        let excess = median(allowance.rows.iter().map(|row| row.own_gain / limit(row)));
         Some(Figure { observed: metrics.signals.gain.abs(), excess: excess.abs() })
     },
     describe: |observed, metrics, _| {

@@ -1,7 +1,7 @@
 //! The elements are too high on the whole, or too low, as they are after another activation function.
 
 use super::{Figure, Signal};
-use crate::base::tuning::ROW_WISE_LIMIT;
+use crate::base::tuning::{ENOUGH_ROWS, ROW_WISE_LIMIT};
 use crate::base::words::share;
 use crate::judge::scope::Level;
 
@@ -9,8 +9,12 @@ pub const SIGNAL: Signal = Signal {
     key: "offset",
     name: "offset",
     read: |metrics, allowance, count| {
+        // The mean of one row is one number, and in logits it is the least certain of all.
+        if count < ENOUGH_ROWS {
+            return None;
+        }
         // The means are of the whole tensor, so the rows that may be furthest off count most.
-        let own = Level::of(allowance.rows.iter().map(|row| allowance.directed_limit(row, count))).typical;
+        let own = Level::of(allowance.rows.iter().map(|row| allowance.directed_limit(row, count, 1.0))).overall;
         let observed = metrics.signals.offset.abs();
         Some(Figure { observed, excess: observed / (own + ROW_WISE_LIMIT * allowance.offset) })
     },

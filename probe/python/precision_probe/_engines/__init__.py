@@ -11,9 +11,9 @@ import importlib
 import os
 from types import ModuleType
 
-from .. import _config
 from .._messages import say
-from .._session import Session
+from .._recording.config import Config, from_environment, load
+from .._recording.session import Session
 from .imports import ImportWatcher
 
 _HOOK_POINTS = {
@@ -39,9 +39,9 @@ def attach_to_vllm() -> None:
         _hook("vllm", importlib.import_module("vllm.v1.worker.worker_base"))
 
 
-def load_config() -> _config.Config:
+def load_config() -> Config:
     defaults = {"task": "tensor", "level": "L0"}
-    return _config.load(os.environ.get("PROBE_CONFIG") or None, _config.from_environment(), defaults)
+    return load(os.environ.get("PROBE_CONFIG") or None, from_environment(), defaults)
 
 
 def new_session(*, steps_by_itself: bool = False) -> Session | None:

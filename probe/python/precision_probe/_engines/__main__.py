@@ -2,9 +2,9 @@
 
 import sys
 
-from .._config import ConfigError
 from .._native import DumpError
-from .._session import Session
+from .._recording.config import ConfigError
+from .._recording.session import Session
 from . import load_config
 
 try:

@@ -8,10 +8,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from .. import _config, _debugger
+from .._recording import debugger
+from .._recording.config import from_environment
 
 
-class PrecisionDebugger(_debugger.PrecisionDebugger):
+class PrecisionDebugger(debugger.PrecisionDebugger):
     """One for each process, as msprobe's is. The flags of `probe run` win over what the engine asks for."""
 
     _only: PrecisionDebugger | None = None
@@ -23,7 +24,7 @@ class PrecisionDebugger(_debugger.PrecisionDebugger):
     def __init__(self, config_path: Any = None, *args: Any, **kwargs: Any) -> None:
         if not hasattr(self, "_session"):
             asked = dict(zip(("task", "dump_path", "level", "step"), args), **kwargs)
-            super().__init__(os.environ.get("PROBE_CONFIG") or config_path, **{**asked, **_config.from_environment()})
+            super().__init__(os.environ.get("PROBE_CONFIG") or config_path, **{**asked, **from_environment()})
 
 
 def stand_in() -> None:
@@ -32,7 +33,7 @@ def stand_in() -> None:
     os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
     # In graph mode vllm-ascend asks for a dumper of graphs, and starts it before it captures them.
     vars(module).update(
-        PrecisionDebugger=PrecisionDebugger, AclGraphDumper=PrecisionDebugger, seed_all=_debugger.seed_all
+        PrecisionDebugger=PrecisionDebugger, AclGraphDumper=PrecisionDebugger, seed_all=debugger.seed_all
     )
     vars(package).update(pytorch=module, __path__=[])
     for each in (package, module):

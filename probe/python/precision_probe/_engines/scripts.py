@@ -12,7 +12,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from .._messages import say
-from .._session import Session
+from .._recording.session import Session
 from . import new_session
 
 _ENGINES = ("vllm.v1.worker.worker_base", "text_embeddings_server.server")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._session import Rows, Session
+from .._recording.session import Rows, Session
 from . import new_session
 
 _session_of_process = functools.cache(new_session)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._session import Rows, Session
+from .._recording.session import Rows, Session
 from . import new_session
 
 _METADATA = ("slot_mapping", "block_table", "seq_lens", "query_start_loc")

@@ -9,8 +9,8 @@ import json
 import sys
 from pathlib import Path
 
-from .._config import Config, ConfigError
 from .._native import DumpError, OpenDump
+from .._recording.config import Config, ConfigError
 
 
 def replay(dump: str, out: Path, scratch: Path, steps: str, model: str | None = None) -> Path:

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 import transformers
 
-from .. import _dump, _native
-from .._config import Config, ConfigError, Ranges
+from .. import _native
 from .._native import Feed, OpenDump, StoredTensor
-from .._session import Session
+from .._reading.dump import Tensor as RecordedTensor
+from .._recording.config import Config, ConfigError, Ranges
+from .._recording.session import Session
 
 
 def replay(target: OpenDump, config: Config, steps: Ranges, name: str, scratch: Path) -> Path:
@@ -44,7 +45,7 @@ def _refuse_other_inputs(target: OpenDump, config: Config) -> None:
                 is_extra
                 and isinstance(value, StoredTensor)
                 and value.has_elements
-                and _dump.Tensor(value).numpy().any()
+                and RecordedTensor(value).numpy().any()
             ):
                 raise ConfigError(
                     f"{config.replay}: its model was also given {slot}; replay it from your own program, with replay="

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from .. import _dump
-from .._config import Config, ConfigError, Ranges, selects
 from .._native import NOT_REPLAYED, OpenDump, StoredTensor, Tap
-from .._session import Session
+from .._reading.dump import Tensor as RecordedTensor
+from .._recording.config import Config, ConfigError, Ranges, selects
+from .._recording.session import Session
 
 _OWNERS: dict[str, Any] = {
     "Tensor": torch.Tensor,
@@ -120,7 +120,7 @@ def _widened(value: Any) -> Any:
     if isinstance(value, StoredTensor):
         if not value.has_elements:
             raise _NotKept
-        tensor = _dump.Tensor(value).torch()
+        tensor = RecordedTensor(value).torch()
         return tensor.double() if tensor.is_floating_point() else tensor
     if isinstance(value, str) and isinstance(dtype := vars(torch).get(value.removeprefix("torch.")), torch.dtype):
         return torch.float64 if dtype.is_floating_point else dtype

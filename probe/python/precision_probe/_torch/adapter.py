@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from .._adapter import Adapter, Description
-from .._bytecode import runs_nothing_between
-from .._config import Config
 from .._messages import say, size_in_words
+from .._recording.adapter import Adapter, Description
+from .._recording.bytecode import runs_nothing_between
+from .._recording.config import Config
 from . import graphs
 from .arena import Arena, is_capturing
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._config import Config
 from .._messages import say, size_in_words
 from .._native import Delivery
+from .._recording.config import Config
 from .poller import Poller
 from .reduce import Reducer
 

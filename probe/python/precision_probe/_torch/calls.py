@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._calls import Interceptor
+from .._recording.calls import Interceptor
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
 

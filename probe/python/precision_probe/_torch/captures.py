@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._hooks import ForwardPass, Steps
 from .._messages import say
 from .._native import GraphTape, Tap, begin_capture, end_capture, replay_graph
+from .._recording.hooks import ForwardPass, Steps
 from . import graphs
 from .adapter import TorchAdapter
 

@@ -16,7 +16,7 @@ import torch
 from .._messages import say
 
 if TYPE_CHECKING:
-    from .._session import Session
+    from .._recording.session import Session
 
 _GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph", "xpu": "XPUGraph", "accelerator": "Graph"}
 

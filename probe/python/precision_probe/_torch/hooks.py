@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
 from .._messages import say
 from .._native import LAYERS_ONLY
+from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
 from . import forward, graphs, settings, tree
 from .adapter import TorchAdapter
 from .arena import is_capturing

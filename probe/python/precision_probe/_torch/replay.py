@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _dump
-from .._config import ConfigError
 from .._native import FedTensor, Feed, OpenDump, StoredTensor, Tap, call_module
+from .._reading.dump import Tensor as RecordedTensor
+from .._recording.config import ConfigError
 from .calls import interceptor
 
 _Values = dict[str, Any]
@@ -132,7 +132,7 @@ class Replay:
 
 def _load(stored: object) -> Tensor | None:
     if isinstance(stored, StoredTensor) and stored.has_elements:
-        return _dump.Tensor(stored).torch()
+        return RecordedTensor(stored).torch()
     if isinstance(stored, FedTensor) and (data := stored.elements()):
         return torch.frombuffer(data, dtype=getattr(torch, stored.dtype)).reshape(stored.shape)
     return None

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from .._hooks import Weight
 from .._native import Tap, record_weight
+from .._recording.hooks import Weight
 from . import tree
 from .arena import has_private_format
 from .forward import version_of
@@ -61,9 +61,20 @@ class WeightRecorder:
 def _weights_of(modules: Mapping[str, nn.Module]) -> Iterator[Weight]:
     for path, module in modules.items():
         for name, parameter in tree.uncompiled(module).named_parameters(recurse=False):
-            yield Weight(path, name, False, parameter)
+            yield from _stored_parts(Weight(path, name, False, parameter))
         for name, buffer in tree.uncompiled(module).named_buffers(recurse=False):
-            yield Weight(path, name, True, buffer)
+            yield from _stored_parts(Weight(path, name, True, buffer))
+
+
+def _stored_parts(weight: Weight) -> Iterator[Weight]:
+    """A quantised weight of torchao's passes for a float tensor, and holds its integers and their scales inside."""
+    tensor = weight.tensor
+    if not hasattr(tensor, "__tensor_flatten__") or hasattr(tensor, "_local_tensor"):
+        yield weight
+        return
+    names, _ = tensor.__tensor_flatten__()
+    for name in names:
+        yield from _stored_parts(weight._replace(name=f"{weight.name}.{name}", tensor=getattr(tensor, name)))
 
 
 def _plain_host_tensor(weight: Tensor) -> Tensor | None:

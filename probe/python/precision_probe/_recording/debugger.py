@@ -12,9 +12,9 @@ from pathlib import Path
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _config
-from ._messages import say
-from ._session import Rows, Session
+from .._messages import say
+from .config import ConfigError, load
+from .session import Rows, Session
 
 _Method = TypeVar("_Method")
 
@@ -82,11 +82,11 @@ class PrecisionDebugger(Recording):
         **options: Any,
     ) -> None:
         arguments = {"task": task, "dump_path": dump_path, "level": level, "step": step, **options}
-        super().__init__(Session(_config.load(config_path, arguments)))
+        super().__init__(Session(load(config_path, arguments)))
         self._custom_apis: dict[tuple[Any, str], Any] = {}
         PrecisionDebugger._latest = self
         if "torch" in sys.modules and self._session.config.level != "debug":
-            from ._torch import graphs
+            from .._torch import graphs
 
             graphs.watch()
             graphs.debuggers.add(self._session)
@@ -105,11 +105,11 @@ class PrecisionDebugger(Recording):
         `rank_id` is this process's rank, where torch.distributed does not know it.
         `scheduled_tokens` gives the step's requests in the order of the batch, each with its number of token rows.
         """
-        from ._hooks import as_models
+        from .hooks import as_models
 
         session, requests = self._session, scheduled_tokens or {}
         if token_range is not None and not (len(token_range) == 2 and 0 <= token_range[0] <= token_range[1]):
-            raise _config.ConfigError(f"token_range cannot be {token_range!r}: give the first and the last, as [0, 3]")
+            raise ConfigError(f"token_range cannot be {token_range!r}: give the first and the last, as [0, 3]")
         session.passes = (token_range[0], token_range[1]) if token_range else None
         if rank_id is not None:
             session.rank = (rank_id, 0)
@@ -131,7 +131,7 @@ class PrecisionDebugger(Recording):
     def set_init_step(self, step: int) -> None:
         """Gives the current step this number."""
         if type(step) is not int or step < 0:
-            raise _config.ConfigError(f"the step cannot be {step!r}: give a number from 0")
+            raise ConfigError(f"the step cannot be {step!r}: give a number from 0")
         self._session.step = step
 
     @_also_on_the_class
@@ -179,9 +179,9 @@ def record(model: Any, dump_path: str | os.PathLike[str], **options: Any) -> Ite
 
     It takes `PrecisionDebugger`'s options, but `task` is "tensor" and `level` is "L0" unless given.
     """
-    from ._hooks import as_models
+    from .hooks import as_models
 
-    config = _config.load(None, {**options, "dump_path": dump_path}, {"task": "tensor", "level": "L0"})
+    config = load(None, {**options, "dump_path": dump_path}, {"task": "tensor", "level": "L0"})
     session = Session(config, steps_by_itself=True)
     try:
         session.start(as_models(model))
@@ -194,7 +194,7 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_
     """Seeds Python, NumPy and torch. `mode` asks for deterministic kernels, and `rm_dropout` turns dropout off."""
     import numpy
 
-    from ._torch import seeding
+    from .._torch import seeding
 
     os.environ["PYTHONHASHSEED"] = str(seed)
     random.seed(seed)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import CodeType, MethodType
 from typing import Any
 
-from ._native import Tap, call_module
+from .._native import Tap, call_module
 
 Detour = Callable[[tuple[Tap, ...], Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Stands in for `call_module`."""

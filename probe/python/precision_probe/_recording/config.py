@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import _msprobe_keys
-from ._messages import say
-from ._native import DEFAULT_QUEUE_BYTES
+from .._messages import say
+from .._native import DEFAULT_QUEUE_BYTES
+from . import msprobe_keys
 
 Ranges = tuple[tuple[int, int], ...]
 """Inclusive ranges. None at all means every number."""
@@ -66,7 +66,7 @@ def load(
     options, given = dict(defaults or {}), _checked(arguments, "")
     if config_path is not None:
         path = Path(config_path)
-        in_file, idle = _msprobe_keys.translate(read_file(path), given.get("task"))
+        in_file, idle = msprobe_keys.translate(read_file(path), given.get("task"))
         options.update(_checked(in_file, f"{path}: "))
         if idle:
             say(f"in {path}, these have no effect: {', '.join(idle)}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -62,6 +63,19 @@ class Adapter:
         if dataclasses.is_dataclass(value):
             return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
         return str(value)
+
+    def attributes(self, value: Any) -> dict[str, Any] | None:
+        """What a plain object holds, if there are tensors among that. No property of the object is run."""
+        held = dict(getattr(value, "__dict__", {}))
+        for kind in type(value).__mro__:
+            for name, slot in vars(kind).items():
+                if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
+                    held[name] = getattr(value, name)
+        return held if any(map(self._has_tensors, held.values())) else None
+
+    def _has_tensors(self, value: Any) -> bool:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+        return any(self.classify(type(item)).endswith("tensor") for item in items)
 
     def describe(self, tensor: Any) -> Description | str:
         """A string says why the tensor has no elements to record."""

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, Protocol
 
-from ._adapter import Adapter
-from ._calls import Interceptor
-from ._chooser import Chooser
-from ._config import Config
-from ._messages import say
-from ._native import Tap
+from .._messages import say
+from .._native import Tap, pattern_covers
+from .adapter import Adapter
+from .calls import Interceptor
+from .chooser import Chooser
+from .config import Config
 
 Models = Mapping[str, Any]
 """Each model, by the prefix of its modules' paths."""
@@ -100,7 +99,7 @@ def is_of_paddle(model: Any) -> bool:
 
 def is_selected(path: str, patterns: Sequence[str]) -> bool:
     """A pattern may leave out the start of the path, and selects all that lies inside what it matches."""
-    return not patterns or any(fnmatchcase(f".{path}.", f"*.{pattern}.*") for pattern in patterns)
+    return not patterns or any(pattern_covers(pattern, path) for pattern in patterns)
 
 
 class Layers:

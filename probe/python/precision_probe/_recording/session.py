@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _process
-from ._config import Config, ConfigError, selects
-from ._messages import say
-from ._native import REPLAY_OF, VERSION, Feed, OpenDump, Tap
-from ._switch import Switch
-from ._warm_up import WarmUp
+from .._messages import say
+from .._native import REPLAY_OF, VERSION, Feed, OpenDump, Tap
+from . import process
+from .config import Config, ConfigError, selects
+from .switch import Switch
+from .warm_up import WarmUp
 
 if TYPE_CHECKING:
-    from ._hooks import ForwardPass, Hooks, Models
-    from ._torch.replay import Replay
+    from .._torch.replay import Replay
+    from .hooks import ForwardPass, Hooks, Models
 
 _PATIENCE_SECONDS = 120.0
 """How long `close` waits for a writer that gets nowhere."""
@@ -86,10 +86,10 @@ class Session:
     def attach(self, models: Models) -> None:
         """Raises for a replay of another model; any other failure only stops the recording."""
         if self._target and models and not self._replay:
-            from ._torch import replay, tree
+            from .._torch import replay, tree
 
             replaying = replay.Replay(
-                self._target, str(self.config.replay), (self.rank or _process.rank_and_world_size())[0]
+                self._target, str(self.config.replay), (self.rank or process.rank_and_world_size())[0]
             )
             replaying.check(dict(tree.named_modules(models)))
             self._replay = replaying
@@ -182,24 +182,24 @@ class Session:
         """Opens the dump at first use, when the process knows its rank."""
         if self._hooks or self._ended:
             return self._hooks
-        from ._hooks import Opening, is_of_paddle
+        from .hooks import Opening, is_of_paddle
 
         config = self.config
-        rank, world_size = self.rank or _process.rank_and_world_size()
+        rank, world_size = self.rank or process.rank_and_world_size()
         if not selects(config.rank, rank):
             if world_size == 1:
                 say("the rank filter leaves out rank 0, the only one, so nothing is recorded")
             self._ended = True
             return None
-        manifest, peers = json.dumps(self._manifest(rank, world_size)), json.dumps(_process.peers(world_size))
+        manifest, peers = json.dumps(self._manifest(rank, world_size)), json.dumps(process.peers(world_size))
         share = config.max_bytes and config.max_bytes // max(world_size, 1)
         opening = Opening(config, manifest, peers, share, self)
         if any(map(is_of_paddle, models.values())) or ("paddle" in sys.modules and "torch" not in sys.modules):
-            from ._paddle import PaddleHooks
+            from .._paddle import PaddleHooks
 
             self._hooks = PaddleHooks(opening)
         else:
-            from ._torch.hooks import TorchHooks
+            from .._torch.hooks import TorchHooks
 
             self._hooks = TorchHooks(opening, self._replay)
         self.tap = self._hooks.tap
@@ -223,7 +223,7 @@ class Session:
             "ranks": config.rank,
             "modules": config.modules or config.list or config.scope,
             "keep_last": config.keep_last,
-            "command": _process.command_line(sys.argv),
+            "command": process.command_line(sys.argv),
             "settings": {"probe": VERSION, "python": sys.version.split()[0], **replay},
         }
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ._native import OpenDump, StoredTensor
+from .._native import OpenDump, StoredTensor
 
 if TYPE_CHECKING:
     import numpy

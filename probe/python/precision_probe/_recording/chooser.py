@@ -6,14 +6,8 @@ import threading
 from collections import Counter
 from typing import NamedTuple
 
-from ._config import Config
-
-_SYNTAX = {
-    **{name: f"__{name}__" for name in ("add", "sub", "mul", "pow", "matmul", "neg", "le", "lt", "ge", "gt")},
-    **{f"{name}_": f"__i{name}__" for name in ("add", "sub", "mul")},
-    "div": "__truediv__",
-}
-"""msprobe names `a * b` by Python's method, and torch's function mode by the operator."""
+from .._native import msprobe_spellings
+from .config import Config
 
 
 class Choice(NamedTuple):
@@ -64,11 +58,9 @@ class Chooser:
     def _names(self, is_module: bool, name: str, class_name: str) -> list[str]:
         number = self._calls[is_module, name]
         self._calls[is_module, name] += 1
-        if is_module:
-            return [f"Module.{name}.{class_name}.forward.{number}"] if name else []
-        prefix, _, short = name.rpartition(".")
-        spellings = {short, _SYNTAX.get(short, short) if prefix == "Tensor" else short}
-        return [f"{prefix}.{spelling}.{number}.forward" for spelling in spellings]
+        if is_module and not name:
+            return []
+        return msprobe_spellings(is_module, name, class_name, number)
 
 
 def _mentions(names: list[str], parts: tuple[str, ...]) -> bool:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from . import _native
+from .. import _native
 
 
 class Report:

@@ -20,8 +20,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from ._config import Config, ConfigError, read_file
-from ._messages import say
+from .._messages import say
+from .config import Config, ConfigError, read_file
 
 _POLL_SECONDS = 0.1
 _CHOICE_POLL_SECONDS = 0.01

@@ -1,0 +1,149 @@
+//! Works out which law a value falls under, in what precision, and what error may have come from elsewhere.
+
+use probe_core::format::record::CallKind;
+
+use super::allowance::{Circumstances, Law};
+use super::evidence::RankJudge;
+use super::scope::{Level, Scope};
+use super::walk::Walk;
+use super::{softmax, sum};
+use crate::base::precision::Precision;
+use crate::base::tuning::{MIXING_LIMIT, UNRECORDED_ROUNDINGS};
+use crate::measure::Derivation;
+use crate::measure::metrics::{Basis, Metrics};
+use crate::measure::step::MeasuredStep;
+use crate::semantics::roles::Role;
+
+impl RankJudge<'_> {
+    pub(super) fn precisions_at(&self, walk: &Walk<'_>, pair: usize) -> Precisions {
+        let (step, maker) = (walk.step, walk.maker_of(pair));
+        let own = &step.pairs[pair];
+        let module = maker.and_then(|maker| step.module_of(maker));
+        let of_weights = module.and_then(|module| self.owned_weights.get(&module.name)).map(|owned| owned.precision);
+        let convolves = maker.is_some_and(|maker| step.calls[maker as usize].role == Role::Convolution);
+        let is_sketched = step.difference(pair).metrics().is_some_and(|metrics| metrics.basis != Basis::Elements);
+        let involved = [
+            Some(self.precision.of_floats()),
+            Some(walk.scope(maker).precision),
+            own.precisions.target,
+            own.precisions.golden,
+            of_weights,
+            convolves.then_some(self.precision.convolutions),
+            // Sketches are stored in float32.
+            is_sketched.then_some(Precision::Fp32),
+        ];
+        let coarsest =
+            |quantised: bool| involved.into_iter().flatten().filter(|it| it.is_quantized() == quantised).max();
+        Precisions { floats: coarsest(false).unwrap_or_default(), quantised: coarsest(true) }
+    }
+
+    pub(super) fn circumstances<'w>(
+        &self,
+        walk: &'w Walk<'_>,
+        pair: usize,
+        metrics: &Metrics,
+        group: std::ops::Range<usize>,
+        precisions: Precisions,
+    ) -> Circumstances<'w> {
+        let (step, maker) = (walk.step, walk.maker_of(pair));
+        let (scope, own_call) = (walk.scope(maker), step.call_of(pair));
+        let maker_call = maker.map(|maker| &step.calls[maker as usize]);
+        let role = maker_call.map_or(Role::Unknown, |call| call.role);
+        let underflow = precisions.floats.underflow_error(metrics.scale);
+        let rounding = (precisions.floats.rounding() as f32).max(underflow);
+
+        // A saved value may be anything that the program has seen, and bare modules do not say what they hand on.
+        let is_untraced = own_call.kind == CallKind::Saved
+            || own_call.is_one_sided
+            || metrics.basis == Basis::Statistics
+            || (walk.has_bare_modules && maker_call.is_none_or(|call| call.kind == CallKind::Module));
+        let mut choices_beside = group.clone().filter_map(|other| step.difference(other).metrics()?.choice.as_ref());
+        let law = if scope.has_hidden_choice && !scope.has_choice {
+            Law::HiddenRouting
+        } else if is_untraced || scope.has_unseen_inputs {
+            Law::Mixing
+        } else if choices_beside.any(|choice| choice.taken == metrics.by_row.width) {
+            Law::RoutingWeights
+        } else {
+            law_of(step, pair, metrics, role, scope)
+        };
+        let mixes = matches!(law, Law::Mixing | Law::HiddenRouting);
+
+        let mut elsewhere = Level::default();
+        if mixes {
+            elsewhere = Level::uniform(rounding * (scope.unseen_calls as f32).sqrt());
+        }
+        if !self.rank.is_replay {
+            let is_unrecorded = maker.is_none() && (self.rank.starts_unseen || !walk.has_modules);
+            let noise = self.settings.noise.as_ref().and_then(|noise| noise.level(step, pair));
+            let levels = [
+                is_untraced.then_some(walk.so_far),
+                maker_call.filter(|_| mixes).and_then(|call| self.cached.get(&call.name)).copied(),
+                maker.is_none().then_some(self.given_out),
+                is_unrecorded.then_some(Level::uniform(UNRECORDED_ROUNDINGS * rounding)),
+                // Statistics show only a chance part of the error upstream.
+                (metrics.basis == Basis::Statistics)
+                    .then_some(Level::uniform(UNRECORDED_ROUNDINGS / MIXING_LIMIT * rounding)),
+                noise.map(Level::of_signals),
+            ];
+            elsewhere = levels.into_iter().flatten().fold(elsewhere, Level::max);
+        }
+
+        let largest_input = scope.inputs.iter().map(|input| input.size).fold(0.0, f32::max);
+        let sizes_beside =
+            group.filter(|&other| step.pairs[other].is_float).filter_map(|other| step.difference(other).metrics());
+        let amplification = match role {
+            _ if matches!(law, Law::Sum(_)) => 1.0,
+            _ if scope.has_unseen_inputs => {
+                softmax::amplification_by_sizes(walk.scope(maker_call.and_then(|call| call.parent)), rounding)
+            }
+            Role::Attention => softmax::amplification_by_sizes(scope, rounding),
+            Role::Softmax => largest_input,
+            // A router's weights are a softmax of the scores beside them.
+            Role::Product if scope.has_choice => sizes_beside.map(|beside| beside.scale).fold(0.0, f32::max),
+            Role::Sum if metrics.scale > 0.0 => largest_input / metrics.scale,
+            _ => 1.0,
+        };
+        Circumstances {
+            law,
+            scope: (!self.rank.is_replay || scope.has_choice).then_some(scope),
+            elsewhere,
+            rounding,
+            quantisation: precisions.quantised.map_or(0.0, |precision| precision.rounding() as f32),
+            amplification: amplification.max(1.0),
+            usual_size: 0.0,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Precisions {
+    pub floats: Precision,
+    /// Quantisation is an op's own precision, and does not loosen the ops after it.
+    pub quantised: Option<Precision>,
+}
+
+impl Precisions {
+    pub fn max_rounding(self) -> f32 {
+        self.quantised.unwrap_or(self.floats).rounding() as f32
+    }
+}
+
+fn law_of<'a>(step: &'a MeasuredStep, pair: usize, metrics: &Metrics, role: Role, scope: &Scope) -> Law<'a> {
+    let derivation = &step.pairs[pair].derivation;
+    if let Derivation::SumOf(terms) = derivation {
+        let terms: Option<Vec<_>> = terms.iter().map(|&term| step.difference(term as usize).metrics()).collect();
+        if let Some(terms) = terms.filter(|terms| sum::fits_every_row(terms, metrics)) {
+            return Law::Sum(terms);
+        }
+    }
+    match role {
+        Role::Lookup => Law::RowWise,
+        Role::Product | Role::Norm if !scope.has_choice && scope.inputs.len() == 1 => Law::RowWise,
+        Role::Product | Role::Norm | Role::Elementwise | Role::Softmax => Law::Unknown,
+        _ if *derivation == Derivation::RowByRow => Law::Unknown,
+        Role::Experts if scope.has_choice => Law::Unknown,
+        Role::Experts => Law::HiddenRouting,
+        _ => Law::Mixing,
+    }
+}

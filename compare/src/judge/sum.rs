@@ -1,0 +1,41 @@
+//! A sum, such as a residual connection, is never further off than its terms together.
+
+use super::scope::RowsKey;
+use crate::base::tuning::SUM_RESIDUAL;
+use crate::measure::metrics::Metrics;
+use crate::measure::rows::RowError;
+
+const ROOM_ABOVE_BOUND: f32 = 1.25;
+
+/// A sum is recognised by one row. Others may come from elsewhere, as an image's do among a prompt's embeddings.
+pub fn fits_every_row(terms: &[&Metrics], sum: &Metrics) -> bool {
+    if terms.iter().any(|term| RowsKey::of(&term.by_row) != RowsKey::of(&sum.by_row)) {
+        return false;
+    }
+    sum.by_row.errors.iter().enumerate().all(|(index, row)| {
+        let Some(row) = row else { return true };
+        let sizes = terms.iter().map(|term| term.by_row.errors[index].map_or(0.0, |row| row.size));
+        let most: f32 = sizes.clone().sum();
+        let least = 2.0 * sizes.fold(0.0, f32::max) - most;
+        (least - SUM_RESIDUAL * most..=most + SUM_RESIDUAL * most).contains(&row.size)
+    })
+}
+
+/// Against one row of the sum: the error that may have been magnified, and that which can only have been added.
+pub fn errors(terms: &[&Metrics], index: usize, row: &RowError, rounding: f32, terms_have_errors: bool) -> (f32, f32) {
+    let (mut magnified, mut added) = (0.0f32, 0.0);
+    for term in terms.iter().filter_map(|term| term.by_row.errors[index]) {
+        let weight = if term.size > 0.0 && row.size > 0.0 { term.size / row.size } else { 1.0 };
+        // Each term may have been rounded once more on its way.
+        magnified = magnified.hypot(weight * rounding);
+        if terms_have_errors {
+            added += weight * term.error;
+            // The bound is for a whole row, and says little of what lies beside outlier channels.
+            if row.has_outliers {
+                magnified = magnified.max(term.error.max(term.bulk_error));
+            }
+        }
+    }
+    // A row may come right up to the bound, and must not seem to be near its limit then.
+    (magnified, added * ROOM_ABOVE_BOUND)
+}

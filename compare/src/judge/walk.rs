@@ -1,0 +1,95 @@
+//! Follows a step in the order of execution, and keeps track of what each call's code has had in hand.
+
+use probe_core::format::record::CallKind;
+use rustc_hash::FxHashMap;
+
+use super::scope::{Level, Operand, Scope};
+use crate::align::Skip;
+use crate::measure::step::MeasuredStep;
+use crate::measure::values::Difference;
+
+pub(super) struct Walk<'a> {
+    pub step: &'a MeasuredStep,
+    pub scopes: Vec<Scope>,
+    /// For what ran outside any recorded call.
+    pub outside: Scope,
+    /// Of all values so far, for those whose sources are not known.
+    pub so_far: Level,
+    pub usual_sizes: FxHashMap<usize, f32>,
+    pub has_modules: bool,
+    pub has_bare_modules: bool,
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(step: &'a MeasuredStep) -> Self {
+        let mut walk = Self {
+            step,
+            scopes: vec![Scope::default(); step.calls.len()],
+            outside: Scope::default(),
+            so_far: Level::default(),
+            usual_sizes: FxHashMap::default(),
+            has_modules: step.calls.iter().any(|call| call.kind != CallKind::Saved),
+            has_bare_modules: step.calls.iter().any(|call| call.is_bare),
+        };
+        for (index, call) in step.calls.iter().enumerate().rev().filter(|(_, call)| !call.is_paired()) {
+            walk.scope_mut(call.parent).unseen_calls += walk.scopes[index].unseen_calls + 1;
+        }
+        walk
+    }
+
+    pub fn scope(&self, owner: Option<u32>) -> &Scope {
+        owner.map_or(&self.outside, |owner| &self.scopes[owner as usize])
+    }
+
+    pub fn scope_mut(&mut self, owner: Option<u32>) -> &mut Scope {
+        owner.map_or(&mut self.outside, |owner| &mut self.scopes[owner as usize])
+    }
+
+    /// The call whose scope a value was made from. A saved value has no code of its own.
+    pub fn maker_of(&self, pair: usize) -> Option<u32> {
+        let call = self.step.call_of(pair);
+        if call.kind == CallKind::Saved { call.parent } else { self.step.owner_of(pair) }
+    }
+
+    /// From here on, the call that was handed a value has it in hand, and so has the code around that call.
+    pub fn take_in(&mut self, index: usize) {
+        let (step, so_far) = (self.step, self.so_far);
+        let (pair, difference) = (&step.pairs[index], step.difference(index));
+        let usual_size = self.usual_sizes.get(&step.original(index)).copied().unwrap_or(0.0);
+        let around = step.call_of(index).parent;
+        let is_unseen =
+            pair.is_float && matches!(difference, Difference::Skipped(Skip::Unaligned | Skip::Unsplittable));
+        let is_unmeasured = is_unseen
+            || matches!(
+                difference,
+                Difference::Skipped(Skip::Saturated | Skip::Drowned | Skip::NotRecorded | Skip::OtherLayout)
+            ) && pair.is_float;
+        for holder in [around, Some(pair.call)].into_iter().take(if pair.is_output { 1 } else { 2 }) {
+            let scope = self.scope_mut(holder);
+            if let Some(choice) = difference.metrics().and_then(|metrics| metrics.choice.as_ref()) {
+                scope.add_choice(choice);
+            }
+            scope.has_hidden_choice |= *difference == Difference::Skipped(Skip::Rerouted);
+            if is_unmeasured {
+                scope.rough = scope.rough.max(so_far);
+                scope.has_unseen_inputs |= is_unseen && holder != around;
+            }
+            let Difference::Floats(metrics) = difference else { continue };
+            scope.add_floats(metrics, usual_size);
+            if !pair.precision().is_quantized() {
+                scope.precision = scope.precision.max(pair.precision());
+            }
+            if holder != around {
+                scope.inputs.push(Operand::of(metrics));
+            } else if pair.is_output {
+                scope.results.push(Operand::of(metrics));
+            } else {
+                // By its size, since a reshaped view has other bytes in a dump of summaries.
+                scope.results.retain(|result| (result.size - metrics.scale).abs() > 1e-5 * metrics.scale);
+            }
+        }
+        if let Difference::Floats(metrics) = difference {
+            self.so_far = so_far.max(Level::of_signals(metrics.signals));
+        }
+    }
+}

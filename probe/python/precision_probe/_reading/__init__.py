@@ -1,0 +1,1 @@
+"""Reading and comparing dumps. Nothing here loads a framework."""
