@@ -11,7 +11,6 @@ use crate::base::precision::Precision;
 use crate::base::tuning::{MIXING_LIMIT, UNRECORDED_ROUNDINGS};
 use crate::measure::Derivation;
 use crate::measure::metrics::{Basis, Metrics};
-use crate::measure::step::MeasuredStep;
 use crate::semantics::roles::Role;
 
 impl RankJudge<'_> {
@@ -65,7 +64,7 @@ impl RankJudge<'_> {
         } else if choices_beside.any(|choice| choice.taken == metrics.by_row.width) {
             Law::RoutingWeights
         } else {
-            law_of(step, pair, metrics, role, scope)
+            law_of(walk, pair, metrics, role, scope)
         };
         let mixes = matches!(law, Law::Mixing | Law::HiddenRouting);
 
@@ -129,9 +128,12 @@ impl Precisions {
     }
 }
 
-fn law_of<'a>(step: &'a MeasuredStep, pair: usize, metrics: &Metrics, role: Role, scope: &Scope) -> Law<'a> {
+fn law_of<'a>(walk: &Walk<'a>, pair: usize, metrics: &Metrics, role: Role, scope: &Scope) -> Law<'a> {
+    let step = walk.step;
     let derivation = &step.pairs[pair].derivation;
-    if let Derivation::SumOf(terms) = derivation {
+    if let Derivation::SumOf(terms) = derivation
+        && !terms.iter().any(|&term| walk.is_mispaired[step.pairs[term as usize].call as usize])
+    {
         let terms: Option<Vec<_>> = terms.iter().map(|&term| step.difference(term as usize).metrics()).collect();
         if let Some(terms) = terms.filter(|terms| sum::fits_every_row(terms, metrics)) {
             return Law::Sum(terms);

@@ -104,7 +104,7 @@ impl<'a> RankJudge<'a> {
     pub fn add(&mut self, mut step: MeasuredStep) {
         self.owned_weights.meet(&step, &self.rank.weights, self.settings);
         let mut walk = Walk::new(&step);
-        let mut found = StepEvidence { is_mispaired: vec![false; step.calls.len()], ..StepEvidence::default() };
+        let mut found = StepEvidence::default();
         for group in step.groups() {
             self.weigh_group(&mut walk, group, &mut found);
         }
@@ -116,6 +116,7 @@ impl<'a> RankJudge<'a> {
         }
         self.given_out = self.given_out.max(walk.outside.level());
         found.has_unseen_inputs = walk.scopes.iter().map(|scope| scope.has_unseen_inputs).collect();
+        found.is_mispaired = walk.is_mispaired;
         step.forget_rows();
         self.evidence.push(found);
         self.rank.steps.push(step);
@@ -160,10 +161,10 @@ impl<'a> RankJudge<'a> {
                 Difference::Equal | Difference::Setting | Difference::Skipped(_) | Difference::Unmeasured => false,
                 other => !other.is_identical(),
             };
-            found.is_mispaired[first.call as usize] |= (!first.is_output && new().any(is_wrong))
-                || call.parent.is_some_and(|parent| found.is_mispaired[parent as usize]);
+            walk.is_mispaired[first.call as usize] |= (!first.is_output && new().any(is_wrong))
+                || call.parent.is_some_and(|parent| walk.is_mispaired[parent as usize]);
         }
-        if !found.is_mispaired[first.call as usize] {
+        if !walk.is_mispaired[first.call as usize] {
             group.for_each(|pair| walk.take_in(pair));
         }
     }

@@ -16,6 +16,8 @@ pub(super) struct Walk<'a> {
     /// Of all values so far, for those whose sources are not known.
     pub so_far: Level,
     pub usual_sizes: FxHashMap<usize, f32>,
+    /// By call: it was paired on a guess, and its inputs show that the guess was wrong.
+    pub is_mispaired: Vec<bool>,
     pub has_modules: bool,
     pub has_bare_modules: bool,
 }
@@ -28,6 +30,7 @@ impl<'a> Walk<'a> {
             outside: Scope::default(),
             so_far: Level::default(),
             usual_sizes: FxHashMap::default(),
+            is_mispaired: vec![false; step.calls.len()],
             has_modules: step.calls.iter().any(|call| call.kind != CallKind::Saved),
             has_bare_modules: step.calls.iter().any(|call| call.is_bare),
         };

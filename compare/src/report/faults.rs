@@ -32,8 +32,8 @@ impl Fault {
 struct Sightings<'a> {
     first: (StepView<'a>, &'a Finding),
     steps: Vec<u64>,
-    /// How many times its limit it reaches.
-    excess: f32,
+    /// Its largest error. What has no such figure, as NaN has not, counts as the worst.
+    error: f32,
 }
 
 pub fn of_replay(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> Result<Vec<Fault>> {
@@ -47,14 +47,14 @@ pub fn of_replay(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> R
             all.extend((place == all.len()).then(|| Sightings {
                 first: (view, finding),
                 steps: Vec::new(),
-                excess: 0.0,
+                error: 0.0,
             }));
             let assessment = finding.pair.map(|pair| view.judged.assessments[pair]).filter(|it| it.observed > it.limit);
-            all[place].excess = all[place].excess.max(assessment.map_or(f32::INFINITY, |it| it.observed / it.limit));
+            all[place].error = all[place].error.max(assessment.map_or(f32::INFINITY, |it| it.observed));
             all[place].steps.push(view.measured.step);
         }
     }
-    all.sort_by(|a, b| b.excess.total_cmp(&a.excess));
+    all.sort_by(|a, b| b.error.total_cmp(&a.error));
     let fault = |Sightings { first: (view, finding), mut steps, .. }: Sightings<'_>| {
         let explanation = explain(alignment, view, finding, redact)?;
         let summary = explanation.sentence.clone();

@@ -32,7 +32,8 @@ def culprit(report):
 @pytest.mark.parametrize(
     "options", [{}, {"chunk": 9}, {"dtype": torch.bfloat16, "chunk": 9, "new": 1}, {"ranks": 2}, {"task": "statistics"}]
 )
-def test_an_engine_matches_transformers_both_ways(tmp_path, golden, options):
+def test_an_engine_matches_transformers_both_ways(tmp_path, tmp_path_factory, options):
+    golden = generate(tmp_path_factory.mktemp("golden"), new=options.get("new", 3))
     serve(tmp_path, PROMPTS, **options)
     for report in (compare(tmp_path, golden), compare(golden, tmp_path)):
         assert report, report

@@ -135,3 +135,23 @@ def test_the_flight_recorder_writes_only_around_a_failure_or_on_request(tmp_path
                 recording.flush()
     assert open_dump(tmp_path / "dump").steps == [4, 5, 19, 20, 21, 22]
     assert root_cause(probe, "dump")["step"] == 20
+
+
+@pytest.mark.parametrize("value", [-2.0, 2.0, 3.14159])
+@pytest.mark.parametrize("requests", [1, 4])
+def test_any_float_counts_where_the_dump_shows_its_memory_viewed_as_integers(tmp_path, probe, value, requests):
+    def sample(logits):
+        ids = torch.full((requests,), value).view(torch.int32)
+        ids[1:] = logits.argmax(-1)[1:]
+        return ids.long()
+
+    found = root_cause(probe, run(Function(sample), tmp_path / "dump", torch.randn(requests, 50), level="mix"))
+    assert found["kind"] == "reinterpreted_bits" and f"float32 {str(value)[:4]}" in found["message"]
+
+
+def test_a_sentinel_and_arithmetic_on_a_floats_bits_are_no_findings(tmp_path, probe):
+    def forward(x):
+        rounded = ((x.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)
+        return rounded, torch.tensor([3, 5, -(2**30)], dtype=torch.int32)
+
+    assert probe("check", run(Function(forward), tmp_path / "dump", torch.randn(8, 64), level="mix")).status == 0

@@ -211,7 +211,7 @@ def test_one_tokens_modest_excess_counts_only_if_it_repeats(tmp_path, steps, siz
     faulty = Function(lambda x: (x * (1 + signs * size / 256 * (next(step) in steps))).bfloat16())
     report = compare(run(faulty, tmp_path / "target", *tokens), run(nn.Identity(), tmp_path / "golden", *tokens))
     assert report.verdict == verdict
-    assert ("over the limit for one token" in str(report)) == (verdict == "match")
+    assert ("came near the limit" in str(report)) == (verdict == "match")
 
 
 def test_the_command_opens_with_the_verdict_and_writes_json_and_csv(tmp_path, probe):
@@ -295,10 +295,10 @@ def test_harmless_flags_and_a_mask_passed_by_position_raise_no_alarm(tmp_path):
     assert report and "Flags or text differ" in str(report), report
 
 
-def test_a_cast_on_one_side_is_pointed_out(against_golden):
+def test_a_cast_on_one_side_is_a_finding(against_golden):
     model = Stack()
     change_output(model.layers[1].down, torch.Tensor.bfloat16)
-    assert "dtypes agree until output.0 of layers.1.down" in str(against_golden(model))
+    assert blamed(against_golden(model)) == ("layers.1.down", "downcast")
 
 
 @pytest.mark.parametrize(("giant", "columns"), [(-5e4, slice(40, None)), (-1e9, slice(0, 1)), (1e4, slice(0, 1))])
@@ -321,7 +321,7 @@ def test_a_result_that_cannot_be_read_is_no_match(tmp_path):
 
 @pytest.mark.parametrize(
     ("size", "dtype", "gain", "verdict"),
-    [(1e-7, torch.half, 1, "match"), (1e-5, torch.half, 0, "diverged"), (1e-200, torch.double, -1, "diverged")],
+    [(1e-6, torch.half, 1, "match"), (1e-5, torch.half, 0, "diverged"), (1e-200, torch.double, -1, "diverged")],
 )
 def test_values_that_underflow(tmp_path, size, dtype, gain, verdict):
     values = size * torch.randn(8, 64).double()
@@ -329,3 +329,45 @@ def test_values_that_underflow(tmp_path, size, dtype, gain, verdict):
     assert (
         compare(run(Function(lambda _: (gain * values).to(dtype)), tmp_path / "target", IDS), golden).verdict == verdict
     )
+
+
+class Result:
+    def __init__(self, logits):
+        self.logits, self.label = logits, "result"
+
+
+class SlottedResult:
+    __slots__ = ("logits", "unset")
+
+    def __init__(self, logits):
+        self.logits = logits
+
+
+@pytest.mark.parametrize("wrap", [Result, SlottedResult])
+def test_a_result_inside_a_plain_object_is_compared(tmp_path, wrap):
+    golden, healthy, faulty = (
+        run(Function(lambda x, k=k: wrap(k * x)), tmp_path / "dump", torch.ones(8, 64)) for k in (1, 1, -1)
+    )
+    assert compare(healthy, golden)
+    assert compare(faulty, golden).first_divergence["slot"] == "output.logits"
+
+
+def test_a_result_that_stays_hidden_is_a_doubt_with_a_next_step(tmp_path):
+    sides = [run(Function(lambda x: Result(Result(x))), tmp_path / "dump", torch.ones(8, 64)) for _ in range(2)]
+    (doubt,) = compare(*sides).to_dict()["doubts"]
+    assert doubt["kind"] == "result_not_compared" and "save()" in doubt["next"]
+
+
+def test_a_match_says_what_it_would_have_caught_and_is_right(against_golden):
+    power = against_golden(Stack(torch.bfloat16)).to_dict()["power"]
+    model = Stack(torch.bfloat16)
+    noise = lambda y: y + 1.1 * power["weakest"] * y.square().mean().sqrt() * torch.randn_like(y).sign()  # noqa: E731
+    change_output(model.get_submodule(power["weakest_at"]["op"]), noise)
+    assert power["typical"] <= power["weakest"] < 0.1 and against_golden(model).verdict == "diverged"
+
+
+def test_a_fault_in_every_layer_is_told_as_such(against_golden):
+    model = Stack(torch.bfloat16)
+    for layer in model.layers:
+        change_output(layer.norm, lambda y: y * 1.02)
+    assert "at fault in all 4 layers" in str(against_golden(model))

@@ -41,7 +41,7 @@ class Rows(NamedTuple):
 
 
 class Session:
-    def __init__(self, config: Config, *, steps_by_itself: bool = False, target: Feed | None = None) -> None:
+    def __init__(self, config: Config, *, steps_by_itself: bool = False, target: OpenDump | Feed | None = None) -> None:
         """`target` is replayed in the place of the dump that the config names."""
         self.config = config
         self.step = 0

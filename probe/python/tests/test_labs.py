@@ -1,0 +1,32 @@
+"""The zoo, and the quick cases of the field lab. Each runs apart, since their modules have the same names."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+FIXTURES = Path(__file__).parents[3] / "fixtures"
+QUICK_CASES = [
+    "false_matches",
+    "window_on_padding",
+    "padding_in_block_scale",
+    "stale_slot_mapping",
+    "router_bias_in_bf16",
+    "query_scale",
+    "routed_scale_dropped",
+    "healthy_grouped_routing",
+    "everyday_prompts",
+    "encoder_output_handed_back",
+]
+
+
+@pytest.mark.parametrize(
+    ("lab", "arguments"),
+    [("zoo", []), ("zoo", ["--task", "statistics"]), ("fieldlab", QUICK_CASES)],
+    ids=["zoo", "zoo in summaries", "field lab"],
+)
+def test_the_lab_passes(tmp_path, lab, arguments):
+    words = [sys.executable, FIXTURES / lab / "score.py", *arguments]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
