@@ -149,7 +149,7 @@ impl Writer<'_> {
                     facts.push(("rows", format!("only those of {} that both runs have", views.whole)));
                 }
                 if views.is_summed {
-                    facts.push(("golden run", "a sum of recorded values".into()));
+                    facts.push(("golden run", "worked out from recorded values".into()));
                 }
                 views.runs.into_iter().map(|view| Some(self.described_tensor(&view.tensor))).collect()
             }

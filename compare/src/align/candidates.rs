@@ -7,13 +7,16 @@ use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
 use probe_core::value::Layout;
 
 use super::gather::{Runs, Wanted};
-use super::recipe::{Join, Recipe, Share};
-use super::structure::{Expectation, Trees};
+use super::recipe::{Join, Recipe, Rotated, Share};
+use super::structure::{Expectation, Trees, copies_of_kv_heads};
 use crate::base::Run;
+use crate::base::tuning::UNRELATED_ERROR;
 use crate::semantics::paths::{LayerPattern, Named};
+use crate::semantics::rope;
 
 const SAMPLED_ROWS: usize = 12;
 const MOST_RANKS_TRIED: usize = 8;
+const HEAD_WIDTHS: [usize; 8] = [8, 16, 32, 64, 80, 96, 128, 256];
 
 /// One value of the target, in one layer, step and rank.
 pub struct Instance<'a> {
@@ -22,6 +25,8 @@ pub struct Instance<'a> {
     pub value: usize,
     wanted: Wanted<'a>,
     sample: Option<Sample>,
+    /// Then it is q or k, which a golden projection may hold head by head.
+    is_handed_to_a_rotation: bool,
 }
 
 enum Sample {
@@ -30,13 +35,13 @@ enum Sample {
 }
 
 impl<'a> Instance<'a> {
-    pub fn new(runs: &'a Runs, rank: usize, named: &'a Named, value: usize) -> Result<Option<Self>> {
-        let Some(mut wanted) = runs.wanted(rank, named, value) else { return Ok(None) };
+    pub fn new(runs: &'a Runs, named: &'a Named, value: usize) -> Result<Option<Self>> {
+        let Some(mut wanted) = runs.wanted(named, value) else { return Ok(None) };
         // The last rows: the first token's huge values look alike everywhere, and no rotation moves it.
         wanted.rows =
             (0..wanted.count).rev().filter(|&row| runs.golden_row(&wanted, row).is_some()).take(SAMPLED_ROWS).collect();
         wanted.rows.reverse();
-        let (tensor, rank) = (named.tensor(value), &runs.dumps.target.ranks[rank]);
+        let (tensor, rank) = (named.tensor(value), &runs.dumps.target.ranks[named.rank]);
         let (dtype, width) = (&tensor.layout.dtype, wanted.width);
         let sample = match rank.elements(tensor)?.filter(|_| dtype.is_numeric()) {
             Some(bytes) => {
@@ -53,7 +58,9 @@ impl<'a> Instance<'a> {
                     Sample::Floats(Sketch { values, ..sketch })
                 }),
         };
-        Ok(Some(Self { runs, named, value, wanted, sample }))
+        let mut results = named.values_of(named.values[value].call, Side::Outputs);
+        let is_handed_to_a_rotation = results.any(|result| rope::unrotated(named, result) == Some(value));
+        Ok(Some(Self { runs, named, value, wanted, sample, is_handed_to_a_rotation }))
     }
 
     pub fn layer(&self) -> Option<i64> {
@@ -101,12 +108,18 @@ impl<'a> Instance<'a> {
     }
 
     /// All ways to make this value of these golden ones, the plainest first.
-    pub fn recipes(&self, golden: &Named, Expectation { terms, part }: &Expectation) -> Result<Vec<Recipe>> {
+    pub fn recipes(
+        &self,
+        golden: &Named,
+        Expectation { terms, part, may_be_interleaved }: &Expectation,
+    ) -> Result<Vec<Recipe>> {
         let widths: Option<Vec<usize>> =
             terms.iter().map(|&term| self.runs.width_of(Run::Golden, golden, term)).collect();
-        let Some(width) = widths.map(|widths| widths.iter().sum::<usize>()) else { return Ok(Vec::new()) };
-        let holders = self.runs.holders(Run::Golden, golden.step.number, &golden.values[terms[0]].path.to_string())?;
-        let peers = self.runs.stages[self.runs.stage_of(self.wanted.rank)].len();
+        let Some(widths) = widths else { return Ok(Vec::new()) };
+        let (width, step) =
+            (widths.iter().sum::<usize>(), self.runs.step_id(Run::Golden, golden.rank, golden.step.number));
+        let holders = self.runs.holders(Run::Golden, step, &golden.values[terms[0]].path.to_string())?;
+        let peers = self.runs.peers(self.wanted.rank).len();
         let mut joins = vec![(Join::Own, width)];
         if holders.iter().any(|(_, tensor)| tensor.hash.is_none() || tensor.hash != holders[0].1.hash)
             && holders.len() > 1
@@ -131,17 +144,30 @@ impl<'a> Instance<'a> {
                     continue;
                 }
                 recipes.extend((own == whole).then(|| plain.clone()));
+                if share == Share::Shard && join == Join::Own {
+                    let copies = copies_of_kv_heads(&widths, self.width(), peers);
+                    recipes.extend(copies.map(|copies| Recipe { copies, ..plain.clone() }));
+                }
+                if own == whole && *may_be_interleaved && join == Join::Own && share != Share::Partial {
+                    let interleaved = |heads| Recipe { sections: vec![whole / 3; 3], heads, ..plain.clone() };
+                    recipes.extend(head_counts(whole).map(interleaved));
+                }
                 let is_cut = join == Join::Split || share == Share::Shard;
                 for sections in self.section_lists(golden, whole).into_iter().filter(|_| terms.len() == 1) {
                     recipes.extend(
                         (own == whole && is_cut).then(|| Recipe { sections: sections.clone(), ..plain.clone() }),
                     );
                     let picks = (0..sections.len()).filter(|&index| sections[index] == own && share != Share::Partial);
-                    recipes.extend(picks.map(|index| Recipe {
-                        sections: sections.clone(),
-                        pick: Some(index),
-                        ..plain.clone()
-                    }));
+                    let may_be_qkv = join == Join::Own && sections == [whole / 3; 3] && self.is_handed_to_a_rotation;
+                    for pick in picks.map(Some) {
+                        let heads = std::iter::once(1).chain(head_counts(whole).filter(|_| may_be_qkv));
+                        recipes.extend(heads.map(|heads| Recipe {
+                            sections: sections.clone(),
+                            pick,
+                            heads,
+                            ..plain.clone()
+                        }));
+                    }
                 }
             }
         }
@@ -160,7 +186,9 @@ impl<'a> Instance<'a> {
         let mut widths: Vec<usize> = near.filter_map(|value| self.runs.width_of(Run::Golden, golden, value)).collect();
         widths.sort_unstable();
         widths.dedup();
-        let widths = widths.iter().flat_map(|&width| [width, width * self.runs.dumps.golden.ranks.len()]);
+        let step = self.runs.step_id(Run::Golden, golden.rank, golden.step.number);
+        let golden_ranks = self.runs.ranks_in(Run::Golden, step).len();
+        let widths = widths.iter().flat_map(|&width| [width, width * golden_ranks]);
         for q in widths.filter(|&q| {
             q < whole && 3 * q > whole && (whole - q).is_multiple_of(2) && q.is_multiple_of((whole - q) / 2)
         }) {
@@ -170,11 +198,35 @@ impl<'a> Instance<'a> {
         lists
     }
 
+    /// For the result of a rotation: whatever its input is made of, rotated as Transformers would.
+    pub fn rotated_recipes(&self, golden: &Named, originals: &[usize], trees: &Trees<'_>) -> Result<Vec<Recipe>> {
+        let Some((input, tables)) = rope::unrotated(self.named, self.value).zip(rope::tables(golden, self.layer()))
+        else {
+            return Ok(Vec::new());
+        };
+        let Some(input) = Instance::new(self.runs, self.named, input)? else { return Ok(Vec::new()) };
+        // On one rank, several recipes may give the same columns, and only the other ranks tell them apart.
+        let mut scored = Vec::new();
+        for recipe in input.other_recipes(golden, originals, trees)? {
+            scored.extend(input.error(&recipe)?.map(|error| (error, recipe)));
+        }
+        let best = scored.iter().map(|(error, _)| *error).fold(UNRELATED_ERROR, f32::min);
+        let unrotated = scored.iter().filter(|(error, _)| *error <= best).map(|(_, recipe)| recipe);
+        let [cosines, sines] = tables.map(|table| golden.values[table].path.seen_from(self.layer()));
+        let least = golden.tensor(tables[0]).layout.width();
+        let head_widths = HEAD_WIDTHS.into_iter().filter(|&width| width > least).chain([least]);
+        let rotated = |head_width| Some(Rotated { head_width, cosines: cosines.clone(), sines: sines.clone() });
+        let fitting = head_widths.filter(|&width| self.width().is_multiple_of(width));
+        let variants = |recipe: &Recipe| -> Vec<Recipe> {
+            fitting.clone().map(|width| Recipe { rotated: rotated(width), ..recipe.clone() }).collect()
+        };
+        Ok(unrotated.flat_map(variants).collect())
+    }
+
     /// From any golden value nearby, taking the first of those that hold the same elements.
     pub fn other_recipes(&self, golden: &Named, originals: &[usize], trees: &Trees<'_>) -> Result<Vec<Recipe>> {
         let own = &self.named.values[self.value];
         // A module's result cannot be what its partner was handed: that would excuse a module that does nothing.
-
         let handed = trees.partners[own.call]
             .filter(|_| self.named.is_result(self.value))
             .and_then(|partner| golden.values_of(partner, Side::Inputs).last());
@@ -186,11 +238,19 @@ impl<'a> Instance<'a> {
                 .zip(self.layer())
                 .is_none_or(|(golden, target)| golden.abs_diff(target) <= 1);
             if is_near && golden.tensor(term).layout.dtype.is_float() == self.is_float() {
-                recipes.extend(self.recipes(golden, &Expectation { terms: vec![term], part: None })?);
+                recipes.extend(self.recipes(golden, &Expectation::of(vec![term]))?);
             }
         }
         Ok(recipes)
     }
+}
+
+/// For a fused q, k and v, how many heads of an everyday width it may have.
+fn head_counts(whole: usize) -> impl Iterator<Item = usize> {
+    HEAD_WIDTHS
+        .into_iter()
+        .filter(move |width| whole.is_multiple_of(3 * width) && whole > 3 * width)
+        .map(move |width| whole / (3 * width))
 }
 
 impl Sample {

@@ -8,12 +8,15 @@ use probe_core::error::Result;
 use probe_core::value::{Layout, Tensor};
 
 use super::cache::Latest;
+use super::columns;
 use super::gathering::{Gathering, Part};
-use super::recipe::{Join, Recipe, Share};
+use super::recipe::{Join, Recipe, Rotated, Share};
 use super::requests::Pairing;
+use super::rotation::Rotation;
 use crate::base::{Both, Run};
-use crate::semantics::paths::{Named, Path};
-use crate::semantics::tokens::{Token, Unit};
+use crate::semantics::paths::{LayerPattern, Named, Path};
+use crate::semantics::runs;
+use crate::semantics::tokens::{StepId, Token, Unit};
 
 const CACHED_STEPS: usize = 512;
 
@@ -25,26 +28,32 @@ pub(crate) struct Runs {
     is_by_token: bool,
     /// The target's ranks by their index, grouped by the layers that they run.
     pub stages: Vec<Vec<usize>>,
+    /// Only where a filter has kept them few, as after the advice to zoom in.
+    names_operators: bool,
     steps: Latest<(Run, usize, u64), Named>,
 }
 
 /// A value of the target, and which of its rows are wanted.
 pub(crate) struct Wanted<'a> {
     pub rank: usize,
-    pub step: u64,
+    pub step: StepId,
     pub path: &'a Path,
     /// The elements of a row.
     pub width: usize,
     /// How many rows it has.
     pub count: usize,
     pub unit: Option<Unit>,
+    /// Of the step's tokens, where this rank holds only a stretch of them.
+    first_row: usize,
+    /// For rows that pair by their place: the golden step that has them.
+    by_place_in: Option<StepId>,
     /// In ascending order.
     pub rows: Vec<usize>,
 }
 
 /// Where the golden run has one of the target's rows.
 pub(crate) struct GoldenRow {
-    step: u64,
+    step: StepId,
     token: Option<Token>,
     /// Among the step's tokens.
     index: usize,
@@ -52,7 +61,9 @@ pub(crate) struct GoldenRow {
 
 impl Runs {
     pub fn new(dumps: Both<Dump>, pairing: Pairing, is_by_token: bool) -> Self {
-        Self { dumps, pairing, is_by_token, stages: Vec::new(), steps: Latest::new(CACHED_STEPS) }
+        let ranks = dumps.as_ref().map(|dump| &dump.ranks[0]);
+        let names_operators = ranks.all(runs::has_operators) && !ranks.target.manifest.modules.is_empty();
+        Self { dumps, pairing, is_by_token, names_operators, stages: Vec::new(), steps: Latest::new(CACHED_STEPS) }
     }
 
     pub fn by_token(&self) -> Option<&Pairing> {
@@ -62,7 +73,8 @@ impl Runs {
     pub fn find_stages(&mut self) -> Result<()> {
         let mut layers_of_stages = Vec::new();
         for (index, rank) in self.dumps.target.ranks.iter().enumerate() {
-            let named = self.named(Run::Target, index, rank.steps.first().copied().unwrap_or(0))?;
+            let Some(&step) = rank.steps.first() else { continue };
+            let named = self.named(Run::Target, index, step)?;
             let in_layers = named.calls.iter().flatten().filter(|path| path.layer.is_some());
             let mut layers: Vec<_> = in_layers.map(|path| (path.before.clone(), path.layer)).collect();
             layers.dedup();
@@ -78,45 +90,101 @@ impl Runs {
     }
 
     pub fn named(&self, run: Run, rank: usize, step: u64) -> Result<Arc<Named>> {
-        self.steps.get((run, rank, step), || Ok(Named::new(self.dumps[run].ranks[rank].step(step)?)))
+        self.steps.get((run, rank, step), || {
+            Ok(Named::new(rank, self.dumps[run].ranks[rank].step(step)?, self.names_operators))
+        })
     }
 
     pub fn stage_of(&self, rank: usize) -> usize {
         self.stages.iter().position(|ranks| ranks.contains(&rank)).unwrap_or(0)
     }
 
-    /// How many rows a tensor has, and of what; `None` if its rows cannot be paired.
-    pub fn rows_of(&self, run: Run, step: u64, layout: &Layout) -> Option<(usize, Option<Unit>)> {
-        let Some(pairing) = self.by_token() else { return (layout.elements() > 0).then(|| (layout.rows(), None)) };
-        let rows = pairing.tokens[run].steps.get(&step)?;
+    /// The ranks of a run that work on one step together. Without tokens to go by, that is all of them.
+    pub fn ranks_in(&self, run: Run, step: StepId) -> Vec<usize> {
+        let ranks = &self.dumps[run].ranks;
+        let is_of_replica = |&rank: &usize| self.step_id(run, rank, step.number) == step;
+        (0..ranks.len()).filter(is_of_replica).filter(|&rank| ranks[rank].has_step(step.number)).collect()
+    }
+
+    pub fn step_id(&self, run: Run, rank: usize, number: u64) -> StepId {
+        self.by_token().map_or(StepId { replica: 0, number }, |pairing| pairing.tokens[run].step_id(rank, number))
+    }
+
+    /// The target's ranks that share the work of this one's layers, itself among them.
+    pub fn peers(&self, rank: usize) -> Vec<usize> {
+        let replica = |rank: usize| self.step_id(Run::Target, rank, 0);
+        let stage = self.stages.get(self.stage_of(rank)).into_iter().flatten();
+        stage.copied().filter(|&other| replica(other) == replica(rank)).collect()
+    }
+
+    /// How many rows a golden tensor has, and of what; `None` if its rows cannot be paired.
+    fn golden_rows(&self, wanted: &Wanted<'_>, step: StepId, layout: &Layout) -> Option<(usize, Option<Unit>)> {
+        match wanted.unit {
+            Some(_) => self.token_rows(Run::Golden, step, layout),
+            None => (layout.elements() > 0).then(|| (layout.rows(), None)),
+        }
+    }
+
+    fn token_rows(&self, run: Run, step: StepId, layout: &Layout) -> Option<(usize, Option<Unit>)> {
+        let rows = self.pairing.tokens[run].steps.get(&step)?;
         rows.unit_of(layout).map(|unit| (rows.rows(unit).len(), Some(unit)))
     }
 
-    pub fn width_of(&self, run: Run, named: &Named, value: usize) -> Option<usize> {
-        let layout = &named.tensor(value).layout;
-        self.rows_of(run, named.step.number, layout).map(|(count, _)| layout.elements() / count)
+    /// The same for any value, and with the row of the step at which its own begin.
+    fn rows_of(&self, run: Run, named: &Named, value: usize) -> Option<(usize, Option<Unit>, usize)> {
+        let (layout, own) = (&named.tensor(value).layout, &named.values[value]);
+        if !self.is_by_token || named.is_in_tower[own.call] {
+            return (layout.elements() > 0).then(|| (layout.rows(), None, 0));
+        }
+        let step = self.step_id(run, named.rank, named.step.number);
+        let found = self.token_rows(run, step, layout).map(|(count, unit)| (count, unit, 0));
+        // Inside a layer, as many rows as there are requests are that many by chance.
+        let is_sure = found.is_some_and(|(_, unit, _)| unit == Some(Unit::Token) || own.path.layer.is_none());
+        if run == Run::Golden || is_sure {
+            return found;
+        }
+        // Under sequence parallelism, each rank holds an equal stretch of the tokens.
+        let (peers, tokens) = (self.peers(named.rank), self.pairing.tokens[run].steps.get(&step)?.rows(Unit::Token));
+        let stretch = tokens.len().div_ceil(peers.len().max(1));
+        match (&layout.shape[..], peers.iter().position(|&peer| peer == named.rank)) {
+            (&[rows, _] | &[1, rows, _], Some(place)) if rows == stretch && layout.elements() > 0 => {
+                Some((rows, Some(Unit::Token), place * stretch))
+            }
+            _ => found,
+        }
     }
 
-    pub fn wanted<'a>(&self, rank: usize, named: &'a Named, value: usize) -> Option<Wanted<'a>> {
-        let (step, layout) = (named.step.number, &named.tensor(value).layout);
-        let (count, unit) = self.rows_of(Run::Target, step, layout)?;
-        let path = &named.values[value].path;
-        Some(Wanted { rank, step, path, width: layout.elements() / count, count, unit, rows: (0..count).collect() })
+    pub fn width_of(&self, run: Run, named: &Named, value: usize) -> Option<usize> {
+        self.rows_of(run, named, value).map(|(count, ..)| named.tensor(value).layout.elements() / count)
+    }
+
+    pub fn wanted<'a>(&self, named: &'a Named, value: usize) -> Option<Wanted<'a>> {
+        let step = self.step_id(Run::Target, named.rank, named.step.number);
+        let (count, unit, first_row) = self.rows_of(Run::Target, named, value)?;
+        let by_place_in = match self.by_token() {
+            Some(pairing) if unit.is_none() => Some(pairing.step_that_begins_alike(step)?),
+            Some(_) => None,
+            None => Some(step),
+        };
+        let (path, width) = (&named.values[value].path, named.tensor(value).layout.elements() / count);
+        let rows = (0..count).collect();
+        Some(Wanted { rank: named.rank, step, path, width, count, unit, first_row, by_place_in, rows })
     }
 
     pub fn golden_row(&self, wanted: &Wanted<'_>, row: usize) -> Option<GoldenRow> {
-        let Some((pairing, unit)) = self.by_token().zip(wanted.unit) else {
-            return Some(GoldenRow { step: wanted.step, token: None, index: row });
+        let Some(unit) = wanted.unit else {
+            return Some(GoldenRow { step: wanted.by_place_in?, token: None, index: row });
         };
-        let (token, row) = pairing.golden(pairing.tokens.target.steps[&wanted.step].rows(unit)[row]?)?;
+        let own = self.pairing.tokens.target.steps[&wanted.step].rows(unit).get(wanted.first_row + row)?;
+        let (token, row) = self.pairing.golden((*own)?)?;
         Some(GoldenRow { step: row.step, token: Some(token), index: row.index })
     }
 
     /// The ranks that have a value, each with it.
-    pub fn holders(&self, run: Run, step: u64, name: &str) -> Result<Vec<(usize, Tensor)>> {
+    pub fn holders(&self, run: Run, step: StepId, name: &str) -> Result<Vec<(usize, Tensor)>> {
         let mut found = Vec::new();
-        for rank in (0..self.dumps[run].ranks.len()).filter(|&rank| self.dumps[run].ranks[rank].has_step(step)) {
-            let named = self.named(run, rank, step)?;
+        for rank in self.ranks_in(run, step) {
+            let named = self.named(run, rank, step.number)?;
             found.extend(named.find(name).map(|value| (rank, named.tensor(value).clone())));
         }
         Ok(found)
@@ -124,7 +192,7 @@ impl Runs {
 
     /// `None` if the recipe fits none of the golden steps that hold these rows.
     pub fn gather(&self, recipe: &Recipe, wanted: &Wanted<'_>) -> Result<Option<Gathering>> {
-        let mut by_step = BTreeMap::<u64, Vec<(usize, GoldenRow)>>::new();
+        let mut by_step = BTreeMap::<StepId, Vec<(usize, GoldenRow)>>::new();
         for &row in &wanted.rows {
             if let Some(golden) = self.golden_row(wanted, row) {
                 by_step.entry(golden.step).or_default().push((row, golden));
@@ -134,7 +202,7 @@ impl Runs {
         let mut all_parts = Vec::new();
         for (step, rows) in by_step {
             let Some(parts) = self.columns(recipe, wanted, step)? else { continue };
-            let Some((count, unit)) = self.rows_of(Run::Golden, step, &parts[0].tensor.layout) else { continue };
+            let Some((count, unit)) = self.golden_rows(wanted, step, &parts[0].tensor.layout) else { continue };
             let row_in_tensor = |golden: &GoldenRow| match unit {
                 None => (count == wanted.count).then_some(golden.index),
                 Some(Unit::Token) => Some(golden.index),
@@ -150,12 +218,30 @@ impl Runs {
                 all_parts.extend(parts.into_iter().map(|part| Part { rows: rows.clone(), ..part }));
             }
         }
-        let is_sum = recipe.join == Join::Sum || recipe.share == Share::Partial;
+        let is_sum = recipe.join == Join::Sum || recipe.share == Share::Partial || recipe.rotated.is_some();
         let mut gathering = Gathering::new(all_parts, wanted.width, is_sum);
+        gathering.name = recipe.terms.first().and_then(|term| term.at(wanted.path.layer));
         if recipe.share == Share::Partial && !gathering.rows.is_empty() {
             fits &= self.subtract_other_ranks(&mut gathering, wanted)?;
         }
+        if let Some(rotated) = recipe.rotated.as_ref().filter(|_| gathering.has_elements()) {
+            gathering.rotation = self.rotation(rotated, wanted)?.filter(|it| it.fits(&gathering)).map(Box::new);
+            fits &= gathering.rotation.is_some();
+        }
         Ok(fits.then_some(gathering))
+    }
+
+    fn rotation(&self, rotated: &Rotated, wanted: &Wanted<'_>) -> Result<Option<Rotation>> {
+        let table = |name: &LayerPattern| {
+            let first = wanted.rows.iter().find_map(|&row| self.golden_row(wanted, row));
+            let Some((row, absolute)) = first.zip(name.at(wanted.path.layer)) else { return Ok(None) };
+            let holders = self.holders(Run::Golden, row.step, &absolute)?;
+            let Some((_, tensor)) = holders.first() else { return Ok(None) };
+            let wanted = Wanted { width: tensor.layout.width(), rows: wanted.rows.clone(), ..*wanted };
+            self.gather(&Recipe::of(vec![name.clone()]), &wanted)
+        };
+        let tables = table(&rotated.cosines)?.zip(table(&rotated.sines)?);
+        Ok(tables.map(|(cosines, sines)| Rotation { cosines, sines, head_width: rotated.head_width }))
     }
 
     /// This rank's term should be the whole, less what the other ranks hold. False if they hold other shapes.
@@ -175,74 +261,39 @@ impl Runs {
     }
 
     /// The parts that one golden step gives, without their rows.
-    fn columns(&self, recipe: &Recipe, wanted: &Wanted<'_>, step: u64) -> Result<Option<Vec<Part>>> {
-        let peers = &self.stages[self.stage_of(wanted.rank)];
+    fn columns(&self, recipe: &Recipe, wanted: &Wanted<'_>, step: StepId) -> Result<Option<Vec<Part>>> {
+        let peers = self.peers(wanted.rank);
         let place = peers.iter().position(|&rank| rank == wanted.rank).unwrap_or(0);
-        // Each section, as its width and the parts that make it up, placed from its start.
-        let mut sections = Vec::<(usize, Vec<Part>)>::new();
+        let mut sections = Vec::new();
         for term in &recipe.terms {
             let Some(name) = term.at(wanted.path.layer) else { return Ok(None) };
-            let mut holders = self.holders(Run::Golden, step, &name)?;
-            let only = match recipe.join {
-                Join::Own => Some(if holders.len() == peers.len() { place } else { 0 }),
-                Join::Rank(number) => Some(number),
-                Join::Split | Join::Sum => None,
+            let holders = self.holders(Run::Golden, step, &name)?;
+            let holders = match recipe.join {
+                Join::Own if holders.len() == peers.len() => holders.get(place..=place),
+                Join::Own => holders.get(..1),
+                Join::Rank(number) => holders.get(number..=number),
+                Join::Split | Join::Sum => Some(&holders[..]),
             };
-            holders = holders
-                .into_iter()
-                .enumerate()
-                .filter(|(at, _)| only.is_none_or(|only| only == *at))
-                .map(|(_, it)| it)
-                .collect();
-            let Some((count, _)) =
-                holders.first().and_then(|(_, tensor)| self.rows_of(Run::Golden, step, &tensor.layout))
-            else {
+            let Some(holders @ [(_, first), ..]) = holders else { return Ok(None) };
+            let Some((count, _)) = self.golden_rows(wanted, step, &first.layout) else { return Ok(None) };
+            let whole = |(rank, tensor): &(usize, Tensor)| {
+                let (source, width) = (self.dumps.golden.ranks[*rank].source.clone(), first.layout.elements() / count);
+                Part {
+                    source,
+                    tensor: tensor.clone(),
+                    width,
+                    columns: 0..width,
+                    at: 0,
+                    sign: 1.0,
+                    rows: Arc::default(),
+                }
+            };
+            let Some(own) = columns::sections(recipe, &holders.iter().map(whole).collect::<Vec<_>>()) else {
                 return Ok(None);
             };
-            let (width, shards) =
-                (holders[0].1.layout.elements() / count, if recipe.join == Join::Split { holders.len() } else { 1 });
-            let widths = if recipe.sections.is_empty() { vec![width * shards] } else { recipe.sections.clone() };
-            if widths.iter().sum::<usize>() != width * shards
-                || widths.iter().any(|whole| !whole.is_multiple_of(shards))
-            {
-                return Ok(None);
-            }
-            let mut start = 0;
-            for whole in widths {
-                let own = whole / shards;
-                let part = |(index, (rank, tensor)): (usize, &(usize, Tensor))| {
-                    let (columns, at, rows) = (start..start + own, index % shards * own, Arc::default());
-                    Part {
-                        source: self.dumps.golden.ranks[*rank].source.clone(),
-                        tensor: tensor.clone(),
-                        width,
-                        columns,
-                        at,
-                        sign: 1.0,
-                        rows,
-                    }
-                };
-                sections.push((whole, holders.iter().enumerate().map(part).collect()));
-                start += own;
-            }
+            sections.extend(own);
         }
-        let (mut parts, mut filled) = (Vec::new(), 0);
-        for (_, (whole, pieces)) in
-            sections.into_iter().enumerate().filter(|(index, _)| recipe.pick.is_none_or(|pick| pick == *index))
-        {
-            let own = if recipe.share == Share::Shard {
-                place * whole / peers.len()..(place + 1) * whole / peers.len()
-            } else {
-                0..whole
-            };
-            for piece in pieces {
-                let (from, to) = (piece.at.max(own.start), (piece.at + piece.columns.len()).min(own.end));
-                let columns =
-                    piece.columns.start + (from - piece.at)..(piece.columns.start + to).saturating_sub(piece.at);
-                parts.extend((from < to).then(|| Part { columns, at: filled + from - own.start, ..piece }));
-            }
-            filled += own.len();
-        }
-        Ok((filled == wanted.width && !parts.is_empty()).then_some(parts))
+        let (parts, width) = columns::share_of_rank(recipe, sections, place, peers.len().max(1));
+        Ok((width == wanted.width && !parts.is_empty()).then_some(parts))
     }
 }

@@ -11,7 +11,10 @@ use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
 use probe_core::value::{Content, Layout, Tensor};
 use rustc_hash::FxHasher;
 
+use super::rotation::Rotation;
+
 /// Columns of one tensor that go into the result.
+#[derive(Clone)]
 pub(super) struct Part {
     pub source: Arc<dyn Source>,
     pub tensor: Tensor,
@@ -30,7 +33,11 @@ pub(crate) struct Gathering {
     pub width: usize,
     /// The target's rows that there is something for, in ascending order.
     pub rows: Vec<usize>,
+    /// It is worked out in float32, and not only copied.
     pub is_sum: bool,
+    /// Of its first term.
+    pub name: Option<String>,
+    pub(super) rotation: Option<Box<Rotation>>,
 }
 
 impl Gathering {
@@ -38,7 +45,7 @@ impl Gathering {
         let mut rows: Vec<usize> = parts.iter().flat_map(|part| part.rows.iter().map(|&(row, _)| row)).collect();
         rows.sort_unstable();
         rows.dedup();
-        Self { parts, width, rows, is_sum }
+        Self { parts, width, rows, is_sum, name: None, rotation: None }
     }
 
     /// It must have a row. Its dtype is that of the golden values, which says how coarsely they were rounded.
@@ -86,6 +93,7 @@ impl Gathering {
         for part in &self.parts {
             (part.tensor.content.blob()?.hash, &part.columns, part.at, &part.rows).hash(&mut hasher);
         }
+        self.rotation.as_ref().map(|rotation| rotation.head_width).hash(&mut hasher);
         Some(hasher.finish())
     }
 
@@ -121,6 +129,9 @@ impl Gathering {
                     *sum = (f32::from_le_bytes(*sum) + (part.sign * term) as f32).to_le_bytes();
                 }
             }
+        }
+        if let Some(rotation) = &self.rotation {
+            rotation.apply(&mut result, self.width)?;
         }
         Ok(Some((dtype, result)))
     }

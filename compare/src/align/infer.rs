@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use probe_core::dump::Side;
+use probe_core::dump::{Rank, Side};
 use probe_core::error::Result;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -20,11 +20,10 @@ use crate::base::{Both, Run};
 use crate::semantics::paths::{Named, Path};
 use crate::semantics::runs::is_replay;
 use crate::semantics::slots;
-use crate::semantics::tokens::Unit;
+use crate::semantics::tokens::{StepId, Unit};
 
 /// The first layers have the least noise, and come before any fault that a later one has.
 const LAYERS_TRIED: usize = 4;
-const RANKS_TRIED: usize = 2;
 const STEPS_LOOKED_AT: usize = 16;
 
 pub struct Inferred {
@@ -41,6 +40,8 @@ struct StepPair {
     rank: usize,
     named: Arc<Named>,
     goldens: Vec<Arc<Named>>,
+    /// How many ranks a whole may be split over, in each run.
+    shards: Both<usize>,
 }
 
 /// The same value in several layers, steps and ranks.
@@ -65,38 +66,49 @@ struct Evidence {
     is_forced: bool,
 }
 
-fn step_pairs(runs: &Runs) -> Result<Vec<StepPair>> {
-    let last_source = |step: u64| match runs.by_token() {
-        None => runs.dumps.golden.ranks[0].has_step(step).then_some((step, 0)),
-        Some(pairing) => {
-            let rows = pairing
-                .tokens
-                .target
-                .steps
-                .get(&step)?
-                .rows(Unit::Token)
-                .iter()
-                .filter_map(|token| pairing.golden((*token)?));
-            rows.enumerate().last().map(|(count, (_, row))| (row.step, count))
-        }
+/// The golden step that has a step's last row, and how many of its rows the golden run has.
+fn last_source(runs: &Runs, rank: usize, step: u64) -> Option<(StepId, usize)> {
+    let Some(pairing) = runs.by_token() else {
+        return runs.dumps.golden.ranks[0].has_step(step).then(|| (runs.step_id(Run::Golden, 0, step), 0));
     };
-    let paired: Vec<_> = runs.dumps.target.ranks[0]
-        .steps
-        .iter()
-        .filter_map(|&step| Some((step, last_source(step)?)))
-        .take(STEPS_LOOKED_AT)
-        .collect();
-    // The fullest step shows shapes best, and a later one has logits where a first chunk of a prompt has none.
-    let mut chosen: Vec<_> =
-        [paired.iter().rev().max_by_key(|(_, (_, rows))| *rows), paired.last()].into_iter().flatten().collect();
+    let rows = pairing.tokens.target.rows(rank, step)?.rows(Unit::Token);
+    let paired = rows.iter().filter_map(|token| pairing.golden((*token)?));
+    paired.enumerate().last().map(|(count, (_, row))| (row.step, count))
+}
+
+/// All are of one replica, since replicas are laid out alike.
+fn step_pairs(runs: &Runs) -> Result<Vec<StepPair>> {
+    let paired_steps = |(index, rank): (usize, &Rank)| {
+        let steps = rank.steps.iter().filter_map(|&step| Some((step, last_source(runs, index, step)?)));
+        Some((index, steps.take(STEPS_LOOKED_AT).collect::<Vec<_>>())).filter(|(_, paired)| !paired.is_empty())
+    };
+    let Some((lead, paired)) = runs.dumps.target.ranks.iter().enumerate().find_map(paired_steps) else {
+        return Ok(Vec::new());
+    };
+    // The fullest step shows shapes best, a later one has logits where a first chunk of a prompt has none, and only
+    // the first has a vision tower.
+    let fullest = paired.iter().rev().max_by_key(|(_, (_, rows))| *rows);
+    let has_tower = runs.named(Run::Target, lead, paired[0].0)?.is_in_tower.contains(&true);
+    let mut chosen: Vec<_> = [has_tower.then(|| &paired[0]), fullest, paired.last()].into_iter().flatten().collect();
     chosen.dedup();
     let mut step_pairs = Vec::new();
     for &(step, (source, _)) in chosen {
-        let goldens = (0..runs.dumps.golden.ranks.len()).filter(|&rank| runs.dumps.golden.ranks[rank].has_step(source));
-        let mut goldens = goldens.map(|rank| runs.named(Run::Golden, rank, source)).collect::<Result<Vec<_>>>()?;
+        let goldens = runs.ranks_in(Run::Golden, source).into_iter();
+        let mut goldens =
+            goldens.map(|rank| runs.named(Run::Golden, rank, source.number)).collect::<Result<Vec<_>>>()?;
+        let golden_ranks = goldens.len();
         goldens.dedup_by(|a, b| a.calls == b.calls);
-        for &rank in runs.stages.iter().flat_map(|ranks| ranks.iter().take(RANKS_TRIED)) {
-            step_pairs.push(StepPair { rank, named: runs.named(Run::Target, rank, step)?, goldens: goldens.clone() });
+        let is_of_replica =
+            |&&rank: &&usize| runs.step_id(Run::Target, rank, step) == runs.step_id(Run::Target, lead, step);
+        // Neighbours may hold the same shard, and the first and the last never do.
+        let first_and_last = |ranks: &Vec<usize>| {
+            let mut own = ranks.iter().filter(is_of_replica).copied();
+            [own.next(), own.next_back()]
+        };
+        for rank in runs.stages.iter().flat_map(first_and_last).flatten() {
+            let shards = Both::new(runs.peers(rank).len(), (golden_ranks / goldens.len().max(1)).max(1));
+            let named = runs.named(Run::Target, rank, step)?;
+            step_pairs.push(StepPair { rank, named, goldens: goldens.clone(), shards });
         }
     }
     Ok(step_pairs)
@@ -166,8 +178,8 @@ impl Inference<'_> {
         for &(index, value) in
             group.members.iter().filter(|&&member| layers.contains(&self.path(member).layer) && !group.is_ragged)
         {
-            let StepPair { rank, named, goldens } = &self.step_pairs[index];
-            let Some(instance) = Instance::new(self.runs, *rank, named, value)? else { continue };
+            let StepPair { named, goldens, .. } = &self.step_pairs[index];
+            let Some(instance) = Instance::new(self.runs, named, value)? else { continue };
             // Where it is handed on unchanged, the trees may know it by that later place.
             let places =
                 (value..named.values.len()).filter(|&later| later == value || self.originals[index][later] == value);
@@ -180,6 +192,7 @@ impl Inference<'_> {
                         break;
                     }
                 }
+                expected.extend(instance.rotated_recipes(golden, originals, trees)?);
                 others.extend(instance.other_recipes(golden, originals, trees)?);
             }
             let own = &named.values[value];
@@ -279,21 +292,12 @@ impl Evidence {
 /// Where both runs have the same modules and ranks, each value goes with its namesake however far off that is.
 pub fn infer(runs: &Runs, is_same_model: bool) -> Result<Inferred> {
     let step_pairs = step_pairs(runs)?;
-    let trees_of = |step_pair: &'_ StepPair| {
-        let shards = Both::new(
-            runs.stages[runs.stage_of(step_pair.rank)].len(),
-            (runs.dumps.golden.ranks.len() / step_pair.goldens.len().max(1)).max(1),
-        );
-        (0..step_pair.goldens.len()).map(move |golden| (golden, shards)).collect::<Vec<_>>()
-    };
     let trees = step_pairs.par_iter().map(|step_pair| {
-        let pair = |(golden, shards): (usize, _)| {
-            (
-                Trees::new(runs, Both::new(&step_pair.named, &step_pair.goldens[golden]), shards),
-                step_pair.goldens[golden].originals(),
-            )
+        let pair = |golden: usize| {
+            let named = Both::new(&*step_pair.named, &*step_pair.goldens[golden]);
+            (Trees::new(runs, named, step_pair.shards), named.golden.originals())
         };
-        trees_of(step_pair).into_iter().map(pair).collect()
+        (0..step_pair.goldens.len()).map(pair).collect()
     });
     let inference = Inference {
         runs,
@@ -324,8 +328,10 @@ pub fn infer(runs: &Runs, is_same_model: bool) -> Result<Inferred> {
         let of_result = result.and_then(|result| {
             first_error(before[*group_of.get(&(step_pair, inference.originals[step_pair][result]))?])
         });
-        let is_far =
-            before[index].is_some_and(|choice| choice.errors.iter().flatten().all(|&error| error >= UNRELATED_ERROR));
+        // A model may rotate in another way than we do, and the two may be close for the first positions.
+        let is_far = before[index].is_some_and(|choice| {
+            choice.recipe.rotated.is_some() || choice.errors.iter().flatten().all(|&error| error >= UNRELATED_ERROR)
+        });
         if is_far
             && first_error(before[index])
                 .zip(of_result)

@@ -3,6 +3,7 @@
 mod cache;
 mod calls;
 mod candidates;
+mod columns;
 mod gather;
 mod gathering;
 mod infer;
@@ -12,6 +13,7 @@ mod rearrange;
 pub mod recipe;
 pub mod renames;
 pub(crate) mod requests;
+mod rotation;
 mod rules;
 mod skip;
 pub(crate) mod slots;
@@ -34,8 +36,9 @@ pub use view::{View, Views};
 
 use crate::base::select::Selection;
 use crate::base::{Both, Result, Run};
+use crate::semantics::history;
 use crate::semantics::listing::Lister;
-use crate::semantics::tokens::{Tokens, Unit};
+use crate::semantics::tokens::{StepRows, Unit};
 use gather::Runs;
 use rearrange::Recipes;
 use recipe::Mapping;
@@ -82,6 +85,14 @@ fn paths(modules: &BTreeSet<(Name, Name)>) -> BTreeSet<&Name> {
     modules.iter().map(|(path, _)| path).collect()
 }
 
+/// Another implementation of a module may order its result in another way.
+fn has_another_class(modules: &BTreeSet<(Name, Name)>, path: &Name, class: &Name) -> bool {
+    let found = modules.range((path.clone(), Name::default())..).next();
+    found.is_some_and(|(other_path, other)| {
+        other_path == path && other != class && !other.is_empty() && !class.is_empty()
+    })
+}
+
 fn has_all_ranks(dump: &Dump) -> bool {
     dump.ranks.len() >= dump.ranks[0].manifest.world_size as usize
 }
@@ -100,14 +111,15 @@ fn narrow(dump: &mut Dump, steps: &[(u64, u64)]) -> Result<()> {
 impl Alignment {
     pub(crate) fn new(mut dumps: Both<Dump>, options: Options<'_>, lister: &dyn Lister) -> Result<Self> {
         let given = options.mapping.map(Mapping::read).transpose()?;
-        let pairing = Pairing::new(dumps.as_ref().map(|dump| Tokens::of(dump, lister)).transpose()?);
+        let pairing = Pairing::new(dumps.as_ref().map(|dump| history::tokens_of(dump, lister)).transpose()?);
         narrow(&mut dumps.target, options.steps)?;
         let first_modules = dumps.as_ref().map(|dump| modules(&dump.ranks[0])).transpose()?;
         let Both { target: target_paths, golden: golden_paths } = first_modules.as_ref().map(paths);
         let has_modules = !target_paths.is_empty() && !golden_paths.is_empty();
         let has_same_ranks = dumps.as_ref().map(|dump| dump.ranks.len()).are_equal();
         let is_resharded = !has_same_ranks && dumps.as_ref().all(has_all_ranks);
-        let is_rebuilt = !target_paths.is_subset(&golden_paths) && !golden_paths.is_subset(&target_paths);
+        let is_rebuilt = (!target_paths.is_subset(&golden_paths) && !golden_paths.is_subset(&target_paths))
+            || first_modules.target.iter().any(|(path, class)| has_another_class(&first_modules.golden, path, class));
         let is_by_token = has_modules && pairing.is_needed();
 
         let runs = Runs::new(dumps, pairing, is_by_token);
@@ -117,7 +129,9 @@ impl Alignment {
         if has_modules && (is_by_token || is_resharded || is_rebuilt || given.is_some()) {
             let runs = &mut alignment.runs;
             runs.find_stages()?;
-            let inferred = infer::infer(runs, has_same_ranks && first_modules.are_equal())?;
+            let replica_sizes = runs.pairing.tokens.as_ref().map(|tokens| tokens.ranks_of(0).count());
+            let has_same_shards = if is_by_token { replica_sizes.are_equal() } else { has_same_ranks };
+            let inferred = infer::infer(runs, has_same_shards && first_modules.are_equal())?;
             let last_golden = &runs.dumps.golden.ranks[runs.dumps.golden.ranks.len() - 1];
             let is_pipeline = is_resharded && (runs.stages.len() > 1 || paths(&modules(last_golden)?) != golden_paths);
             is_reshaped = inferred.is_needed || is_pipeline || given.is_some();
@@ -151,8 +165,8 @@ impl Alignment {
             };
             return ranks::indexes(self.dumps()).into_iter().map(pair).collect();
         }
-        let has_rows = |step: u64| match self.runs.by_token() {
-            Some(pairing) => pairing.tokens.target.steps.get(&step).is_some_and(|rows| {
+        let has_rows = |rank: usize, step: u64| match self.runs.by_token() {
+            Some(pairing) => pairing.tokens.target.rows(rank, step).is_some_and(|rows| {
                 rows.rows(Unit::Token).iter().flatten().any(|&token| pairing.golden(token).is_some())
             }),
             None => golden.ranks[0].has_step(step),
@@ -160,7 +174,7 @@ impl Alignment {
         let pair = |rank| RankPair {
             target: rank,
             golden: are_laid_out_alike.then_some(rank),
-            steps: steps_where(rank, &has_rows),
+            steps: steps_where(rank, &|step| has_rows(rank, step)),
         };
         (0..target.ranks.len()).map(pair).collect()
     }
@@ -171,6 +185,11 @@ impl Alignment {
 
     pub(crate) fn pairing(&self) -> &Pairing {
         &self.runs.pairing
+    }
+
+    /// Of a step of the target's rank of this number.
+    pub(crate) fn rows(&self, rank: u32, step: u64) -> Option<&StepRows> {
+        self.runs.pairing.tokens.target.rows(self.pair_numbered(rank)?.target, step)
     }
 
     /// Whether rows pair by their tokens, and not by step and place.
@@ -208,18 +227,18 @@ impl Alignment {
 
     /// Steps that were given the same inputs pair as they are, with their operators and scalars, whatever comes later.
     pub(crate) fn stands_as_recorded(&self, pair: &RankPair, step: u64) -> bool {
-        pair.golden.is_some() && self.runs.by_token().is_none_or(|pairing| pairing.has_same_inputs(step))
+        pair.golden.is_some() && self.runs.by_token().is_none_or(|pairing| pairing.has_same_inputs(pair.target, step))
     }
 
     /// Whether the runs sample other tokens at the end of this step.
-    pub(crate) fn forks_after(&self, step: u64) -> bool {
-        self.runs.by_token().is_some_and(|pairing| pairing.forks_after(step))
+    pub(crate) fn forks_after(&self, pair: &RankPair, step: u64) -> bool {
+        self.runs.by_token().is_some_and(|pairing| pairing.forks_after(pair.target, step))
     }
 
     pub(crate) fn plan_of(&self, pair: &RankPair, step: u64) -> Result<Plan> {
         match &self.recipes {
             Some(recipes) if !self.stands_as_recorded(pair, step) => rearrange::plan(self, recipes, pair, step),
-            _ => Ok(Plan::as_recorded(self.ranks_of(pair), step, self.forks_after(step))?),
+            _ => Ok(Plan::as_recorded(self.ranks_of(pair), step, self.forks_after(pair, step))?),
         }
     }
 

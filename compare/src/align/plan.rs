@@ -119,6 +119,18 @@ impl Plan {
         is_tensor.then_some(Counterpart::None(why))
     }
 
+    pub(crate) fn is_rearranged(&self) -> bool {
+        self.steps.golden.calls.is_empty()
+    }
+
+    /// Of the first golden value that an entry is gathered from.
+    pub(crate) fn golden_name(&self, entry: usize) -> Option<&str> {
+        match &self.entries[entry].counterpart {
+            Counterpart::Gathered(gathering) => gathering.name.as_deref(),
+            _ => None,
+        }
+    }
+
     /// One run's own record of one of the plan's calls.
     pub fn call(&self, call: usize, run: Run) -> Option<&Call> {
         self.steps[run].calls.get(self.calls.get(call)?.indexes[run]?)

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use probe_core::dump::{Side, Step};
+use probe_core::format::record::CallKind;
 use probe_core::value::Slot;
 use rayon::prelude::*;
 
@@ -68,12 +69,13 @@ pub(super) fn plan(alignment: &Alignment, recipes: &Recipes, pair: &RankPair, nu
     let (runs, ranks) = (&alignment.runs, alignment.ranks_of(pair));
     let named = runs.named(Run::Target, pair.target, number)?;
     let recipe = |value| recipes.of_value(runs.stage_of(pair.target), &named, value);
-    let find = |value| counterpart(runs, pair.target, &named, value, recipe(value));
+    let find = |value| counterpart(runs, &named, value, recipe(value));
     let mut found = (0..named.values.len()).into_par_iter().map(find).collect::<Result<Vec<_>>>()?;
 
     // A value with no recipe of its own goes with whatever the same bytes went with before.
     for (value, original) in named.originals().into_iter().enumerate() {
-        let is_left_alone = recipe(value).is_some_and(|recipe| recipe.terms.is_empty());
+        let is_rotated = recipe(original).is_some_and(|recipe| recipe.rotated.is_some());
+        let is_left_alone = recipe(value).is_some_and(|recipe| recipe.terms.is_empty()) && !is_rotated;
         let has_same_rows = named.tensor(original).layout.width() == named.tensor(value).layout.width();
         let may_follow = matches!(found[original], Counterpart::None(_)) || (has_same_rows && !is_left_alone);
         if matches!(found[value], Counterpart::None(Skip::Unaligned)) && may_follow {
@@ -86,7 +88,7 @@ pub(super) fn plan(alignment: &Alignment, recipes: &Recipes, pair: &RankPair, nu
             indexes: Both::new(Some(index), None),
             parent: call.parent,
             only_in: Some(Run::Target),
-            is_guess: false,
+            is_guess: call.site.kind == CallKind::Operator,
         })
         .collect();
     for (value, counterpart) in named.values.iter().zip(&found) {
@@ -105,7 +107,7 @@ pub(super) fn plan(alignment: &Alignment, recipes: &Recipes, pair: &RankPair, nu
     })
 }
 
-/// `found` is for the named values, which are the tensors of all but operators, in the order of execution.
+/// `found` is for the named values, which are the tensors of all calls that have a path, in the order of execution.
 fn entries(named: &Named, calls: &[PairedCall], found: Vec<Counterpart>) -> Vec<Entry> {
     let (mut entries, mut found) = (Vec::new(), found.into_iter());
     for &(call, side) in &named.step.timeline {
@@ -128,8 +130,8 @@ fn entries(named: &Named, calls: &[PairedCall], found: Vec<Counterpart>) -> Vec<
     entries
 }
 
-fn counterpart(runs: &Runs, rank: usize, named: &Named, value: usize, recipe: Option<&Recipe>) -> Result<Counterpart> {
-    let Some(wanted) = runs.wanted(rank, named, value) else { return Ok(Counterpart::None(Skip::Unaligned)) };
+fn counterpart(runs: &Runs, named: &Named, value: usize, recipe: Option<&Recipe>) -> Result<Counterpart> {
+    let Some(wanted) = runs.wanted(named, value) else { return Ok(Counterpart::None(Skip::Unaligned)) };
     let layout = &named.tensor(value).layout;
     // Sampled ids are what forks are told by, and other integers follow the batch unless they go by token.
     let is_sampled = named.values[value].side == Side::Outputs && wanted.path.layer.is_none() && wanted.width == 1;

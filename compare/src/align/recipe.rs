@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroU16;
 use std::path::Path as FilePath;
 
 use crate::base::{Error, Result, text_file};
@@ -39,11 +40,33 @@ pub(crate) struct Recipe {
     /// Only this part.
     pub pick: Option<usize>,
     pub share: Share,
+    /// The golden value holds its parts head by head, for this many heads on each rank. 1 if it does not.
+    pub heads: usize,
+    /// This many ranks of the target hold the same shard of k and v.
+    pub copies: usize,
+    pub rotated: Option<Rotated>,
+}
+
+/// The golden tables by which a value is rotated.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Rotated {
+    pub head_width: usize,
+    pub cosines: LayerPattern,
+    pub sines: LayerPattern,
 }
 
 impl Recipe {
     pub fn of(terms: Vec<LayerPattern>) -> Self {
-        Self { terms, join: Join::Own, sections: Vec::new(), pick: None, share: Share::All }
+        Self {
+            terms,
+            join: Join::Own,
+            sections: Vec::new(),
+            pick: None,
+            share: Share::All,
+            heads: 1,
+            copies: 1,
+            rotated: None,
+        }
     }
 
     /// The golden value, if the recipe takes one as it is.
@@ -73,6 +96,15 @@ impl Recipe {
                         .collect::<Option<_>>()?
                 }
                 ["take", part] => recipe.pick = Some(part.parse().ok()?),
+                ["heads", count] => recipe.heads = count.parse::<NonZeroU16>().ok()?.get().into(),
+                ["copies", count] => recipe.copies = count.parse::<NonZeroU16>().ok()?.get().into(),
+                ["rotated", head_width, cosines, sines] => {
+                    recipe.rotated = Some(Rotated {
+                        head_width: head_width.parse::<NonZeroU16>().ok()?.get().into(),
+                        cosines: LayerPattern::parse(cosines)?,
+                        sines: LayerPattern::parse(sines)?,
+                    });
+                }
                 ["shard"] => recipe.share = Share::Shard,
                 ["partial"] => recipe.share = Share::Partial,
                 _ => return None,
@@ -98,6 +130,14 @@ impl fmt::Display for Recipe {
             write!(f, "; parts {}", self.sections.iter().map(usize::to_string).collect::<Vec<_>>().join(" "))?;
         }
         self.pick.iter().try_for_each(|part| write!(f, "; take {part}"))?;
+        for (word, count) in [("heads", self.heads), ("copies", self.copies)] {
+            if count > 1 {
+                write!(f, "; {word} {count}")?;
+            }
+        }
+        if let Some(Rotated { head_width, cosines, sines }) = &self.rotated {
+            write!(f, "; rotated {head_width} {cosines} {sines}")?;
+        }
         f.write_str(match self.share {
             Share::All => "",
             Share::Shard => "; shard",

@@ -1,18 +1,19 @@
 //! msprobe's mapping files, applied by giving the golden run's calls the target's names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use probe_core::dump::{Bytes, Call, Dump, Rank, Side, Source, Step};
 use probe_core::format::record::CallKind;
 use probe_core::value::{Blob, Name};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::ranks;
 use crate::base::select::Selection;
 use crate::base::{Both, Error, Result, text_file};
-use crate::import::{self, row_name};
+use crate::import::{self, NO_ROW, row_name};
+use crate::semantics::operators;
 
 type Pairs = BTreeMap<String, String>;
 
@@ -47,42 +48,85 @@ impl Renames {
         self.files.is_empty()
     }
 
-    fn by_cells(&self, path: &str, class: &str) -> String {
+    /// The golden path for one of the target's. It adds the lines that it goes by to `lines`.
+    fn by_cells(&self, path: &str, class: &str, lines: &mut Vec<String>) -> String {
         let text = format!("{path}.{class}");
-        let part =
-            || self.cells.iter().find(|(from, _)| text.contains(*from)).map(|(from, to)| text.replacen(from, to, 1));
-        let mapped = self.cells.get(&text).cloned().or_else(part).unwrap_or(text);
-        mapped.rsplit_once('.').map_or("", |(path, _)| path).into()
+        let part = || self.cells.iter().find(|(from, _)| text.contains(*from));
+        let Some((from, to)) = self.cells.get_key_value(&text).or_else(part) else { return path.into() };
+        lines.push(from.clone());
+        text.replacen(from, to, 1).rsplit_once('.').map_or("", |(path, _)| path).into()
     }
 
-    fn by_layers(&self, path: &str, classes: &FxHashMap<Name, Name>) -> String {
-        let (parts, mut mapped, mut done): (Vec<&str>, Vec<&str>, _) = (path.split('.').collect(), Vec::new(), 0);
+    fn by_layers(&self, path: &str, classes: &FxHashMap<Name, Name>, lines: &mut Vec<String>) -> String {
+        let parts: Vec<&str> = path.split('.').collect();
+        let (mut mapped, mut done) = (Vec::new(), 0);
         while done < parts.len() {
             let class =
                 if done == 0 { Some("TopLayer") } else { classes.get(&parts[..done].join(".")[..]).map(Name::as_str) };
             let children = class.and_then(|class| self.layers.get(class));
             // A child may be dotted, and the longest wins.
             let child = |end: usize| Some((end, children?.get(&parts[done..end].join("."))?.as_str()));
-            let (end, name) = (done + 1..=parts.len()).rev().find_map(child).unwrap_or((done + 1, parts[done]));
+            let found = (done + 1..=parts.len()).rev().find_map(child);
+            lines.extend(found.zip(class).map(|((end, _), class)| format!("{class}: {}", parts[done..end].join("."))));
+            let (end, name) = found.unwrap_or((done + 1, parts[done]));
             mapped.push(name);
             done = end;
         }
         mapped.join(".")
     }
 
+    fn golden_path(&self, path: &str, classes: &FxHashMap<Name, Name>, lines: &mut Vec<String>) -> String {
+        let class = classes.get(path).map_or("", Name::as_str);
+        self.by_cells(&self.by_layers(path, classes, lines), class, lines)
+    }
+
     /// From each golden path to the target's, where they differ.
-    fn paths(&self, target: &Rank) -> Result<FxHashMap<Name, Name>> {
-        let mut classes = FxHashMap::default();
-        for &number in target.steps.first().into_iter().chain(target.steps.last()) {
-            let modules = target.step(number)?.calls.into_iter().filter(|call| call.site.kind == CallKind::Module);
-            classes.extend(modules.map(|call| (call.site.name, call.site.class)));
+    fn paths(&self, classes: &FxHashMap<Name, Name>) -> FxHashMap<Name, Name> {
+        let pairs = classes.keys().map(|path| (self.golden_path(path, classes, &mut Vec::new()).into(), path.clone()));
+        pairs.filter(|(from, to)| from != to).collect()
+    }
+
+    /// In a file of layers an operator is its module's child. Gives the calls that pair, with the lines that say so.
+    fn operators(&self, steps: Both<&Step>, classes: &FxHashMap<Name, Name>) -> Vec<(Both<usize>, Vec<String>)> {
+        let mut of_golden = FxHashMap::<_, VecDeque<usize>>::default();
+        for (call, place) in operators::places(steps.golden) {
+            of_golden.entry(place).or_default().push_back(call);
         }
-        let golden = |path: &Name, class: &Name| self.by_cells(&self.by_layers(path, &classes), class).into();
-        Ok(classes
+        let pair = |(call, (path, is_backward)): (usize, (String, bool))| {
+            let mut lines = Vec::new();
+            let place = (self.by_layers(&path, classes, &mut lines), is_backward);
+            Some((Both::new(call, of_golden.get_mut(&place)?.pop_front()?), lines))
+        };
+        if self.layers.is_empty() { Vec::new() } else { operators::places(steps.target).filter_map(pair).collect() }
+    }
+
+    /// The lines that pair nothing in the first and the last step of the first ranks. It takes the runs as recorded.
+    pub(crate) fn idle_lines(&self, dumps: Both<&Dump>) -> Result<Vec<String>> {
+        let Some(&ranks) = ranks::pairs(dumps).first().filter(|_| !self.is_empty()) else { return Ok(Vec::new()) };
+        let classes = ranks.map(classes_of).transpose()?;
+        let mut used = FxHashSet::default();
+        for path in classes.target.keys() {
+            let mut lines = Vec::new();
+            if classes.golden.contains_key(&self.golden_path(path, &classes.target, &mut lines)[..]) {
+                used.extend(lines);
+            }
+        }
+        for numbers in [ranks.map(|rank| rank.steps.first()), ranks.map(|rank| rank.steps.last())] {
+            let Some(numbers) = numbers.complete() else { continue };
+            let steps = Both::from_fn(|run| ranks[run].step(*numbers[run])).transpose()?;
+            used.extend(self.operators(steps.as_ref(), &classes.target).into_iter().flat_map(|(_, lines)| lines));
+            let rows = steps.as_ref().map(rows_of);
+            let pairs = |(ours, theirs): &(&String, &String)| {
+                rows.target.contains_key(*ours) && (rows.golden.contains_key(*theirs) || *theirs == NO_ROW)
+            };
+            used.extend(self.data.iter().filter(pairs).map(|(ours, _)| ours.clone()));
+        }
+        let of_layers = self
+            .layers
             .iter()
-            .map(|(path, class)| (golden(path, class), path.clone()))
-            .filter(|(from, to)| from != to)
-            .collect())
+            .flat_map(|(class, children)| children.keys().map(move |child| format!("{class}: {child}")));
+        let all = self.data.keys().chain(self.cells.keys()).cloned().chain(of_layers);
+        Ok(all.filter(|line| !used.contains(line)).collect())
     }
 
     /// Gives the golden run the target's names. Two step folders of another tool's pair whatever their numbers.
@@ -103,10 +147,12 @@ impl Renames {
 
     /// `steps` are two that pair although their numbers differ.
     fn renamed(&self, Both { target, golden }: Both<&Rank>, steps: Option<Both<u64>>) -> Result<Rank> {
+        let classes = classes_of(target)?;
         let renamed = Renamed {
             ranks: Both::new(target.clone(), golden.clone()),
-            paths: self.paths(target)?,
-            rows: self.data.clone(),
+            paths: self.paths(&classes),
+            classes,
+            renames: self.clone(),
             steps,
         };
         let mut rank = golden.clone();
@@ -130,10 +176,21 @@ impl Renames {
     }
 }
 
+/// Of each module, by its path.
+fn classes_of(rank: &Rank) -> Result<FxHashMap<Name, Name>> {
+    let mut classes = FxHashMap::default();
+    for &number in rank.steps.first().into_iter().chain(rank.steps.last()) {
+        let modules = rank.step(number)?.calls.into_iter().filter(|call| call.site.kind == CallKind::Module);
+        classes.extend(modules.map(|call| (call.site.name, call.site.class)));
+    }
+    Ok(classes)
+}
+
 struct Renamed {
     ranks: Both<Rank>,
     paths: FxHashMap<Name, Name>,
-    rows: Pairs,
+    classes: FxHashMap<Name, Name>,
+    renames: Renames,
     steps: Option<Both<u64>>,
 }
 
@@ -161,14 +218,22 @@ impl Renamed {
     fn changed_step(&self, number: u64) -> probe_core::error::Result<(Step, bool)> {
         let mut step = Step { number, ..self.ranks.golden.step(self.steps.map_or(number, |steps| steps.golden))? };
         let mut is_changed = step.calls.iter().any(|call| self.paths.contains_key(&call.site.name));
-        let golden_rows = if self.rows.is_empty() { FxHashMap::default() } else { rows_of(&step) };
+        let rows = &self.renames.data;
+        if !self.renames.layers.is_empty() {
+            let target = self.ranks.target.step(number)?;
+            for (calls, lines) in self.renames.operators(Both::new(&target, &step), &self.classes) {
+                step.calls[calls.golden].stands_for = Some(calls.target);
+                is_changed |= !lines.is_empty();
+            }
+        }
+        let golden_rows = if rows.is_empty() { FxHashMap::default() } else { rows_of(&step) };
         step.calls.iter_mut().for_each(|call| self.rename(&mut call.site.name));
-        if !self.rows.is_empty() {
+        if !rows.is_empty() {
             let target = self.ranks.target.step(number)?;
             let target_rows = rows_of(&target);
             let mut told = FxHashMap::default();
             for (ours, theirs) in
-                self.rows.iter().filter_map(|(ours, theirs)| target_rows.get(ours).zip(golden_rows.get(theirs)))
+                rows.iter().filter_map(|(ours, theirs)| target_rows.get(ours).zip(golden_rows.get(theirs)))
             {
                 // A call has one partner.
                 if *told.entry(ours.0).or_insert(theirs.0) != theirs.0 || ours.1 != theirs.1 {

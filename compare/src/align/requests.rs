@@ -3,19 +3,27 @@
 use rustc_hash::FxHashMap;
 
 use crate::base::Both;
-use crate::semantics::tokens::{Request, StepRows, Token, Tokens, UNKNOWN, Unit};
+use crate::semantics::tokens::{Request, StepId, StepRows, Token, Tokens, UNKNOWN, Unit};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Partner {
     pub request: u32,
     /// The first position at which the two were given or sampled other tokens.
     pub fork: Option<u32>,
+    /// From this position on they have other tokens: after a fork, or where one of them was fed a wrong draft.
+    pub parts_at: Option<u32>,
+}
+
+impl Partner {
+    pub fn shares(self, position: u32) -> bool {
+        self.parts_at.is_none_or(|parts_at| position < parts_at)
+    }
 }
 
 /// Where a token's row is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Row {
-    pub step: u64,
+    pub step: StepId,
     pub index: usize,
 }
 
@@ -69,12 +77,18 @@ impl Pairing {
         let ours = &self.tokens.target.requests[index];
         let score = |request: u32| {
             let theirs = &self.tokens.golden.requests[request as usize];
-            let (common, fork) = agreement(ours, theirs);
-            let is_generated =
-                |at: usize| [ours, theirs].iter().any(|side| side.generated_from.is_some_and(|from| from <= at));
+            let (common, parts_at) = agreement(ours, theirs);
+            let is_past = |from: fn(&Request) -> Option<usize>, at: usize| {
+                [ours, theirs].into_iter().filter_map(from).any(|from| from <= at)
+            };
+            let fork = parts_at.filter(|&at| !is_past(|request| request.drafts_from, at));
+            let has_same_prompt = common > 0
+                && ours.source == theirs.source
+                && fork.is_none_or(|at| is_past(|request| request.generated_from, at));
             let rank = (common, ours.tokens.len() == theirs.tokens.len(), request as usize == index);
-            (common > 0 && fork.is_none_or(is_generated))
-                .then_some((rank, Partner { request, fork: fork.map(|at| at as u32) }))
+            let position = |at: usize| at as u32;
+            let partner = Partner { request, fork: fork.map(position), parts_at: parts_at.map(position) };
+            has_same_prompt.then_some((rank, partner))
         };
         self.starting_alike(ours)
             .into_iter()
@@ -86,54 +100,65 @@ impl Pairing {
 
     /// The golden run's own token for one of the target's, and its row.
     pub fn golden(&self, Token { request, position }: Token) -> Option<(Token, Row)> {
-        let partner =
-            self.partners[request as usize].filter(|partner| partner.fork.is_none_or(|fork| position < fork))?;
-        let row =
-            |request| Some(Token { request, position }).and_then(|token| Some((token, *self.golden_rows.get(&token)?)));
+        let partner = self.partners[request as usize].filter(|partner| partner.shares(position))?;
+        let row = |request| {
+            let token = self.tokens.golden.as_computed(Token { request, position });
+            Some((token, *self.golden_rows.get(&token)?))
+        };
         // What a prefix cache spared one request was computed for another.
         let cached = || {
             let ours = &self.tokens.target.requests[request as usize];
             let prefix = ours.tokens.get(..=position as usize).filter(|prefix| !prefix.contains(&UNKNOWN))?;
-            let shares_it = |other: &u32| self.tokens.golden.requests[*other as usize].tokens.starts_with(prefix);
+            let shares_it = |other: &u32| {
+                let theirs = &self.tokens.golden.requests[*other as usize];
+                theirs.source == ours.source && theirs.tokens.starts_with(prefix)
+            };
             self.starting_alike(ours).into_iter().filter(shares_it).find_map(row)
         };
         row(partner.request).or_else(cached)
     }
 
-    fn is_same_step(&self, step: u64) -> bool {
-        self.tokens.target.steps.get(&step).map(|rows| &rows.listed)
-            == self.tokens.golden.steps.get(&step).map(|rows| &rows.listed)
+    /// Whether the ranks of this index were given the same tokens in this step, after the same earlier ones.
+    pub fn has_same_inputs(&self, rank: usize, step: u64) -> bool {
+        let is_shared =
+            |token: &Token| self.partners[token.request as usize].is_some_and(|it| it.shares(token.position));
+        let fingerprints = self.tokens.as_ref().map(|tokens| tokens.rows(rank, step).map(|rows| rows.fingerprint));
+        fingerprints.are_equal() && self.last_tokens(rank, step).all(is_shared)
     }
 
-    fn last_tokens(&self, step: u64) -> impl Iterator<Item = &Token> {
-        self.tokens.target.steps.get(&step).into_iter().flat_map(|rows| rows.rows(Unit::Request)).flatten()
+    fn last_tokens(&self, rank: usize, step: u64) -> impl Iterator<Item = &Token> {
+        self.tokens.target.rows(rank, step).into_iter().flat_map(|rows| rows.rows(Unit::Request)).flatten()
     }
 
-    /// Whether both runs were given the same tokens in this step, after the same earlier ones.
-    pub fn has_same_inputs(&self, step: u64) -> bool {
-        let is_before_fork = |token: &Token| {
-            let partner = self.partners[token.request as usize];
-            partner.is_some_and(|partner| partner.fork.is_none_or(|fork| token.position < fork))
-        };
-        self.is_same_step(step) && self.last_tokens(step).all(is_before_fork)
-    }
-
-    pub fn forks_after(&self, step: u64) -> bool {
+    pub fn forks_after(&self, rank: usize, step: u64) -> bool {
         let fork_of = |token: &Token| self.partners[token.request as usize]?.fork;
-        self.last_tokens(step).any(|token| fork_of(token) == Some(token.position + 1))
+        self.last_tokens(rank, step).any(|token| fork_of(token) == Some(token.position + 1))
+    }
+
+    /// The golden step that begins the very requests that this one does, in the same order.
+    pub fn step_that_begins_alike(&self, step: StepId) -> Option<StepId> {
+        let beginnings = |rows: &StepRows| -> Vec<Token> {
+            rows.rows(Unit::Token).iter().flatten().filter(|token| token.position == 0).copied().collect()
+        };
+        let ours = beginnings(self.tokens.target.steps.get(&step)?);
+        let partners: Vec<(Token, Row)> = ours.into_iter().map(|token| self.golden(token)).collect::<Option<_>>()?;
+        let (_, first) = partners.first()?;
+        let theirs = beginnings(&self.tokens.golden.steps[&first.step]);
+        let prompt = |token: &Token| self.tokens.golden.requests[token.request as usize].prompt();
+        partners.iter().map(|(token, _)| prompt(token)).eq(theirs.iter().map(prompt)).then_some(first.step)
     }
 
     /// Whether going by tokens pairs anything that going by steps and rows would not.
     pub fn is_needed(&self) -> bool {
-        let is_moved = |(&step, rows): (&u64, &StepRows)| {
-            let rows = rows.rows(Unit::Token);
-            let is_resized =
-                self.tokens.golden.steps.get(&step).is_none_or(|theirs| theirs.rows(Unit::Token).len() != rows.len());
+        let is_moved = |(&step, ours): (&StepId, &StepRows)| {
+            let (rows, theirs) = (ours.rows(Unit::Token), self.tokens.golden.steps.get(&step));
+            let is_resized = theirs.is_none_or(|theirs| theirs.rows(Unit::Token).len() != rows.len());
             let mut paired =
                 rows.iter().enumerate().filter_map(|(index, token)| Some((index, self.golden((*token)?)?.1)));
-            !self.is_same_step(step) && paired.any(|(index, row)| is_resized || row != Row { step, index })
+            theirs.is_none_or(|theirs| theirs.fingerprint != ours.fingerprint)
+                && paired.any(|(index, row)| is_resized || row != Row { step, index })
         };
-        self.partners.iter().flatten().any(|partner| partner.fork.is_some())
+        self.partners.iter().flatten().any(|partner| partner.parts_at.is_some())
             || self.tokens.target.steps.iter().any(is_moved)
     }
 }

@@ -36,6 +36,26 @@ pub struct Expectation {
     pub terms: Vec<usize>,
     /// If the golden value is fused: the widths of the target's parts, and which this is.
     pub part: Option<(Vec<usize>, usize)>,
+    /// It is the result of a product that the two runs implement differently, so each may order q, k and v its own way.
+    pub may_be_interleaved: bool,
+}
+
+impl Expectation {
+    pub fn of(terms: Vec<usize>) -> Self {
+        Self { terms, part: None, may_be_interleaved: false }
+    }
+}
+
+/// How many ranks hold the same shard of k and v, if that is what makes golden terms of these widths as wide as `own`.
+pub fn copies_of_kv_heads(widths: &[usize], own: usize, peers: usize) -> Option<usize> {
+    let (q, kv) = match *widths {
+        [k_or_v] => (0, k_or_v),
+        [q, k, v] => (q, k + v),
+        _ => return None,
+    };
+    // A lone value that all ranks hold is no shard at all.
+    let most = if q == 0 { peers.saturating_sub(1) } else { peers };
+    (2..=most).find(|&copies| peers.is_multiple_of(copies) && q + copies * kv == own * peers)
 }
 
 /// The lists of layers, in the order in which they first run.
@@ -173,20 +193,20 @@ impl<'a> Trees<'a> {
     }
 
     /// The first few of `calls` that were all handed the same tensor, and whose outputs' widths add up.
-    fn adding_up(&self, run: Run, calls: &[usize], fits: impl Fn(usize) -> bool) -> Option<Vec<usize>> {
+    fn adding_up(&self, run: Run, calls: &[usize], fits: impl Fn(&[usize]) -> bool) -> Option<Vec<usize>> {
         let handed = |call| {
             self.main_value(run, call, Side::Inputs)
                 .map(|(value, _)| self.named[run].tensor(value).stats.map(|s| s.norm.to_bits()))
         };
-        let sum = |parts: &[usize]| {
-            parts.iter().map(|&part| Some(self.main_value(run, part, Side::Outputs)?.1)).sum::<Option<usize>>()
+        let widths = |parts: &[usize]| {
+            parts.iter().map(|&part| Some(self.main_value(run, part, Side::Outputs)?.1)).collect::<Option<Vec<usize>>>()
         };
         calls.iter().find_map(|&first| {
             let alike: Vec<usize> =
                 calls.iter().copied().filter(|&call| call >= first && handed(call) == handed(first)).collect();
             (2..=alike.len().min(MOST_FUSED))
                 .map(|count| &alike[..count])
-                .find(|parts| sum(parts).is_some_and(&fits))
+                .find(|parts| widths(parts).is_some_and(|widths| fits(&widths)))
                 .map(<[_]>::to_vec)
         })
     }
@@ -197,14 +217,16 @@ impl<'a> Trees<'a> {
             .filter(|_| self.has_weights(Run::Target, call) != Some(false))?;
         let free: Vec<usize> =
             self.free_near(call).filter(|&other| self.sides_fit(call, other, Side::Inputs)).collect();
-        self.adding_up(Run::Golden, &free, |sum| self.widths_fit(width, sum))
+        let is_shard = |widths: &[usize]| self.widths_fit(width, widths.iter().sum());
+        let has_copies = |widths: &[usize]| copies_of_kv_heads(widths, width, self.shards.target).is_some();
+        self.adding_up(Run::Golden, &free, has_copies).or_else(|| self.adding_up(Run::Golden, &free, is_shard))
     }
 
     fn fused_into(&self, call: usize) -> Option<(usize, Vec<usize>)> {
         let siblings = self.lone_siblings(call);
         self.free_near(call).filter(|&other| self.sides_fit(call, other, Side::Inputs)).find_map(|other| {
             let (_, width) = self.main_value(Run::Golden, other, Side::Outputs)?;
-            let parts = self.adding_up(Run::Target, &siblings, |sum| self.widths_fit(sum, width))?;
+            let parts = self.adding_up(Run::Target, &siblings, |widths| self.widths_fit(widths.iter().sum(), width))?;
             parts.contains(&call).then_some((other, parts))
         })
     }
@@ -219,17 +241,18 @@ impl<'a> Trees<'a> {
                 || self.main_value(Run::Golden, other, Side::Inputs).is_none()
                 || self.sides_fit(call, other, Side::Inputs);
             let is_renamed = target.step.calls[call].site.class != golden.step.calls[other].site.class;
-            return self
-                .same_slot(value, other)
-                .filter(|_| takes_alike || !is_renamed)
-                .map(|term| Expectation { terms: vec![term], part: None });
+            if (is_renamed && !takes_alike) || self.is_half_of_a_residual(value, other) {
+                return None;
+            }
+            let may_be_interleaved = is_renamed && target.is_result(value) && target.is_leaf(call);
+            return Some(Expectation { may_be_interleaved, ..Expectation::of(vec![self.same_slot(value, other)?]) });
         }
         self.main_value(Run::Target, call, side).filter(|(main, _)| *main == value)?;
         let (other, parts) = match self.fusions.get(&call)? {
             Fusion::From(parts) => {
                 let terms =
                     parts.iter().take(if side == Side::Inputs { 1 } else { MOST_FUSED }).map(|&part| main(part));
-                return Some(Expectation { terms: terms.collect::<Option<_>>()?, part: None });
+                return Some(Expectation::of(terms.collect::<Option<_>>()?));
             }
             Fusion::Into(other, parts) => (*other, parts),
         };
@@ -239,7 +262,22 @@ impl<'a> Trees<'a> {
             .collect::<Option<_>>()?;
         let part =
             parts.iter().position(|&part| part == call).filter(|_| side == Side::Outputs).map(|index| (widths, index));
-        Some(Expectation { terms: vec![main(other)?], part })
+        Some(Expectation { part, ..Expectation::of(vec![main(other)?]) })
+    }
+
+    /// An engine hands the hidden state and the residual on apart, where the golden run has their sum in that place.
+    fn is_half_of_a_residual(&self, value: usize, other: usize) -> bool {
+        let own = &self.named.target.values[value];
+        let alike = |run: Run, call: usize| {
+            let (named, width) = (self.named[run], self.main_value(run, call, own.side).map(|(_, width)| width));
+            let floats = named.values_of(call, own.side).filter(|&it| named.tensor(it).layout.dtype.is_float());
+            floats.filter(|&it| width.is_some() && self.runs.width_of(run, named, it) == width).count()
+        };
+        let is_layer =
+            self.named.target.calls[own.call].as_ref().is_some_and(|it| it.layer.is_some() && it.after.is_empty());
+        (own.side == Side::Inputs || is_layer)
+            && self.named.target.tensor(value).layout.dtype.is_float()
+            && (alike(Run::Target, own.call), alike(Run::Golden, other)) == (2, 1)
     }
 
     /// By name, or else the first float for the first float.

@@ -48,8 +48,12 @@ pub fn explain(alignment: &Alignment, view: StepView<'_>, finding: &Finding, red
     let step = view.measured;
     let case = Case { alignment, view, step, finding, plan: alignment.plan(step.rank, step.step)?, redact };
     let looks_like = case.symptom()?;
+    let of_tf32 = match finding.pair.and_then(|pair| case.hidden_tf32(pair)) {
+        Some(_) => "; but TF32 or HF32 would explain that, and the dumps do not rule them out",
+        None => "",
+    };
     Ok(Explanation {
-        sentence: case.sentence(),
+        sentence: case.sentence() + of_tf32,
         place: Place {
             step: step.step,
             rank: step.rank,
@@ -90,7 +94,7 @@ impl Case<'_> {
             _ => metrics.worst_row as usize,
         };
         let tokens = &self.alignment.pairing().tokens.target;
-        let token = tokens.steps.get(&self.step.step)?.token_at(layout, row)?;
+        let token = self.alignment.rows(self.step.rank, self.step.step)?.token_at(layout, row)?;
         Some((tokens.requests[token.request as usize].name.clone(), token.position))
     }
 

@@ -9,7 +9,7 @@ use super::symptom::Symptom;
 use crate::base::Run;
 use crate::base::precision::Precision;
 use crate::base::tuning::MIXING_LIMIT;
-use crate::base::words::{self, number, share, some_of, zoom_settings};
+use crate::base::words::{self, number, share, some_of};
 use crate::judge::{Kind, Signal, layers_at_fault};
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::values::Difference;
@@ -29,13 +29,13 @@ impl Case<'_> {
         lines.extend(self.unmatched().into_iter().map(|line| ("unmatched", line)));
         let advice = [
             ("layers", self.in_every_layer(pair)),
-            ("may be", self.hidden_tf32(pair)),
+            ("to settle it", self.hidden_tf32(pair)),
             ("bits", self.float_bits(pair)),
             ("source", self.source()),
             ("to confirm", self.confirmation()),
-            ("to zoom in", self.zoom()),
         ];
         lines.extend(advice.into_iter().filter_map(|(label, line)| Some((label, line?))));
+        lines.extend(self.zoom().into_iter().map(|line| ("to zoom in", line)));
         lines
     }
 
@@ -120,17 +120,20 @@ impl Case<'_> {
         ))
     }
 
-    fn hidden_tf32(&self, pair: usize) -> Option<String> {
+    pub(super) fn hidden_tf32(&self, pair: usize) -> Option<String> {
         let Difference::Floats(metrics) = self.step.difference(pair) else { return None };
+        // Statistics show a chance part of an error, and so may first show it some ops after it was made.
+        let is_by_statistics = metrics.basis == Basis::Statistics;
         let rounding = Precision::Tf32.rounding() as f32;
-        let is_of_its_size =
-            (rounding / MIXING_LIMIT.powi(2)..rounding * MIXING_LIMIT.powi(2)).contains(&metrics.signals.median);
+        let least = if is_by_statistics { 0.0 } else { rounding / MIXING_LIMIT.powi(2) };
+        let is_of_its_size = (least..rounding * MIXING_LIMIT.powi(2)).contains(&metrics.signals.error);
         let is_judged_as_float32 = self.finding.kind == Kind::Value && self.assessment()?.precision == Precision::Fp32;
-        let multiplies = self.step.calls[self.finding.owner? as usize].role.may_multiply_matrices();
+        let owner = self.finding.owner? as usize;
+        let suspects = &self.step.calls[if is_by_statistics { 0 } else { owner }..=owner];
+        let multiplies = suspects.iter().any(|call| call.role.may_multiply_matrices());
         let may_hide_it = self.alignment.ranks_numbered(self.step.rank)?.any(runs::may_hide_tf32);
-        (is_of_its_size && is_judged_as_float32 && multiplies && may_hide_it).then(|| {
-            "TF32 or HF32, which the dumps do not rule out; if that is meant, compare with `--precision tf32`".into()
-        })
+        (is_of_its_size && is_judged_as_float32 && multiplies && may_hide_it)
+            .then(|| "if TF32 or HF32 is meant, compare with `--precision tf32`".into())
     }
 
     fn float_bits(&self, pair: usize) -> Option<String> {
@@ -164,16 +167,6 @@ impl Case<'_> {
             let target = self.alignment.dumps().target.path.display();
             format!("`probe replay {target} --model NAME_OR_DIR` judges each op without the error upstream")
         })
-    }
-
-    /// The settings that record the operators of the module at fault, unless these dumps have them.
-    fn zoom(&self) -> Option<String> {
-        let has_operators = self.step.calls.iter().any(|call| call.kind == CallKind::Operator);
-        if has_operators || !matches!(self.finding.kind, Kind::Value | Kind::NonFinite | Kind::Downcast) {
-            return None;
-        }
-        let module = self.step.module_of(self.finding.owner?)?;
-        Some(format!("record both runs with {}", zoom_settings(&module.name, self.step.step)))
     }
 }
 

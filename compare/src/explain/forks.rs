@@ -50,6 +50,7 @@ pub(super) fn remarks(forks: &[Fork]) -> Vec<String> {
             _ if *count > MOST_FORKS_TOLD => continue,
             ForkCause::NearTie => format!(" on a near-tie, which is no fault: {}", choices(fork)),
             ForkCause::Divergence => ", after the divergence".into(),
+            ForkCause::Beam => ", where the search keeps another of its best candidates".into(),
             ForkCause::Sampler => " in the sampler".into(),
             ForkCause::NotGreedy | ForkCause::Unknown => continue,
         };

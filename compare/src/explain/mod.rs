@@ -8,6 +8,7 @@ pub mod inspect;
 mod notes;
 pub(crate) mod summary;
 pub(crate) mod symptom;
+mod zoom;
 
 pub(crate) use case::{Explanation, explain};
 pub use context::Line;

@@ -7,14 +7,18 @@ use probe_core::dtype::Dtype;
 use probe_core::dump::{Call, Rank, Step};
 use probe_core::error::{Error, Result};
 use probe_core::format::record::{CallKind, Site};
-use probe_core::value::{Layout, Slot, Value};
+use probe_core::value::{Layout, Slot, Tensor, Value};
 
+use super::atb_statistics;
 use super::files::{entries, extension_of, inside, name_of, number_after};
 use super::new_rank;
 use super::payloads::{Extent, Payloads, Stored, Unsummarized};
 
 const MAX_HEADER_BYTES: u64 = 16 << 10;
-const MAX_DEPTH: usize = 32;
+pub const MAX_DEPTH: usize = 32;
+/// ACL's numbers for the formats whose elements lie in the order of their shape: undefined, NCHW, NHWC, ND and so on.
+const PLAIN_FORMATS: [&str; 8] = ["-1", "0", "1", "2", "16", "27", "30", "47"];
+const NZ_FORMAT: &str = "29";
 
 /// The two parts of `<number>_<rest>`.
 fn numbered(path: &Path) -> Option<(u32, &str)> {
@@ -27,7 +31,12 @@ fn is_op(path: &Path) -> bool {
 }
 
 fn is_run(path: &Path) -> bool {
-    number_after::<u64>("", name_of(path)).is_some() && entries(path).is_ok_and(|ops| ops.iter().any(|op| is_op(op)))
+    number_after::<u64>("", name_of(path)).is_some()
+        && (has_op_folders(path) || path.join(atb_statistics::FILE).is_file())
+}
+
+fn has_op_folders(run: &Path) -> bool {
+    entries(run).is_ok_and(|ops| ops.iter().any(|op| is_op(op)))
 }
 
 pub fn open(path: &Path) -> Result<Option<Vec<Rank>>> {
@@ -58,7 +67,11 @@ pub fn open(path: &Path) -> Result<Option<Vec<Rank>>> {
         let (steps, root) = (runs.keys().copied().collect::<Vec<_>>(), folder.clone());
         let build = move |number, payloads: &Payloads| {
             let mut reader = Reader { root: &root, payloads, calls: Vec::new() };
-            runs.get(&number).map(|run| reader.add_ops(run, None, 0)).transpose()?;
+            match runs.get(&number) {
+                Some(run) if has_op_folders(run) => reader.add_ops(run, None, 0)?,
+                Some(run) => reader.calls = atb_statistics::calls(&run.join(atb_statistics::FILE))?,
+                None => {}
+            }
             Ok(Step::from_calls(number, reader.calls))
         };
         let mut rank = new_rank("ATB", folder, ranks.len() as u32, steps, Unsummarized::source(build));
@@ -101,8 +114,12 @@ impl Reader<'_> {
             for file in files.iter().filter(|file| extension_of(file) == "bin") {
                 let Some(index) = number_after::<u32>(theirs, name_of(file).trim_end_matches(".bin")) else { continue };
                 let value = match read(self.root, file, true)? {
-                    Some(stored) => Value::Tensor(self.payloads.summarize(stored)?),
-                    None => Value::Opaque("tensor without elements".into()),
+                    Read::Plain(stored) => Value::Tensor(self.payloads.summarize(stored)?),
+                    Read::Tiled(stored, shape) => {
+                        let layout = Layout::contiguous(stored.layout.dtype.clone(), &shape);
+                        Value::Tensor(Tensor { layout, ..self.payloads.summarize(stored)? })
+                    }
+                    Read::Unread(what) => Value::Opaque(what.into()),
                 };
                 slots.push(Slot { name: format!("{ours}.{index}").into(), value });
             }
@@ -111,8 +128,15 @@ impl Reader<'_> {
     }
 }
 
+enum Read {
+    Plain(Stored),
+    /// With the shape that its elements have in row-major order.
+    Tiled(Stored, Vec<usize>),
+    Unread(&'static str),
+}
+
 /// Lines of `key=value` up to the key `$End`, then the elements, or a `data` key that names the file that has them.
-fn read(root: &Path, path: &Path, may_refer: bool) -> Result<Option<Stored>> {
+fn read(root: &Path, path: &Path, may_refer: bool) -> Result<Read> {
     let len = path.metadata().map_err(Error::io(path))?.len();
     let head = Extent::plain(0, len.min(MAX_HEADER_BYTES)).read(path)?;
     let (mut fields, mut end) = (BTreeMap::new(), 0);
@@ -140,9 +164,20 @@ fn read(root: &Path, path: &Path, may_refer: bool) -> Result<Option<Stored>> {
     let dims = fields.get("dims").ok_or_else(|| lacks("dims"))?.split(',').filter(|size| !size.is_empty());
     let shape: Vec<usize> = dims.map(str::parse).collect::<std::result::Result<_, _>>().map_err(|_| lacks("dims"))?;
     if end as u64 == len {
-        return Ok(None);
+        return Ok(Read::Unread("tensor without elements"));
     }
-    Stored::new(&path.into(), Extent::plain(0, len), end, Layout::contiguous(dtype, &shape)).map(Some)
+    let stored = |layout| Stored::new(&path.into(), Extent::plain(0, len), end, layout);
+    let mut layout = Layout::contiguous(dtype, &shape);
+    match (fields.get("format"), &shape[..]) {
+        // NZ keeps a matrix as strips of a few columns, one after the other.
+        (Some(&NZ_FORMAT), &[batch, strips, rows, columns]) => {
+            layout.shape.swap(1, 2);
+            layout.strides.swap(1, 2);
+            Ok(Read::Tiled(stored(layout)?, vec![batch, rows, strips * columns]))
+        }
+        (Some(format), _) if !PLAIN_FORMATS.contains(format) => Ok(Read::Unread("tiled tensor")),
+        _ => stored(layout).map(Read::Plain),
+    }
 }
 
 /// ACL's numbers for the types.

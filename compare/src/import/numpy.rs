@@ -68,7 +68,7 @@ fn array(path: &Arc<Path>, extent: Extent) -> Result<Value<Stored>> {
 }
 
 /// ml_dtypes and MindSpore save bfloat16 as two untyped bytes. Which fp8 one such byte is, the file does not say.
-fn dtype_of(code: &str) -> Option<Dtype> {
+pub fn dtype_of(code: &str) -> Option<Dtype> {
     let (kind, size) = code.strip_prefix(['<', '|'])?.split_at_checked(1)?;
     let size: u8 = size.parse().ok()?;
     let family = match (kind, size) {

@@ -74,6 +74,8 @@ pub struct Stored {
     /// Of the first element in the storage, in bytes.
     first: usize,
     pub layout: Layout,
+    /// The storage itself, if it is no stretch of the file.
+    in_memory: Option<Arc<[u8]>>,
 }
 
 impl Stored {
@@ -92,13 +94,20 @@ impl Stored {
                 format!("a tensor, {layout}, repeats {} bytes to over 1 GiB", storage.len),
             ));
         }
-        Ok(Self { path: path.clone(), storage, first, layout })
+        Ok(Self { path: path.clone(), storage, first, layout, in_memory: None })
+    }
+
+    pub fn in_memory(path: &Arc<Path>, bytes: Arc<[u8]>, layout: Layout) -> Result<Self> {
+        let checked = Self::new(path, Extent::plain(0, bytes.len() as u64), 0, layout)?;
+        Ok(Self { in_memory: Some(bytes), ..checked })
     }
 
     pub fn row_major(&self) -> Result<Bytes<'static>> {
         let Some(len) = span(&self.layout).filter(|&len| len > 0) else { return Ok(Bytes::default()) };
-        // A small view of a large storage is not worth the storage's checksum.
-        let (bytes, first) = if self.storage.deflated.is_none() && (len as u64) < self.storage.len / 2 {
+        let (bytes, first) = if let Some(bytes) = &self.in_memory {
+            (Bytes::Owned(bytes.to_vec()), 0)
+        } else if self.storage.deflated.is_none() && (len as u64) < self.storage.len / 2 {
+            // A small view of a large storage is not worth the storage's checksum.
             let file = self.storage.open(&self.path)?;
             (Bytes::of_finished(&file, &self.path, self.storage.start + self.first as u64, len)?, 0)
         } else {

@@ -28,6 +28,8 @@ pub trait Globals<'a>: Sized {
     fn find(module: &'a str, name: &'a str) -> Option<Self>;
     fn call(objects: &[Object<'a, Self>], function: Id, arguments: &[Id]) -> Result<Object<'a, Self>, Refusal>;
     fn load_persistent(objects: &[Object<'a, Self>], id: Id) -> Result<Self, Refusal>;
+    /// What an object becomes when it is given a state, if it is changed by that.
+    fn build(objects: &[Object<'a, Self>], object: Id, state: Id) -> Option<Object<'a, Self>>;
 }
 
 struct Machine<'a, T> {
@@ -121,8 +123,14 @@ impl<'a, T: Globals<'a>> Machine<'a, T> {
             0x80 => drop(self.take(1)?),
             0x95 => drop(self.take(8)?),
             b'(' => self.marks.push(self.stack.len()),
-            // BUILD sets attributes, such as a state dict's `_metadata`, which hold no elements.
-            b'0' | b'b' => drop(self.pop()?),
+            b'0' => drop(self.pop()?),
+            // BUILD mostly sets attributes, such as a state dict's `_metadata`, which hold no elements.
+            b'b' => {
+                let (state, object) = (self.pop()?, self.top()?);
+                if let Some(built) = T::build(&self.objects, object, state) {
+                    self.objects[object] = built;
+                }
+            }
             b'q' | b'r' | 0x94 => {
                 let key = match opcode {
                     b'q' => self.unsigned(1)?,

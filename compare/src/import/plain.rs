@@ -28,6 +28,10 @@ fn reader_for(path: &Path) -> Option<Read> {
     })
 }
 
+pub fn is_tensor_file(path: &Path) -> bool {
+    reader_for(path).is_some() && !path.is_dir()
+}
+
 pub fn read_file(path: &Path) -> Result<Contents> {
     reader_for(path).ok_or_else(|| Error::refused(path, "it is no .pt or .npy file"))?(path)
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use probe_core::dump::{Call, Rank, Step};
-use probe_core::error::Result;
+use probe_core::error::{Error, Result};
 use probe_core::format::record::{CallKind, Site};
-use probe_core::value::Slot;
+use probe_core::value::{Slot, UNREADABLE, Value};
 use rayon::prelude::*;
 
 use super::files::{entries, extension_of, name_of, number_after};
@@ -16,6 +16,9 @@ use super::{new_rank, torch};
 /// Tags that place a value, or differ between runs, and so are no part of its name.
 const PLACING_TAGS: [&str; 7] =
     ["step", "curr_step", "forward_pass_id", "rank", "dump_index", "name", "recompute_status"];
+
+const BATCH: &str = ".forward_batch_info.";
+const LOGITS: &str = "logits_processor";
 
 pub fn open(path: &Path) -> Result<Option<Vec<Rank>>> {
     let (mut ranks, found) = (Vec::new(), entries(path)?);
@@ -34,11 +37,37 @@ fn passes(folder: &Path) -> Result<Option<Rank>> {
     let steps: Vec<u64> = files.keys().copied().collect();
     // Only outputs are there. As saved values, they are judged against all that came before them.
     let build = move |number, payloads: &Payloads| {
-        let contents = files.get(&number).map(|file| torch::read(file)).transpose()?.unwrap_or_default();
+        let contents = contents_of_pass(&files, number)?;
         let call = |Slot { name, value }| saved(&name, vec![Slot { name: Default::default(), value }], payloads);
         Ok(Step::from_calls(number, contents.into_par_iter().map(call).collect::<Result<_>>()?))
     };
     Ok((!steps.is_empty()).then(|| new_rank("SGLang", folder.to_owned(), rank, steps, Unsummarized::source(build))))
+}
+
+/// A pass's file is written before the model returns, so its result and its logits begin the next file.
+fn contents_of_pass(files: &BTreeMap<u64, PathBuf>, number: u64) -> Result<Contents> {
+    let read = |number: u64| Ok(files.get(&number).map(|file| torch::read(file)).transpose()?.unwrap_or_default());
+    let (mut own, mut next): (Contents, Contents) = (read(number)?, read(number.saturating_add(1))?);
+    if number > 0 {
+        own.drain(..late_values(&own));
+    }
+    next.truncate(late_values(&next));
+    // With no later pass at all, the head of the model goes unseen.
+    if files.len() == 1 && own.iter().any(|slot| slot.name.contains(BATCH)) {
+        next.push(Slot { name: LOGITS.into(), value: Value::Opaque(UNREADABLE.into()) });
+    }
+    own.append(&mut next);
+    Ok(own)
+}
+
+/// How many of a file's first values belong to the pass before it.
+fn late_values(contents: &Contents) -> usize {
+    let Some((model, _)) = contents.iter().find_map(|slot| slot.name.split_once(BATCH)) else { return 0 };
+    let is_result = |name: &str| name == model || number_after::<u32>(&format!("{model}."), name).is_some();
+    let is_inside = |name: &str| name.starts_with(&format!("{model}.")) && !is_result(name);
+    let first_inside = contents.iter().position(|slot| is_inside(&slot.name)).unwrap_or(0);
+    let is_late = |slot: &Slot<_>| is_result(&slot.name) || slot.name.contains(LOGITS);
+    contents[..first_inside].iter().rposition(is_late).map_or(0, |last| last + 1)
 }
 
 fn saved(name: &str, contents: Contents, payloads: &Payloads) -> Result<Call> {
@@ -82,7 +111,11 @@ fn tagged_files(folder: &Path, files: Vec<PathBuf>) -> Vec<Rank> {
 
 /// Newer files wrap the value in `{"value": …, "meta": …}`.
 fn value_in(file: &Path) -> Result<Contents> {
-    let contents = torch::read(file)?;
+    let contents = match torch::read(file) {
+        // The dumper saves any object, and one that needs Python is no reason to give up the others.
+        Err(Error::Refused { .. }) => vec![Slot { name: Default::default(), value: Value::Opaque(UNREADABLE.into()) }],
+        contents => contents?,
+    };
     if !contents.iter().any(|slot| slot.name.starts_with("meta.")) {
         return Ok(contents);
     }

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use probe_core::dtype::Dtype;
 use probe_core::dump::{Bytes, open_regular};
 use probe_core::error::{Error, Result};
-use probe_core::value::{Layout, MAX_DIMENSIONS, Slot, Value};
+use probe_core::value::{Layout, MAX_DIMENSIONS, Slot, UNREADABLE, Value};
 use rustc_hash::FxHashMap;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::payloads::{Contents, Extent, Stored};
 use super::pickle::{self, Globals, Id, Object, Refusal};
+use super::pickled_arrays::{Numpy, Objects};
 
 const MAX_PICKLE_BYTES: u64 = 64 << 20;
 const MAX_DEPTH: usize = 32;
@@ -26,6 +27,24 @@ enum Torch<'a> {
     Dtype(Dtype),
     Storage { key: &'a str, dtype: Dtype, device: &'a str },
     Tensor { key: &'a str, layout: Box<Layout> },
+    Numpy(Numpy<'a>),
+}
+
+impl<'a> Objects<'a> for [Object<'a, Torch<'a>>] {
+    type Known = Torch<'a>;
+
+    fn object(&self, id: Id) -> &Object<'a, Torch<'a>> {
+        &self[id]
+    }
+
+    fn numpy(&self, id: Id) -> Option<&Numpy<'a>> {
+        if let Object::Known(Torch::Numpy(numpy)) = &self[id] { Some(numpy) } else { None }
+    }
+}
+
+/// An array of text or of objects has no elements to compare.
+fn numpy_or_unread(numpy: Option<Numpy<'_>>) -> Object<'_, Torch<'_>> {
+    numpy.map_or(Object::Opaque(UNREADABLE), |numpy| Object::Known(Torch::Numpy(numpy)))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -89,7 +108,7 @@ impl<'a> Globals<'a> for Torch<'a> {
             ("torch" | "torch.storage" | "torch.cuda" | "torch.npu" | "torch_npu.npu", _) => {
                 return storage_dtype(name).or_else(|| dtype_named(name)).map(Self::Dtype);
             }
-            _ => return None,
+            _ => return Numpy::find(module, name).map(Self::Numpy),
         }))
     }
 
@@ -99,6 +118,9 @@ impl<'a> Globals<'a> for Torch<'a> {
         arguments: &[Id],
     ) -> std::result::Result<Object<'a, Self>, Refusal> {
         let odd = || "its pickle calls a function of torch's with arguments that torch would not write".to_owned();
+        if let Some(numpy) = objects.numpy(function) {
+            return Ok(numpy_or_unread(numpy.call(objects, arguments)));
+        }
         let Object::Known(Self::Function(function)) = objects[function] else { return Err(odd()) };
         let argument = |position: usize| arguments.get(position).map(|&id| &objects[id]);
         match (function, argument(0)) {
@@ -120,6 +142,10 @@ impl<'a> Globals<'a> for Torch<'a> {
             }
             _ => Err(odd()),
         }
+    }
+
+    fn build(objects: &[Object<'a, Self>], object: Id, state: Id) -> Option<Object<'a, Self>> {
+        objects.numpy(object).map(|numpy| numpy_or_unread(numpy.built(objects, state)))
     }
 
     /// The size that the id gives is not used: torch_npu's differs from the stored bytes for its private formats.
@@ -194,7 +220,7 @@ pub fn members(path: &Path) -> Result<Vec<(String, Extent)>> {
 pub fn read(path: &Path) -> Result<Contents> {
     let members = members(path)?;
     let by_name = members.iter().filter_map(|(name, extent)| Some((name.split_once('/')?.1, *extent))).collect();
-    let mut file = File { path: path.into(), members: by_name, contents: Vec::new(), visited: 0 };
+    let mut file = File { path: path.into(), members: by_name, contents: Vec::new(), visited: 0, inline_bytes: 0 };
     let pickle = file.members.get("data.pkl").ok_or_else(|| Error::refused(path, "torch.save did not write it"))?;
     if pickle.len > MAX_PICKLE_BYTES {
         return Err(Error::refused(path, format!("its pickle has more than {MAX_PICKLE_BYTES} bytes")));
@@ -213,6 +239,8 @@ struct File<'a> {
     members: FxHashMap<&'a str, Extent>,
     contents: Contents,
     visited: usize,
+    /// Of the arrays that lie in the pickle itself.
+    inline_bytes: usize,
 }
 
 impl File<'_> {
@@ -252,6 +280,14 @@ impl File<'_> {
                 let storage = storage.ok_or_else(|| Error::damaged(&self.path, "it lacks a tensor's storage"))?;
                 let first = (layout.offset as usize).saturating_mul(layout.dtype.size());
                 Value::Tensor(Stored::new(&self.path, *storage, first, (**layout).clone())?)
+            }
+            Object::Known(Torch::Numpy(Numpy::Array { layout, latin1 })) => {
+                self.inline_bytes += latin1.len();
+                if self.inline_bytes as u64 > MAX_PICKLE_BYTES {
+                    return Err(Error::refused(&self.path, format!("its arrays have over {MAX_PICKLE_BYTES} bytes")));
+                }
+                let bytes = latin1.chars().map(|character| character as u8).collect();
+                Value::Tensor(Stored::in_memory(&self.path, bytes, (**layout).clone())?)
             }
             Object::Known(_) => Value::Opaque("torch object".into()),
         };

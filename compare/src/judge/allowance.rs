@@ -99,7 +99,10 @@ impl Allowance {
         let is_well_seen = is_row_wise || matches!(law, Law::Sum(_));
         let own_error = if is_well_seen { rounding } else { HIDDEN_ROUNDINGS * rounding }.max(quantisation);
         let factor = if is_well_seen { ROW_WISE_LIMIT } else { MIXING_LIMIT };
-        let tail = ROW_TAIL * factor;
+        // A row for each head of a token is little more than one score times a vector, and that score may cancel.
+        let has_parts_of_tokens =
+            matches!(law, Law::Mixing) && scope.is_some_and(|scope| scope.has_several_rows_for_each_token(key));
+        let tail = ROW_TAIL * factor * if has_parts_of_tokens { MIXING_LIMIT } else { 1.0 };
         let others = match law {
             Law::Sum(_) => Level::default(),
             Law::RowWise | Law::Unknown | Law::RoutingWeights => {
@@ -176,6 +179,8 @@ impl Allowance {
     pub fn directed_limit(&self, row: &RowAllowance, count: usize, common_share: f32) -> f32 {
         let among_rows = (count.max(1) as f32).sqrt().recip();
         let by_chance = among_rows * (self.width.min(SHORTEST_ROW) as f32).sqrt().recip().hypot(common_share);
+        // One row in many has nearly all of its error in one direction, and a median of a few may fall on it.
+        let by_chance = by_chance.hypot(MIXING_DIRECTED_SHARE / count.max(1) as f32);
         let share = if self.is_row_wise {
             // A large error is no longer rounding, and the larger it is, the more of it has a direction.
             ROW_WISE_DIRECTED_SHARE.hypot(row.expected / ROW_TAIL)

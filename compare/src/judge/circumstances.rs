@@ -73,7 +73,8 @@ impl RankJudge<'_> {
             elsewhere = Level::uniform(rounding * (scope.unseen_calls as f32).sqrt());
         }
         if !self.rank.is_replay {
-            let is_unrecorded = maker.is_none() && (self.rank.starts_unseen || !walk.has_modules);
+            let is_unrecorded = (maker.is_none() && (self.rank.starts_unseen || !walk.has_modules))
+                || (self.rank.starts_unseen && scope.has_unseen_inputs);
             let noise = self.settings.noise.as_ref().and_then(|noise| noise.level(step, pair));
             let levels = [
                 is_untraced.then_some(walk.so_far),

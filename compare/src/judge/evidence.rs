@@ -189,7 +189,12 @@ impl<'a> RankJudge<'a> {
         if let Some(kernel) = kernel {
             self.calibration.learn(kernel, by_sizes, amplification * allowance.share_of_expected());
         }
-        let count = if metrics.basis == Basis::Statistics { usize::MAX } else { allowance.rows.len() };
+        let count = match walk.distinct_tokens {
+            _ if metrics.basis == Basis::Statistics => usize::MAX,
+            // A token that is repeated has much the same luck each time, so it counts twice at most.
+            Some(distinct) if metrics.by_row.is_by_token => allowance.rows.len().min(2 * distinct),
+            _ => allowance.rows.len(),
+        };
         let has_few_rows = count < ENOUGH_ROWS;
         let pooled = if has_few_rows { STEPS_POOLED * count } else { count };
         let explained = allowance.typical_limit(count);

@@ -19,6 +19,8 @@ pub enum ForkCause {
     NotGreedy,
     /// The logits were not kept.
     Unknown,
+    /// A beam search kept another of its candidates.
+    Beam,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -42,10 +44,15 @@ impl Fork {
         let (cause, margins) = match fork.logits {
             ForkLogits::NotKept => (ForkCause::Unknown, None),
             ForkLogits::NoSuchToken => (ForkCause::Sampler, None),
-            ForkLogits::Known { margins, takes_its_best, typical_error } => {
-                let cause = if !takes_its_best.golden {
+            // A search keeps twice as many candidates as it has beams, and a beam's token must be among its own best.
+            ForkLogits::Known { passed_over, .. } if fork.beams.is_some() => {
+                let is_a_candidate = fork.beams.is_some_and(|beams| passed_over.target < 2 * beams);
+                (if is_a_candidate { ForkCause::Beam } else { ForkCause::Sampler }, None)
+            }
+            ForkLogits::Known { margins, passed_over, typical_error } => {
+                let cause = if passed_over.golden > 0 {
                     ForkCause::NotGreedy
-                } else if !takes_its_best.target {
+                } else if passed_over.target > 0 {
                     ForkCause::Sampler
                 } else if margins.target + margins.golden <= f64::from(TIE_MARGIN) * typical_error {
                     ForkCause::NearTie

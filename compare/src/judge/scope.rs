@@ -149,10 +149,14 @@ impl Scope {
 
     pub fn add_floats(&mut self, metrics: &Metrics, usual_size: f32) {
         let rows = &metrics.by_row;
-        let input = |row: RowError| RowInput {
-            error: carried_error(&row, rows, usual_size),
-            least_gain: row.gain,
-            most_gain: row.gain,
+        let input = |row: RowError| {
+            // A norm divides by the outlier channels' size, and so hands their error to all the others as a gain.
+            let of_outliers = if row.has_outliers { row.error } else { 0.0 };
+            RowInput {
+                error: carried_error(&row, rows, usual_size),
+                least_gain: row.gain - of_outliers,
+                most_gain: row.gain + of_outliers,
+            }
         };
         self.add_rows(RowsKey::of(rows), rows.errors.iter().map(|row| row.map(input)));
         self.worst_channel = self.worst_channel.max(metrics.signals.worst_channel);
@@ -170,6 +174,12 @@ impl Scope {
 
     pub fn row(&self, key: RowsKey, index: usize) -> RowInput {
         self.by_rows.iter().find(|known| known.key == key).map_or(RowInput::default(), |known| known.rows[index])
+    }
+
+    /// For a tensor that this code has made.
+    pub fn has_several_rows_for_each_token(&self, key: RowsKey) -> bool {
+        let mut of_tokens = self.by_rows.iter().map(|known| known.key).filter(|known| known.is_by_token);
+        !key.is_by_token && of_tokens.any(|tokens| key.count > tokens.count && key.count.is_multiple_of(tokens.count))
     }
 
     /// Of all in it.

@@ -35,7 +35,8 @@ pub(super) fn kernel_of(step: &MeasuredStep, pair: usize) -> u64 {
 struct Walk<'a> {
     judge: &'a RankJudge<'a>,
     /// The places and steps at which a value of few rows would be a finding if it were repeated.
-    unusual: FxHashSet<(u64, usize)>,
+    /// With whether it is one by itself.
+    unusual: FxHashMap<(u64, usize), bool>,
     /// Each place's flips in each step, and each kernel's in the whole run.
     flips_by_place: FxHashMap<u64, Vec<(usize, Flips)>>,
     flips_by_kernel: FxHashMap<u64, Flips>,
@@ -63,7 +64,7 @@ struct Current<'a> {
 pub(super) fn assign(judge: &RankJudge<'_>) -> Vec<JudgedStep> {
     let mut walk = Walk {
         judge,
-        unusual: FxHashSet::default(),
+        unusual: FxHashMap::default(),
         flips_by_place: FxHashMap::default(),
         flips_by_kernel: FxHashMap::default(),
         blamed_weights: FxHashSet::default(),
@@ -77,7 +78,7 @@ pub(super) fn assign(judge: &RankJudge<'_>) -> Vec<JudgedStep> {
     for (index, (step, evidence)) in steps() {
         let unusual =
             evidence.floats.iter().filter(|(_, it)| it.if_repeated.is_some_and(|reading| reading.excess > 1.0));
-        walk.unusual.extend(unusual.map(|(&pair, _)| (place_of(step, pair), index)));
+        walk.unusual.extend(unusual.map(|(&pair, it)| ((place_of(step, pair), index), it.reading.excess > 1.0)));
         for (&pair, &flips) in &evidence.flips {
             walk.flips_by_place.entry(place_of(step, pair)).or_default().push((index, flips));
             let of_kernel = walk.flips_by_kernel.entry(kernel_of(step, pair)).or_default();
@@ -273,6 +274,12 @@ impl Walk<'_> {
         Some(Assessment { signal: Signal::FLIPS, observed: flips.share(), limit, ..Assessment::plain(status) })
     }
 
+    /// Whether a place stays unusual in the steps after this one: for long enough, or until it is over its limit.
+    fn goes_on(&self, place: u64, index: usize) -> bool {
+        let mut later = (1..STEPS_POOLED).map(|ahead| self.unusual.get(&(place, index + ahead)).copied());
+        later.find(|&is_over| is_over != Some(false)).is_none_or(|is_over| is_over.is_some())
+    }
+
     fn assess_floats(
         &self,
         current: &Current<'_>,
@@ -284,10 +291,8 @@ impl Walk<'_> {
         let (step, is_replay) = (current.step, self.judge.rank.is_replay);
         let evidence: &Evidence = &current.evidence.floats[&step.original(pair)];
         let unusual = evidence.if_repeated.filter(|reading| reading.excess > 1.0 && evidence.reading.excess <= 1.0);
-        let repeated = unusual.filter(|_| {
-            let place = place_of(step, pair);
-            (1..STEPS_POOLED).all(|later| self.unusual.contains(&(place, current.index + later)))
-        });
+        let repeated =
+            if unusual.is_some() && self.goes_on(place_of(step, pair), current.index) { unusual } else { None };
         let Reading { signal, observed, excess } = match threshold {
             Some(limit) => Reading {
                 signal: Signal::THRESHOLD,

@@ -1,12 +1,13 @@
 //! Follows a step in the order of execution, and keeps track of what each call's code has had in hand.
 
 use probe_core::format::record::CallKind;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::scope::{Level, Operand, Scope};
 use crate::align::Skip;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
+use crate::semantics::roles::Role;
 
 pub(super) struct Walk<'a> {
     pub step: &'a MeasuredStep,
@@ -18,8 +19,17 @@ pub(super) struct Walk<'a> {
     pub usual_sizes: FxHashMap<usize, f32>,
     /// By call: it was paired on a guess, and its inputs show that the guess was wrong.
     pub is_mispaired: Vec<bool>,
+    /// How many different tokens the step has, going by their embeddings.
+    pub distinct_tokens: Option<usize>,
     pub has_modules: bool,
     pub has_bare_modules: bool,
+}
+
+fn distinct_tokens(step: &MeasuredStep) -> Option<usize> {
+    let is_embedding = |&pair: &usize| step.pairs[pair].is_output && step.call_of(pair).role == Role::Lookup;
+    let rows = &step.difference((0..step.pairs.len()).find(is_embedding)?).metrics()?.by_row;
+    let sizes: FxHashSet<u32> = rows.present().map(|row| row.size.to_bits()).collect();
+    (rows.is_by_token && !sizes.is_empty()).then_some(sizes.len())
 }
 
 impl<'a> Walk<'a> {
@@ -31,6 +41,7 @@ impl<'a> Walk<'a> {
             so_far: Level::default(),
             usual_sizes: FxHashMap::default(),
             is_mispaired: vec![false; step.calls.len()],
+            distinct_tokens: distinct_tokens(step),
             has_modules: step.calls.iter().any(|call| call.kind != CallKind::Saved),
             has_bare_modules: step.calls.iter().any(|call| call.is_bare),
         };

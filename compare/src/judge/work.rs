@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use probe_core::dump::{Ending, Rank};
 use probe_core::format::manifest::selects;
+use rustc_hash::FxHashMap;
 
 use crate::align::Alignment;
 use crate::base::words::{counted, numbered, some_of};
 use crate::base::{Both, Run};
-use crate::semantics::tokens::Unit;
+use crate::semantics::tokens::{Request, StepRows, Unit};
 
 /// Clauses.
 #[derive(Default)]
@@ -30,21 +31,30 @@ pub struct TokenCounts {
 impl TokenCounts {
     pub fn of(alignment: &Alignment) -> Self {
         let (pairing, mut counts, mut requests) = (alignment.pairing(), Self::default(), BTreeSet::new());
-        let steps =
-            alignment.dumps().target.ranks[0].steps.iter().filter_map(|step| pairing.tokens.target.steps.get(step));
-        for &token in steps.flat_map(|rows| rows.rows(Unit::Token)).flatten() {
+        for &token in chosen_steps(alignment).flat_map(|rows| rows.rows(Unit::Token)).flatten() {
             requests.insert(token.request);
-            let fork = pairing.partners[token.request as usize].and_then(|partner| partner.fork);
+            let (request, partner) =
+                (&pairing.tokens.target.requests[token.request as usize], pairing.partners[token.request as usize]);
+            let is_draft = token.position as usize >= request.surely_fed();
+            // A beam may go on where the golden run has dropped it.
+            let has_parted = partner.is_some_and(|it| !it.shares(token.position) || request.beams.is_some());
             if pairing.golden(token).is_some() {
                 counts.paired += 1;
-            } else if fork.is_some_and(|fork| fork <= token.position) {
+            } else if has_parted {
                 counts.after_a_fork += 1;
-            } else {
+            } else if !is_draft {
                 counts.unpaired += 1;
             }
         }
         Self { requests: requests.len(), ..counts }
     }
+}
+
+/// Those of the target that `--step` has left.
+fn chosen_steps(alignment: &Alignment) -> impl Iterator<Item = &StepRows> {
+    let filter = &alignment.dumps().target.ranks[0].manifest.steps;
+    let steps = alignment.pairing().tokens.target.steps.iter();
+    steps.filter(|(step, _)| selects(filter, step.number)).map(|(_, rows)| rows)
 }
 
 pub fn absences(alignment: &Alignment) -> Absences {
@@ -94,8 +104,9 @@ impl Absences {
             let ranks = alignment.ranks_of(pair);
             let lacking = ranks[has.other()];
             // Steps whose tokens are known are accounted for by token.
+            let index = Both::new(pair.target, pair.golden.unwrap_or(0))[has];
             let goes_by_token =
-                |step: &u64| alignment.is_by_token() && alignment.pairing().tokens[has].steps.contains_key(step);
+                |step: &u64| alignment.is_by_token() && alignment.pairing().tokens[has].rows(index, *step).is_some();
             let is_alone = |step: &&u64| {
                 pair.steps.binary_search(step).is_err() && !goes_by_token(step) && !lacking.is_cut_short(**step)
             };
@@ -114,8 +125,7 @@ impl Absences {
 
     fn add_tokens_of_the_target(&mut self, alignment: &Alignment) {
         let pairing = alignment.pairing();
-        let steps =
-            alignment.dumps().target.ranks[0].steps.iter().filter_map(|step| pairing.tokens.target.steps.get(step));
+        let steps = chosen_steps(alignment);
         let served: BTreeSet<usize> =
             steps.flat_map(|rows| rows.rows(Unit::Request)).flatten().map(|it| it.request as usize).collect();
         let lone: Vec<_> = served.into_iter().filter(|&request| pairing.partners[request].is_none()).collect();
@@ -139,15 +149,23 @@ impl Absences {
             let end = if partner.fork.is_some() { usize::MAX } else { request.fed };
             reached[partner.request as usize] = reached[partner.request as usize].max(Some(end));
         }
+        // Beams end when they fall behind, so a search has gone as far as its furthest.
+        let mut furthest = FxHashMap::default();
+        for (request, &end) in golden.iter().zip(&reached).filter(|(request, _)| request.beams.is_some()) {
+            let known = furthest.entry(request.prompt()).or_insert(end);
+            *known = end.max(*known);
+        }
+        for (request, end) in golden.iter().zip(&mut reached).filter(|(request, _)| request.beams.is_some()) {
+            *end = furthest[&request.prompt()];
+        }
         let served: BTreeSet<&[i64]> = golden
             .iter()
             .zip(&reached)
             .filter(|(_, end)| end.is_some())
             .map(|(request, _)| &request.tokens[..])
             .collect();
-        let lacks = |(request, end): &(&crate::semantics::tokens::Request, &Option<usize>)| {
-            end.is_none() && !served.contains(&request.tokens[..])
-        };
+        let lacks =
+            |(request, end): &(&Request, &Option<usize>)| end.is_none() && !served.contains(&request.tokens[..]);
         let names = some_of(golden.iter().zip(&reached).filter(lacks).map(|(request, _)| &request.name), 3);
         if !names.is_empty() {
             self.add_lack(alignment, Run::Target, format!("the target did not serve the golden run's request {names}"));
@@ -155,7 +173,7 @@ impl Absences {
         let mut cut_short = golden
             .iter()
             .zip(&reached)
-            .filter_map(|(request, end)| Some((request, end.filter(|&end| end < request.fed)?)));
+            .filter_map(|(request, end)| Some((request, end.filter(|&end| end < request.surely_fed())?)));
         if let Some((request, end)) = cut_short.next() {
             let more = match cut_short.count() {
                 0 => String::new(),
@@ -163,7 +181,8 @@ impl Absences {
             };
             let clause = format!(
                 "the target computed only {end} of the {} tokens of request {}{more}",
-                request.fed, request.name
+                request.surely_fed(),
+                request.name
             );
             self.add_lack(alignment, Run::Target, clause);
         }

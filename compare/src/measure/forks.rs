@@ -9,7 +9,7 @@ use crate::align::requests::rows_by_token;
 use crate::base::place::Place;
 use crate::base::precision::Precision;
 use crate::base::{Both, Run};
-use crate::semantics::tokens::{Token, Tokens};
+use crate::semantics::tokens::{StepId, Token, Tokens};
 
 pub struct MeasuredFork {
     pub request: Name,
@@ -19,6 +19,8 @@ pub struct MeasuredFork {
     /// The target's logits, or its sampler if those are not known.
     pub place: Place,
     pub logits: ForkLogits,
+    /// If the request is a beam, how many were searched side by side.
+    pub beams: Option<usize>,
 }
 
 pub enum ForkLogits {
@@ -28,7 +30,8 @@ pub enum ForkLogits {
     Known {
         /// In each run's logits, by how much its own token leads the other's.
         margins: Both<f64>,
-        takes_its_best: Both<bool>,
+        /// How many logits of each run are better than that of its own token.
+        passed_over: Both<usize>,
         /// Of one logit, with the rounding of the chosen ones.
         typical_error: f64,
     },
@@ -41,9 +44,9 @@ struct Logits {
 }
 
 /// The row for a token, of the last of the widest float results in its step.
-fn logits(dump: &Dump, tokens: &Tokens, token: Token, number: u64, least_width: usize) -> Result<Option<Logits>> {
-    let rows = &tokens.steps[&number];
-    for rank in dump.ranks.iter().filter(|rank| rank.has_step(number)) {
+fn logits(dump: &Dump, tokens: &Tokens, token: Token, step: StepId, least_width: usize) -> Result<Option<Logits>> {
+    let (rows, number) = (&tokens.steps[&step], step.number);
+    for rank in tokens.ranks_of(step.replica).map(|rank| &dump.ranks[rank]).filter(|rank| rank.has_step(number)) {
         let step = rank.step(number)?;
         let ends =
             step.timeline.iter().filter(|(call, side)| *side == Side::Outputs && step.lineage(*call).count() <= 2);
@@ -85,7 +88,7 @@ fn measure(logits: Both<&Logits>, tokens: Both<i64>) -> ForkLogits {
     let rounding = logits.target.rounding.max(logits.golden.rounding) * values.golden[tokens.golden];
     ForkLogits::Known {
         margins: Both::from_fn(|run| values[run][tokens[run]] - values[run][tokens[run.other()]]),
-        takes_its_best: Both::from_fn(|run| !values[run].iter().any(|&other| other > values[run][tokens[run]])),
+        passed_over: Both::from_fn(|run| values[run].iter().filter(|&&other| other > values[run][tokens[run]]).count()),
         typical_error: (variance + rounding * rounding).sqrt(),
     }
 }
@@ -99,12 +102,19 @@ pub fn find(alignment: &Alignment) -> Result<Vec<MeasuredFork>> {
         let indexes = Both::new(index, partner.request as usize);
         let requests = Both::from_fn(|run| &pairing.tokens[run].requests[indexes[run]]);
         let tokens = requests.map(|request| request.tokens[position as usize]);
-        let before = Token { request: index as u32, position: position - 1 };
-        let step = rows.get(&before).map_or(0, |row| row.step);
-        let place =
-            Place { step, rank: dumps.target.ranks[0].number(), module: None, op: "sampler".into(), slot: None };
+        let before = pairing.tokens.target.as_computed(Token { request: index as u32, position: position - 1 });
+        let step = rows.get(&before).map_or(StepId { replica: 0, number: 0 }, |row| row.step);
+        let rank = &dumps.target.ranks[pairing.tokens.target.ranks_of(step.replica).next().unwrap_or(0)];
+        let place = Place { step: step.number, rank: rank.number(), module: None, op: "sampler".into(), slot: None };
         let request = requests.target.name.clone();
-        let mut fork = MeasuredFork { request, position, tokens, place, logits: ForkLogits::NotKept };
+        let mut fork = MeasuredFork {
+            request,
+            position,
+            tokens,
+            place,
+            logits: ForkLogits::NotKept,
+            beams: requests.target.beams,
+        };
         if let Some((token, row)) = pairing.golden(before).filter(|_| rows.contains_key(&before)) {
             let (at, width) = (Both::new((before, step), (token, row.step)), tokens.golden.max(0) as usize + 1);
             let read = |run: Run| {
@@ -118,7 +128,7 @@ pub fn find(alignment: &Alignment) -> Result<Vec<MeasuredFork>> {
                 fork.place = found.target.place;
             }
         }
-        if dumps.target.ranks[0].has_step(fork.place.step) || dumps.target.ranks[0].manifest.steps.is_empty() {
+        if rank.has_step(fork.place.step) || rank.manifest.steps.is_empty() {
             forks.push(fork);
         }
     }

@@ -11,6 +11,7 @@ use crate::align::renames::Renames;
 use crate::align::{self, Alignment, RankPair};
 use crate::base::precision::Precision;
 use crate::base::{Both, Error, Progress, Result};
+use crate::explain::Note;
 use crate::judge::{self, JudgedRank, Noise, RankJudge, Settings, Threshold};
 use crate::measure::forks;
 use crate::measure::step::MeasuredStep;
@@ -42,6 +43,7 @@ pub struct Options {
 
 /// Lines the runs up, measures how they differ, judges that, and puts it into words.
 pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>) -> Result<Comparison> {
+    let idle_lines = options.renames.idle_lines(dumps.as_ref())?;
     options.renames.apply(&mut dumps)?;
     replay::check_pair(dumps.as_ref())?;
     let settings = Settings {
@@ -56,7 +58,8 @@ pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>)
     let ranks = judge_ranks(&alignment, &settings, options.stops_at_first, progress)?;
     replay::check_model_and_inputs(alignment.dumps(), &ranks, &settings)?;
     let ruling = judge::rule(&alignment, &ranks, forks::find(&alignment)?);
-    let report = Report::new(&alignment, &ranks, ruling, &settings, options.redact)?;
+    let mut report = Report::new(&alignment, &ranks, ruling, &settings, options.redact)?;
+    report.notes.splice(..0, Note::of_idle_mapping_lines(&idle_lines));
     Ok(Comparison { alignment, ranks, report })
 }
 

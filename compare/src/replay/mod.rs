@@ -12,10 +12,11 @@ pub use feed::{Fed, FedCall, FedTensor, Feed};
 use crate::base::{Both, Error, Result};
 use crate::judge::weights::{Standing, standing};
 use crate::judge::{JudgedRank, Kind, Settings, first_finding};
+use crate::semantics::history;
 use crate::semantics::listing::Here;
 pub use crate::semantics::runs::NOT_REPLAYED;
 use crate::semantics::runs::{is_replay, replayed_run};
-use crate::semantics::tokens::{Tokens, UNKNOWN, Unit};
+use crate::semantics::tokens::{UNKNOWN, Unit};
 
 const MAPPING_FILE: &str = "mapping.yaml";
 
@@ -73,9 +74,12 @@ pub(crate) fn check_model_and_inputs(
 
 /// The tokens that each request in these steps was fed.
 pub fn sequences(dump: &Dump, steps: &[(u64, u64)]) -> Result<Vec<Vec<i64>>> {
-    let tokens = Tokens::of(dump, &Here)?;
-    let rows =
-        tokens.steps.iter().filter(|(step, _)| selects(steps, **step)).flat_map(|(_, rows)| rows.rows(Unit::Request));
+    let tokens = history::tokens_of(dump, &Here)?;
+    let rows = tokens
+        .steps
+        .iter()
+        .filter(|(step, _)| selects(steps, step.number))
+        .flat_map(|(_, rows)| rows.rows(Unit::Token));
     let mut ends = std::collections::BTreeMap::new();
     rows.flatten().for_each(|token| _ = ends.insert(token.request, token.position as usize));
     let fed = ends.into_iter().filter_map(|(request, last)| tokens.requests[request as usize].tokens.get(..=last));

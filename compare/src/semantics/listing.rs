@@ -1,13 +1,16 @@
 //! What each step of a rank says about its rows: by the engine's word, or else by the model's inputs.
 
+use std::hash::BuildHasher;
+
 use probe_core::dump::{Call, Rank, Step};
 use probe_core::error::Result;
 use probe_core::format::record::{CallKind, RowRun};
-use probe_core::value::{Name, Tensor, Value};
+use probe_core::value::{Name, Slot, Tensor, Value};
 use rayon::prelude::*;
+use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
-use super::slots;
+use super::{slots, towers};
 
 /// Stands for a token that the dump does not list.
 pub const UNKNOWN: i64 = -1;
@@ -26,6 +29,14 @@ pub struct Listing {
     pub is_the_engines: bool,
     /// One token for each request, with a cache and no word on where it stands: it follows the step before.
     pub goes_on: bool,
+    /// These three are for each request, or empty. First, where the model was told that its rows begin.
+    pub first_positions_told: Vec<Option<usize>>,
+    /// What stands for its encoder's input.
+    pub sources: Vec<u64>,
+    /// The place in this step from which the beam in its place goes on.
+    pub beam_parents: Vec<usize>,
+    /// How many of the last tokens the model was asked to give logits for, or 0.
+    pub logits_kept: usize,
 }
 
 /// Reads a rank's steps for their rows, wherever the rank lies.
@@ -77,28 +88,83 @@ fn sampled(rank: &Rank, step: &Step) -> Result<Sampled> {
     Ok(ids.chunks(width).map(|row| row.iter().copied().filter(|&id| id != UNKNOWN).collect()).collect())
 }
 
-fn listing(rank: &Rank, step: &Step) -> Result<Option<Listing>> {
-    let outermost = step.calls.iter().filter(|call| call.parent.is_none() && call.site.kind == CallKind::Module);
-    let mut fed = outermost.filter_map(|call| Some((call, input(call, &["kwargs.input_ids", "input.0"])?)));
-    let model = fed.next();
-    let has_two_sequences = model.is_some_and(|(call, _)| input(call, &["kwargs.decoder_input_ids"]).is_some());
-    if fed.next().is_some() || has_two_sequences {
-        return Ok(None);
+/// The call that is given the step's tokens, and those.
+fn model_and_ids(step: &Step) -> Option<(&Call, &Tensor)> {
+    let outermost = || step.calls.iter().filter(|call| call.parent.is_none() && call.site.kind == CallKind::Module);
+    let decoder = outermost().find_map(|call| Some((call, input(call, &["kwargs.decoder_input_ids"])?)));
+    let mut fed = outermost().filter_map(|call| Some((call, input(call, &["kwargs.input_ids", "input.0"])?)));
+    let (model, ids) = decoder.or_else(|| fed.next())?;
+    // A drafter may call the model's embedding by itself. Two models side by side have no one list of tokens.
+    let is_alone = decoder.is_some() || !step.rows.is_empty() || fed.all(|(other, _)| is_part_of(other, model));
+    is_alone.then_some((model, ids))
+}
+
+/// Where a filter leaves the model itself out, the recorder saves what says which tokens it was given.
+fn unrecorded_model(step: &Step) -> Option<Call> {
+    let saved = step.calls.iter().find(|call| call.site.kind == CallKind::Saved && call.site.name == "model_inputs")?;
+    let as_input = |slot: &Slot| Slot { name: slot.name.replacen("output", "kwargs", 1).into(), ..slot.clone() };
+    Some(Call { inputs: saved.outputs.iter().map(as_input).collect(), ..saved.clone() })
+}
+
+fn is_part_of(call: &Call, model: &Call) -> bool {
+    model.site.name.is_empty() && !call.site.name.is_empty() && !call.site.name.contains('#')
+}
+
+/// Beams share a source. Sound or an image is known by its place only.
+fn sources(rank: &Rank, step: &Step, requests: usize) -> Result<Vec<u64>> {
+    let Some(encoder) = step.calls.iter().find(|call| call.parent.is_none() && call.site.kind == CallKind::Module)
+    else {
+        return Ok(Vec::new());
+    };
+    let given = input(encoder, &["kwargs.input_ids", "input.0"]);
+    let ids = integers(rank, given)?.unwrap_or_default();
+    let mask = integers(rank, input(encoder, &["kwargs.attention_mask"]))?.unwrap_or_default();
+    let (texts, width) = given.map_or((requests, 0), |ids| (ids.layout.rows(), ids.layout.width()));
+    let source = |place: usize| {
+        let text = place * texts / requests;
+        let real = (text * width..(text + 1) * width).filter(|&at| mask.get(at) != Some(&0));
+        FxBuildHasher.hash_one(real.filter_map(|at| ids.get(at)).collect::<Vec<_>>())
+    };
+    Ok((0..requests).map(source).collect())
+}
+
+fn beam_parents(rank: &Rank, step: &Step) -> Result<Vec<usize>> {
+    let saved = step.calls.iter().find(|call| slots::holds_beam_parents(call));
+    let parents = integers(rank, saved.and_then(|call| call.outputs.first()?.value.tensor()))?;
+    Ok(parents.into_iter().flatten().map(|parent| parent as usize).collect())
+}
+
+fn logits_kept(model: &Call) -> usize {
+    match model.inputs.iter().find(|slot| slot.name == "kwargs.logits_to_keep").map(|slot| &slot.value) {
+        Some(&Value::Int(count)) => count.try_into().unwrap_or(0),
+        _ => 0,
     }
+}
+
+fn listing(rank: &Rank, step: &Step) -> Result<Option<Listing>> {
+    let unrecorded = unrecorded_model(step);
+    let saved_ids = unrecorded.as_ref().and_then(|call| Some((call, input(call, &["kwargs.input_ids"])?)));
+    let model = saved_ids.or_else(|| model_and_ids(step));
+    let has_decoder = model.is_some_and(|(call, _)| towers::has_decoder_ids(call));
     let ids = integers(rank, model.map(|(_, ids)| ids))?.unwrap_or_default();
     let names = ["kwargs.position_ids", "kwargs.positions", "kwargs.cache_position"];
-    let positions = integers(rank, step.calls.iter().find_map(|call| input(call, &names)))?.unwrap_or_default();
+    let is_in_tower = towers::of_calls(step);
+    let of_text = step.calls.iter().zip(is_in_tower).filter(|(_, is_in_tower)| !is_in_tower).map(|(call, _)| call);
+    // SGLang hands its model the ids and their positions in this order.
+    let by_place = || input(model?.0, &["input.1"]).filter(|positions| positions.layout.shape.len() == 1);
+    let positions = unrecorded.iter().chain(of_text).find_map(|call| input(call, &names)).or_else(by_place);
+    let positions = integers(rank, positions)?.unwrap_or_default();
     let length =
         model.and_then(|(_, ids)| <[usize; 2]>::try_from(&ids.layout.shape[..]).ok()).map(|[_, length]| length);
-    let mask = integers(rank, model.and_then(|(call, _)| input(call, &["kwargs.attention_mask"])))?;
+    let mask_name = if has_decoder { "kwargs.decoder_attention_mask" } else { "kwargs.attention_mask" };
+    let mask = integers(rank, model.and_then(|(call, _)| input(call, &[mask_name])))?;
     let is_listed =
         !step.rows.is_empty() && (length.is_none() || step.rows.iter().any(|run| run.first_position.is_some()));
     let runs = match length {
         _ if is_listed => completed(&step.rows, &ids, &positions),
         _ if ids.is_empty() => None,
         Some(length) => Some(of_padded_batch(&ids, length, mask.as_deref(), &positions, &step.rows)),
-        // Without the engine's word, a flat batch is taken for one request.
-        None => Some(vec![run(Name::default(), positions.first().copied().unwrap_or(0), &ids)]),
+        None => Some(unpacked(&Name::default(), positions.first().copied().unwrap_or(0), &ids, &positions)),
     };
     let is_sound = |runs: &Vec<RowRun>| {
         runs.iter()
@@ -110,7 +176,31 @@ fn listing(rank: &Rank, step: &Step) -> Result<Option<Listing>> {
         model.is_some_and(|(call, _)| call.inputs.iter().any(|slot| matches!(slot.value, Value::Opaque(_))));
     let goes_on = has_cache && length == Some(1) && !is_listed && positions.is_empty() && mask.is_none();
     let length = length.filter(|&length| length > 0);
-    Ok(Some(Listing { runs, length, sampled: sampled(rank, step)?, is_the_engines: !step.rows.is_empty(), goes_on }))
+    let starts = runs.iter().scan(0, |end, run| Some((run, std::mem::replace(end, *end + run.rows as usize))));
+    // Models of images have three positions for each token, and none of them need be its place in the text.
+    let told = |start: usize| if positions.len() as u64 == rows { positions[start].try_into().ok() } else { None };
+    let real = starts.filter(|(run, _)| run.request.is_some() && run.first_position.is_some());
+    let first_positions_told: Vec<_> = real.map(|(run, start)| if run.rows > 0 { told(start) } else { None }).collect();
+    Ok(Some(Listing {
+        sources: if has_decoder { sources(rank, step, first_positions_told.len())? } else { Vec::new() },
+        first_positions_told,
+        beam_parents: beam_parents(rank, step)?,
+        logits_kept: model.map_or(0, |(call, _)| logits_kept(call)),
+        sampled: sampled(rank, step)?,
+        is_the_engines: !step.rows.is_empty(),
+        runs,
+        length,
+        goes_on,
+    }))
+}
+
+/// Trainers pack several texts into one row, and each begins at position 0 again.
+fn unpacked(name: &Name, first: i64, ids: &[i64], positions: &[i64]) -> Vec<RowRun> {
+    let begins_anew = |&at: &usize| positions.len() == ids.len() && positions[at] == 0 && positions[at - 1] > 0;
+    let ends: Vec<usize> = (1..ids.len()).filter(begins_anew).chain([ids.len()]).collect();
+    let mut runs = vec![run(name.clone(), first, &ids[..ends[0]])];
+    runs.extend(ends.windows(2).map(|ends| run(Name::default(), 0, &ids[ends[0]..ends[1]])));
+    runs
 }
 
 fn run(request: Name, first: i64, tokens: &[i64]) -> RowRun {
@@ -170,11 +260,10 @@ fn of_padded_batch(
             None => positions.get(place * length).or(positions.first()).copied().unwrap_or(0),
         };
         let name = named.get(place).filter(|_| named.len() == batch).and_then(|run| run.request.clone());
-        runs.extend(
-            [padding(start), Some(run(name.unwrap_or_default(), first, &ids[start..end])), padding(length - end)]
-                .into_iter()
-                .flatten(),
-        );
+        let own_positions = positions.get(place * length + start..place * length + end).unwrap_or_default();
+        runs.extend(padding(start));
+        runs.extend(unpacked(&name.unwrap_or_default(), first, &ids[start..end], own_positions));
+        runs.extend(padding(length - end));
     }
     runs
 }

@@ -1,15 +1,19 @@
 //! The only reader of names: what ops and slots are for, which layer they lie in, and which rows are tokens.
 
 pub(crate) mod axes;
+pub(crate) mod history;
 pub(crate) mod indexes;
 pub(crate) mod listing;
 pub(crate) mod masks;
 pub(crate) mod operators;
 pub(crate) mod padding;
 pub mod paths;
+mod replicas;
 pub(crate) mod roles;
+pub(crate) mod rope;
 pub(crate) mod runs;
 pub(crate) mod saturation;
 pub(crate) mod scratch;
 pub(crate) mod slots;
 pub(crate) mod tokens;
+mod towers;

@@ -39,7 +39,11 @@ pub fn layer_of(path: &str) -> Option<&str> {
 
 /// The same for the name of a value, as in `model.layers.7:output.0`.
 pub(crate) fn layer_of_value(name: &str) -> Option<&str> {
-    layer_of(name.split([':', '#']).next()?)
+    layer_of(module_of_value(name))
+}
+
+pub(crate) fn module_of_value(name: &str) -> &str {
+    name.split([':', '#']).next().unwrap_or(name)
 }
 
 pub(crate) fn is_of_output(value: &str) -> bool {
@@ -174,9 +178,13 @@ pub(crate) struct NamedValue {
     pub slot: usize,
 }
 
-/// A step whose modules and saved values can be found by name. Operators have none.
+/// A step whose modules and saved values can be found by name. Operators have none, unless that is asked for.
 pub(crate) struct Named {
+    /// An index into the dump's ranks.
+    pub rank: usize,
     pub step: Step,
+    /// For each call, whether it lies in a vision tower or an encoder.
+    pub is_in_tower: Vec<bool>,
     pub calls: Vec<Option<Path>>,
     /// The tensors, in the order of execution.
     pub values: Vec<NamedValue>,
@@ -184,7 +192,7 @@ pub(crate) struct Named {
 }
 
 impl Named {
-    pub fn new(step: Step) -> Self {
+    pub fn new(rank: usize, step: Step, names_operators: bool) -> Self {
         let (mut calls, mut repeats) = (Vec::<Option<Path>>::new(), FxHashMap::<Path, usize>::default());
         for (index, call) in step.calls.iter().enumerate() {
             let own = Path::of_module(&call.site.name);
@@ -194,7 +202,16 @@ impl Named {
                 .skip(1)
                 .find_map(|outer| calls[outer].as_ref())
                 .filter(|around| around.layer.is_some());
+            let is_operator = call.site.kind == CallKind::Operator;
+            let module = step.lineage(index).skip(1).find_map(|outer| calls[outer].as_ref());
             let path = match around {
+                _ if is_operator => match module {
+                    Some(module) if names_operators => module.extended(&format!(".({})", call.site.name)),
+                    _ => {
+                        calls.push(None);
+                        continue;
+                    }
+                },
                 Some(around) if own.layer.is_some() && own.before == around.before => {
                     Path { layer: around.layer, ..own }
                 }
@@ -203,7 +220,7 @@ impl Named {
             };
             let repeat = *repeats.entry(path.clone()).and_modify(|count| *count += 1).or_default();
             let path = if repeat > 0 { path.extended(&format!("#{repeat}")) } else { path };
-            calls.push((call.site.kind != CallKind::Operator).then_some(path));
+            calls.push(Some(path));
         }
         let mut values = Vec::new();
         for &(call, side) in &step.timeline {
@@ -218,7 +235,7 @@ impl Named {
             }));
         }
         let by_name = values.iter().enumerate().map(|(index, value)| (value.path.to_string(), index)).collect();
-        Self { step, calls, values, by_name }
+        Self { rank, is_in_tower: super::towers::of_calls(&step), step, calls, values, by_name }
     }
 
     pub fn find(&self, name: &str) -> Option<usize> {

@@ -1,7 +1,7 @@
 //! What a run's manifest says about it.
 
 use probe_core::dump::{Dump, Rank};
-use probe_core::format::manifest::{BYPASSED, LAYERS_ONLY, LOST_BECAUSE, REPLAY_OF};
+use probe_core::format::manifest::{BYPASSED, LAYERS_ONLY, LOST_BECAUSE, REPLAY_OF, WHOLE_UP_TO};
 
 use crate::base::precision::Precision;
 use crate::import;
@@ -67,5 +67,5 @@ pub fn may_hide_tf32(rank: &Rank) -> bool {
 
 /// Settings that say what a dump lacks, and nothing about how its model ran.
 pub fn is_about_the_recording(setting: &str) -> bool {
-    [BYPASSED, LOST_BECAUSE, LAYERS_ONLY].contains(&setting)
+    [BYPASSED, LOST_BECAUSE, LAYERS_ONLY, WHOLE_UP_TO].contains(&setting)
 }

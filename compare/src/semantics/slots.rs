@@ -69,6 +69,11 @@ pub fn is_unread(value: &Value) -> bool {
     is_tensor || [UNREADABLE, "tensor without storage", "too many values", "nested too deeply"].contains(&&what[..])
 }
 
+/// For each beam of the next step, the one that it goes on from.
+pub fn holds_beam_parents(call: &Call) -> bool {
+    call.site.kind == CallKind::Saved && call.site.name == "beam_parents"
+}
+
 /// The token ids that an engine's sampler has chosen.
 pub fn holds_sampled_ids(call: &Call) -> bool {
     call.site.kind == CallKind::Saved && call.site.name == "sampled_token_ids"

@@ -7,6 +7,7 @@ mod control;
 mod demo;
 mod export;
 mod files;
+mod launch;
 mod msprobe;
 mod preflight;
 mod ray;

@@ -60,9 +60,9 @@ pub struct Flags {
     /// Or -dm: a YAML file that pairs rows
     #[arg(long = "data_mapping", value_name = "FILE")]
     data_mapping: Option<PathBuf>,
-    /// Or -cm: a YAML file that pairs modules
+    /// Or -cm: a YAML file that pairs modules. Cells and modules of the same path pair without one
     #[arg(long = "cell_mapping", value_name = "FILE")]
-    cell_mapping: Option<PathBuf>,
+    cell_mapping: Option<Option<PathBuf>>,
     /// Or -lm: a YAML file that pairs the children of classes
     #[arg(long = "layer_mapping", value_name = "FILE")]
     layer_mapping: Option<PathBuf>,
@@ -106,7 +106,8 @@ impl Flags {
     }
 
     pub fn renames(&self) -> Result<Renames> {
-        Ok(Renames::read(self.data_mapping.as_deref(), self.cell_mapping.as_deref(), self.layer_mapping.as_deref())?)
+        let cells = self.cell_mapping.as_ref().and_then(Option::as_deref);
+        Ok(Renames::read(self.data_mapping.as_deref(), cells, self.layer_mapping.as_deref())?)
     }
 
     /// A file for each step and rank, named as msprobe names it. Several steps get a folder each.

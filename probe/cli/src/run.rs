@@ -1,9 +1,8 @@
 //! `probe run`. The options travel as environment variables, which the package reads when Python starts.
 
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -12,11 +11,8 @@ use probe_compare::base::words::{numbered, sentence};
 use probe_core::dump::Dump;
 use probe_core::format::folder;
 use probe_core::recorder::say;
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use signal_hook::iterator::SignalsInfo;
-use signal_hook::iterator::exfiltrator::WithOrigin;
-use signal_hook::low_level::siginfo::Cause;
 
+use crate::launch::{self, Launched};
 use crate::selection::range;
 
 /// Workers may still be writing when the program that started them has ended.
@@ -151,29 +147,13 @@ pub fn run(arguments: Arguments, python: Option<OsString>) -> Result<u8> {
         say(&format!("{} holds another run, so this one goes to {}", arguments.dump_path.display(), root.display()));
     }
     variables.extend([("PROBE_DUMP_PATH", std::path::absolute(&root)?.into()), ("PROBE_LAUNCH", launch.into())]);
-    let signals = SignalsInfo::<WithOrigin>::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
-    let child = Command::new(&arguments.command[0]).args(&arguments.command[1..]).envs(variables).spawn();
-    let child = child.inspect_err(|_| give_back(&root));
-    let status = wait(child.with_context(|| format!("cannot run {}", arguments.command[0].display()))?, signals)?;
+    let launched = launch::run(&arguments.command, variables).inspect_err(|_| give_back(&root))?;
     let ended = Instant::now();
     while folder::is_in_use(&root) && ended.elapsed() < WORKERS_WAIT {
         std::thread::sleep(Duration::from_millis(50));
     }
-    tell(&root, &arguments);
-    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
-}
-
-fn wait(mut child: Child, mut signals: SignalsInfo<WithOrigin>) -> Result<ExitStatus> {
-    loop {
-        if let Some(status) = child.try_wait()? {
-            return Ok(status);
-        }
-        // What the terminal sends has reached the program too, and a second Ctrl-C often means "do not clean up".
-        for origin in signals.wait().filter(|origin| origin.signal != SIGCHLD && origin.cause != Cause::Kernel) {
-            // SAFETY: kill takes no pointers, and the id is the child's until it is waited for.
-            unsafe { libc::kill(child.id() as libc::pid_t, origin.signal) };
-        }
-    }
+    tell(&root, &arguments, &launched);
+    Ok(launched.status)
 }
 
 /// Leaves no trace of a run that recorded nothing.
@@ -183,15 +163,31 @@ fn give_back(root: &Path) {
     }
 }
 
-fn tell(root: &Path, arguments: &Arguments) {
+fn why_nothing(root: &Path, arguments: &Arguments, launched: &Launched) -> String {
+    let program = arguments.command[0].display();
+    if launched.status != 0 {
+        format!("{program} failed with status {} before it ran a model", launched.status)
+    } else if launched.has_left_processes() {
+        format!("{program} has left a process running, which records into {} once it runs a model", root.display())
+    } else if launched.has_attached && arguments.as_msprobe {
+        "no process started msprobe's debugger".into()
+    } else if launched.has_attached {
+        "Python ran, but no model of a runtime that probe knows: PyTorch or Paddle".into()
+    } else if launch::is_python(&arguments.command[0]) {
+        format!("the Python of {program} lacks the package; run `pip install precision-probe` there")
+    } else {
+        format!("{program} is no runtime that probe knows, and started no Python that has precision-probe installed")
+    }
+}
+
+fn tell(root: &Path, arguments: &Arguments, launched: &Launched) {
     let dump = match Dump::open(root) {
         Ok(dump) => dump,
         Err(probe_core::error::Error::Foreign { .. } | probe_core::error::Error::FolderOfRuns { .. }) => {
-            give_back(root);
-            let hook = if arguments.as_msprobe { "started msprobe's debugger" } else { "ran a model" };
-            return say(&format!(
-                "nothing was recorded: no process {hook} in a Python that has precision-probe installed"
-            ));
+            if !launched.has_left_processes() {
+                give_back(root);
+            }
+            return say(&format!("nothing was recorded: {}", why_nothing(root, arguments, launched)));
         }
         Err(probe_core::error::Error::Empty { .. }) => {
             return say(match arguments.off {

@@ -11,6 +11,7 @@ _Named = list[tuple[str, Any]]
 VERSION: str
 REPLAY_OF: str
 LAYERS_ONLY: str
+WHOLE_UP_TO: str
 NOT_REPLAYED: str
 DEFAULT_QUEUE_BYTES: int
 

@@ -20,6 +20,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DEFAULT_QUEUE_BYTES", probe_core::recorder::DEFAULT_QUEUE_BYTES)?;
     module.add("REPLAY_OF", probe_core::format::manifest::REPLAY_OF)?;
     module.add("LAYERS_ONLY", probe_core::format::manifest::LAYERS_ONLY)?;
+    module.add("WHOLE_UP_TO", probe_core::format::manifest::WHOLE_UP_TO)?;
     module.add_class::<tap::Tap>()?;
     module.add_class::<device::delivery::Delivery>()?;
     module.add_class::<device::graphs::GraphTape>()?;

@@ -52,8 +52,12 @@ def swap_halves(module):
 
 FAULTS = {
     "projection": ("mixer.fused", lambda block: double(block.mixer.fused)),
-    "attention scale": ("mixer", lambda block: setattr(block.mixer.kernel, "scale", 1.0)),
-    "no rotation": ("mixer", lambda block: setattr(block.mixer.rope, "forward", lambda _, q, k: (q, k))),
+    "attention scale": ("mixer.kernel", lambda block: setattr(block.mixer.kernel, "scale", 1.0)),
+    "no rotation": ("mixer.rope", lambda block: setattr(block.mixer.rope, "forward", lambda _, q, k: (q, k))),
+    "rope scaled": (
+        "mixer.rope",
+        lambda block: setattr(block.mixer.rope, "forward", lambda at, *x, f=block.mixer.rope.forward: f(at / 2, *x)),
+    ),
     "gate and up swapped": ("ffn.both", lambda block: swap_halves(block.ffn.both)),
     "activation": ("ffn.act_fn", lambda block: setattr(block.ffn.act_fn, "forward", lambda x: x.chunk(2, -1)[1])),
     "residual dropped": ("n2", lambda block: setattr(block.n2, "forward", lambda x, _, f=block.n2.forward: f(x))),

@@ -105,8 +105,8 @@ def test_the_verdicts_zoom_settings_lead_to_the_operator(tmp_path):
     faulty = Stack()
     faulty.layers[2].norm.eps = 0.1
     report = compare(run(faulty, tmp_path / "target"), run(Stack(), tmp_path / "golden"))
-    settings = eval(f"dict({str(report).partition('record both runs with ')[2].splitlines()[0]})")
-    assert settings == {"task": "tensor", "level": "mix", "modules": ["layers.2.norm"], "step": [0]}
+    assert "both runs with `probe run --level mix --modules layers.2.norm --step 0 -- COMMAND`" in str(report)
+    settings = {"level": "mix", "modules": ["layers.2.norm"], "step": [0]}
     zoomed = compare(run(faulty, tmp_path / "t2", **settings), run(Stack(), tmp_path / "g2", **settings))
     found = zoomed.first_divergence
     assert (found["module"], found["op"], found["kind"]) == ("layers.2.norm", "Functional.layer_norm", "scalar")

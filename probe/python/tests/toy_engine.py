@@ -60,7 +60,7 @@ class AddNorm(nn.Module):
         return functional.rms_norm(x, x.shape[-1:], self.weight, 1e-6), x
 
 
-class Rotation(nn.Module):
+class RotaryEmbedding(nn.Module):
     def forward(self, positions, *tensors):
         angles = (positions[:, None] / 10000 ** (torch.arange(0, HEAD, 2) / HEAD)).repeat(1, 2)[:, None]
 
@@ -92,9 +92,13 @@ class Kernel(nn.Module):
 class Mixer(nn.Module):
     def __init__(self, engine, theirs):
         super().__init__()
-        weights = [engine.shard(part.weight, 0) for part in (theirs.q_proj, theirs.k_proj, theirs.v_proj)]
+        weights = [
+            engine.shard(theirs.q_proj.weight, 0),
+            engine.kv_shard(theirs.k_proj),
+            engine.kv_shard(theirs.v_proj),
+        ]
         self.widths = [len(weight) for weight in weights]
-        self.fused, self.rope, self.kernel = Product(torch.cat(weights)), Rotation(), Kernel(engine)
+        self.fused, self.rope, self.kernel = Product(torch.cat(weights)), RotaryEmbedding(), Kernel(engine)
         self.out = Product(engine.shard(theirs.o_proj.weight, 1), engine.all_reduce)
 
     def forward(self, positions, x):
@@ -136,6 +140,9 @@ class Engine(nn.Module):
         super().__init__()
         theirs, self.batch = llama(dtype), []
         self.shard = lambda weight, axis: weight.chunk(group.size, axis)[rank]
+        # With more ranks than KV heads, neighbours hold the same one.
+        kv_ranks = min(group.size, KV_HEADS)
+        self.kv_shard = lambda linear: linear.weight.chunk(kv_ranks)[rank * kv_ranks // group.size]
         self.all_reduce = lambda part: group.sum(rank, part)
         self.table, self.blocks = (
             theirs.model.embed_tokens,
@@ -150,7 +157,9 @@ class Engine(nn.Module):
         return self.last(x, residual)[0]
 
 
-def serve(path, prompts, *, dtype=torch.float32, ranks=1, chunk=100, new=3, plant=None, choose=None, **options):
+def serve(
+    path, prompts, *, dtype=torch.float32, ranks=1, chunk=100, new=3, plant=None, choose=None, first_rank=0, **options
+):
     """Decodes greedily, with at most `chunk` tokens in a step and a prefix cache. Returns the sequences."""
     group = Group(ranks)
     engines = [Engine(dtype, group, rank) for rank in range(ranks)]
@@ -171,13 +180,13 @@ def serve(path, prompts, *, dtype=torch.float32, ranks=1, chunk=100, new=3, plan
                     done[at] += 1
                 if count := min(chunk - len(engine.batch), len(sequences[at]) - done[at]):
                     engine.batch.extend(tuple(sequences[at][: done[at] + row + 1]) for row in range(count))
-                    counts[f"r{at}"], done[at] = count, done[at] + count
+                    counts[f"r{first_rank + at}"], done[at] = count, done[at] + count
                     ends.append((at, len(engine.batch) - 1))
             ids, positions = (
                 torch.tensor([read(prefix) for prefix in engine.batch])
                 for read in (lambda p: p[-1], lambda p: len(p) - 1)
             )
-            debugger.start(engine, rank_id=rank, scheduled_tokens=counts)
+            debugger.start(engine, rank_id=first_rank + rank, scheduled_tokens=counts)
             logits = engine.vocab(engine(input_ids=ids, positions=positions)[[row for _, row in ends]])
             debugger.stop()
             debugger.step()

@@ -1,6 +1,7 @@
 //! Reasons not to compare two values that have the same name and place.
 
 mod addresses;
+mod beams;
 mod overflow;
 mod sampled;
 mod scratch;
@@ -19,6 +20,7 @@ const RULES: &[(Rule, Skip)] = &[
     (unread::entries, Skip::Unread),
     (overflow::entries, Skip::Saturated),
     (sampled::entries, Skip::Sampled),
+    (beams::entries, Skip::Sampled),
 ];
 
 pub(super) fn apply(plan: &mut Plan) {

@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 use super::{Explanation, forks, summary};
 use crate::align::Alignment;
 use crate::base::losses;
-use crate::base::words::sentence;
+use crate::base::words::{sentence, some_of};
 use crate::judge::{JudgedRank, Ruling, Settings, Verdict};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,14 @@ pub enum NoteKind {
 pub struct Note {
     pub kind: NoteKind,
     pub text: String,
+}
+
+impl Note {
+    pub(crate) fn of_idle_mapping_lines(lines: &[String]) -> Option<Self> {
+        let named = some_of(lines.iter().map(|line| format!("`{line}`")), 5);
+        let text = format!("These lines of the mapping pair nothing, and so have no effect: {named}.");
+        (!lines.is_empty()).then_some(Self { kind: NoteKind::Caution, text })
+    }
 }
 
 impl Serialize for Note {

@@ -60,7 +60,7 @@ fn flips(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> Option<St
     }
     let (view, pair, row, row_count) = first?;
     let tokens = &alignment.pairing().tokens.target;
-    let rows = tokens.steps.get(&view.measured.step).map(|rows| rows.rows(Unit::Token));
+    let rows = alignment.rows(view.measured.rank, view.measured.step).map(|rows| rows.rows(Unit::Token));
     let place = match rows.filter(|rows| rows.len() == row_count).and_then(|rows| rows[row]) {
         Some(token) if !redact => {
             format!("position {} of request {}", token.position, tokens.requests[token.request as usize].name)

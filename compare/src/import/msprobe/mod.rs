@@ -1,5 +1,6 @@
 //! Dumps of msprobe 8.x and 26.x: `step<N>/<process>/dump.json`, with a file for each tensor.
 
+mod graphs;
 mod names;
 mod orphans;
 mod step;
@@ -17,19 +18,21 @@ use probe_core::format::record::{Table, Weight};
 use probe_core::value::Blob;
 use rayon::prelude::*;
 
-use super::files::{entries, name_of, number_after};
+use super::files::{entries, extension_of, name_of, number_after};
 use super::new_rank;
 use super::payloads::Payloads;
 
 pub(crate) use names::row_name;
 pub use names::spellings;
+pub(super) use tree::in_order_of_entry;
+pub(super) use values::stats_of;
 
 const INDEXES: [&str; 2] = ["dump.json", "debug.json"];
 
 type Folders = BTreeMap<u64, PathBuf>;
 
 fn is_process(folder: &Path) -> bool {
-    INDEXES.iter().any(|index| folder.join(index).is_file())
+    INDEXES.iter().any(|index| folder.join(index).is_file()) || graphs::has_tensor_files(folder)
 }
 
 fn step_number(folder: &Path) -> Option<u64> {
@@ -39,6 +42,10 @@ fn step_number(folder: &Path) -> Option<u64> {
 /// Each process's folder in each step, by the folder's name; and whether the path names one step.
 fn find_folders(path: &Path) -> Result<(BTreeMap<String, Folders>, bool)> {
     let is_index = path.is_file() && INDEXES.contains(&name_of(path));
+    // A list that was renamed stands alone.
+    if path.is_file() && !is_index && extension_of(path) == "json" {
+        return Ok(([(String::new(), [(0, path.to_owned())].into())].into(), true));
+    }
     let path = if is_index { path.parent().filter(|up| *up != Path::new("")).unwrap_or(Path::new(".")) } else { path };
     let mut found = Vec::new();
     if is_process(path) {

@@ -31,6 +31,7 @@ fn is_number(text: &str) -> bool {
 pub fn site_of(alias: &str) -> Site {
     let parts: Vec<&str> = alias.split('.').collect();
     let site = match parts[..] {
+        ["Module", "__root__", class, "forward", call] if is_number(call) => Site::new(CallKind::Module, "", class),
         ["Module" | "Cell", ref path @ .., class, "forward" | "backward", call] if is_number(call) => {
             Site::new(CallKind::Module, &path.join("."), class)
         }

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use super::names::site_of;
 use super::values::{Reader, field, fields, items, text};
-use super::{INDEXES, orphans, tree};
+use super::{INDEXES, graphs, orphans, tree};
 use crate::import::allocators;
 use crate::import::files::read_whole;
 use crate::import::payloads::Payloads;
@@ -76,10 +76,16 @@ fn parse<'j>(path: &Path, bytes: &'j [u8], is_last: bool) -> Result<(JsonValue<'
     }
 }
 
-/// With `known` weights, only those that have changed since are kept, as inputs of their module.
+/// `folder` may be the list itself. With `known` weights, only those that have changed since are kept, as inputs of their module.
 pub fn read(folder: &Path, number: u64, is_last: bool, payloads: &Payloads, known: Option<&Weights>) -> Result<Read> {
-    let index = folder.join(INDEXES.iter().find(|name| folder.join(name).is_file()).unwrap_or(&INDEXES[0]));
-    let paths = [index, folder.join("construct.json"), folder.join("stack.json")];
+    let mut indexes = INDEXES.map(|name| folder.join(name)).into_iter().chain([folder.to_owned()]);
+    let Some(index) = indexes.find(|index| index.is_file()) else {
+        let step = Step::from_calls(number, graphs::calls_of_tensor_files(folder, payloads)?);
+        let (weights, modules) = (Weights::default(), Vec::new());
+        return Ok(Read { step, weights, task: Task::Tensor, level: "L0".into(), modules, is_cut_short: false });
+    };
+    let folder = index.parent().unwrap_or(folder);
+    let paths = [index.clone(), folder.join("construct.json"), folder.join("stack.json")];
     let load = |path: &Path| if path.exists() { read_whole(path, MAX_JSON_BYTES) } else { Ok(b"{}".to_vec()) };
     let bytes = [load(&paths[0])?, load(&paths[1])?, load(&paths[2])?];
     let [list, construct, stacks] = [0, 1, 2].map(|file| parse(&paths[file], &bytes[file], is_last));

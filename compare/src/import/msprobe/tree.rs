@@ -4,6 +4,7 @@ use probe_core::dump::Call;
 use probe_core::format::record::CallKind;
 use rustc_hash::FxHashMap;
 
+use super::graphs;
 use super::names::site_of;
 
 /// Links that go round in a circle end here.
@@ -14,17 +15,29 @@ pub type Links<'a> = FxHashMap<&'a str, &'a str>;
 
 /// Takes the calls in msprobe's order, and returns them in the order of entry with their parents set.
 pub fn arrange(ended: Vec<Call>, links: &Links<'_>) -> Vec<Call> {
-    let mut calls = with_bare_modules(ended, links);
-    let parents = if links.is_empty() { parents_by_path(&calls) } else { parents_by_links(&calls, links) };
+    let calls = with_bare_modules(ended, links);
+    let parents = if !links.is_empty() {
+        parents_by_links(&calls, links)
+    } else if graphs::are_in_order_of_entry(&calls) {
+        graphs::parents_by_path(&calls)
+    } else {
+        parents_by_path(&calls)
+    };
     let mut children = vec![Vec::new(); calls.len() + 1];
     for (call, parent) in parents.iter().enumerate() {
         children[parent.map_or(0, |parent| parent + 1)].push(call);
     }
+    in_order_of_entry(calls, &children)
+}
+
+/// `children` has the outermost calls first, and then each call's own.
+pub fn in_order_of_entry(calls: Vec<Call>, children: &[Vec<usize>]) -> Vec<Call> {
     let mut pending: Vec<_> = children[0].iter().rev().map(|&call| (call, None)).collect();
-    let (mut ended, mut entered): (Vec<_>, _) = (calls.drain(..).map(Some).collect(), calls);
+    let mut listed: Vec<_> = calls.into_iter().map(Some).collect();
+    let mut entered = Vec::new();
     while let Some((index, parent)) = pending.pop() {
         pending.extend(children[index + 1].iter().rev().map(|&child| (child, Some(entered.len()))));
-        entered.extend(ended[index].take().map(|call| Call { parent, ..call }));
+        entered.extend(listed[index].take().map(|call| Call { parent, ..call }));
     }
     entered
 }
@@ -41,13 +54,16 @@ fn with_bare_modules(ended: Vec<Call>, links: &Links<'_>) -> Vec<Call> {
     ended.into_iter().enumerate().flat_map(|(index, call)| [Some(call), bare(index)]).flatten().collect()
 }
 
-/// A parent ends after its child, which also rules out cycles.
+/// A module ends after the modules inside it, which also rules out cycles.
 fn parents_by_links(calls: &[Call], links: &Links<'_>) -> Vec<Option<usize>> {
     let indexes: FxHashMap<&str, usize> =
         calls.iter().enumerate().map(|(at, call)| (&call.site.alias[..], at)).collect();
     let parent = |(index, call): (usize, &Call)| {
         let around = std::iter::successors(links.get(&call.site.alias[..]), |&&module| links.get(module));
-        around.take(MAX_DEPTH).filter_map(|module| indexes.get(module).copied()).find(|&parent| parent > index)
+        let may_hold = |&parent: &usize| {
+            calls[parent].site.kind == CallKind::Module && (parent > index || call.site.kind == CallKind::Operator)
+        };
+        around.take(MAX_DEPTH).filter_map(|module| indexes.get(module).copied()).find(may_hold)
     };
     calls.iter().enumerate().map(parent).collect()
 }

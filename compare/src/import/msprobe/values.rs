@@ -147,7 +147,7 @@ fn reported(entry: &JsonValue<'_>) -> Reported {
 }
 
 /// As much of our statistics as follows from theirs.
-fn stats_of(reported: &Reported, layout: &Layout) -> Option<Stats> {
+pub fn stats_of(reported: &Reported, layout: &Layout) -> Option<Stats> {
     let (max, min) = reported.max.zip(reported.min).filter(|_| layout.dtype.is_numeric())?;
     let some = |present: bool| if present { Stats::UNCOUNTED } else { 0 };
     let ordinary =

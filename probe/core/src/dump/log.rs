@@ -14,7 +14,7 @@ use super::segments::{Segments, open_regular};
 use super::{Ending, Rank, Source, Step};
 use crate::error::{Error, Result};
 use crate::format::frame::{HEADER_BYTES, Header};
-use crate::format::manifest::Manifest;
+use crate::format::manifest::{Manifest, WHOLE_UP_TO};
 use crate::format::record::{RunRecord, StepRecord};
 use crate::format::{BREADCRUMB, INDEX, breadcrumb, segment_name, wire};
 use crate::summary::Sketch;
@@ -61,6 +61,12 @@ pub fn open(folder: &Path) -> Result<Rank> {
     }
     let segments = Segments::open(folder, ending.is_some())?;
     let is_finished = ending == Some(Ending::Closed);
+    let ending = ending.unwrap_or_else(|| {
+        let (trails, last) = (trails(folder), steps.keys().last().map(u64::to_string));
+        let is_between_steps = trails.iter().all(|trail| trail.calls.is_empty());
+        let is_whole = last.is_some() && manifest.settings.get(WHOLE_UP_TO) == last.as_ref() && is_between_steps;
+        if is_whole { Ending::Closed } else { Ending::Torn(trails) }
+    });
     let log = Log { folder: folder.to_owned(), index, steps, segments, is_finished, short_segments: Mutex::default() };
     for weight in &mut weights {
         log.check(&mut weight.tensor)?;
@@ -72,7 +78,7 @@ pub fn open(folder: &Path) -> Result<Rank> {
         weights,
         tables,
         gaps,
-        ending: ending.unwrap_or_else(|| Ending::Torn(trails(folder))),
+        ending,
         source: Arc::new(log),
     })
 }

@@ -19,6 +19,8 @@ pub const LOST_BECAUSE: &str = "lost because";
 pub const LAYERS_ONLY: &str = "layers only";
 /// The setting of a replay, which holds the id of the run that it replays.
 pub const REPLAY_OF: &str = "replay of";
+/// The setting of an engine that is always killed: the last step that it finished.
+pub const WHOLE_UP_TO: &str = "whole up to step";
 const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ import importlib
 import os
 from types import ModuleType
 
-from .._messages import say
+from .._messages import say, tell_the_launcher
 from .._recording.config import Config, from_environment, load
 from .._recording.session import Session
 from .imports import ImportWatcher
@@ -20,11 +20,13 @@ _HOOK_POINTS = {
     "torch": "scripts",
     "paddle": "scripts",
     "text_embeddings_server.server": "tei",
+    "sglang.srt.model_executor.model_runner": "sglang",
 }
 
 
 @functools.cache
 def attach() -> None:
+    tell_the_launcher("attached")
     if _is_as_msprobe():
         from . import msprobe
 
@@ -46,7 +48,10 @@ def load_config() -> Config:
 
 def new_session(*, steps_by_itself: bool = False) -> Session | None:
     try:
-        return Session(load_config(), steps_by_itself=steps_by_itself)
+        config = load_config()
+        if config.custom_api:
+            say("custom_api has no effect here; it is for a program that makes a PrecisionDebugger")
+        return Session(config, steps_by_itself=steps_by_itself)
     except Exception as error:
         say(f"nothing is recorded, and the model runs on: {error}")
         return None

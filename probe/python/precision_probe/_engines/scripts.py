@@ -15,7 +15,7 @@ from .._messages import say
 from .._recording.session import Session
 from . import new_session
 
-_ENGINES = ("vllm.v1.worker.worker_base", "text_embeddings_server.server")
+_ENGINES = ("vllm.v1.worker.worker_base", "text_embeddings_server.server", "sglang.srt.model_executor.model_runner")
 """With one of these imported, its own hooks know better what a step is."""
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .. import _messages
+from .._native import WHOLE_UP_TO
 from .._recording.session import Rows, Session
 from . import new_session
 
@@ -16,6 +18,7 @@ _session_of_process = functools.cache(new_session)
 
 
 def hook(server: ModuleType) -> None:
+    _messages.is_unheard = True
     service = server.EmbeddingService
     for name in ("Embed", "Predict"):
         if hasattr(service, name):
@@ -25,7 +28,7 @@ def hook(server: ModuleType) -> None:
 def _as_a_step(name: str, method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     @functools.wraps(method)
     async def step(service: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (session := _session_of_process()):
+        if _is_the_routers_own(request) or not (session := _session_of_process()):
             return await method(service, request, *args, **kwargs)
         with session.shielded():
             _begin(session, service.model, request)
@@ -38,10 +41,24 @@ def _as_a_step(name: str, method: Callable[..., Awaitable[Any]]) -> Callable[...
                 session.tap.leave({}, error)
             raise
         finally:
-            session.stop()
-            session.next_step()
+            _end(session)
 
     return step
+
+
+def _is_the_routers_own(request: Any) -> bool:
+    """Its health check and its warm-up are batches of nothing but token 0."""
+    return not any(getattr(request, "input_ids", [1]))
+
+
+def _end(session: Session) -> None:
+    step, was_recorded = session.step, session.recording
+    session.stop()
+    session.next_step()
+    # The router ends its back end with SIGKILL, so the dump is never closed.
+    with session.shielded():
+        if was_recorded and session.tap:
+            session.tap.setting(WHOLE_UP_TO, str(step))
 
 
 def _begin(session: Session, backend: Any, request: Any) -> None:

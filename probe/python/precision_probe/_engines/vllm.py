@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
+from .._messages import say
 from .._recording.session import Rows, Session
 from . import new_session
 
-_METADATA = ("slot_mapping", "block_table", "seq_lens", "query_start_loc")
+_METADATA = ("slot_mapping", "block_table", "block_tables", "seq_lens", "query_start_loc")
 _UNKNOWN = -1
 
 
@@ -33,6 +34,9 @@ def hook(worker_base: ModuleType) -> None:
     worker_base.WorkerBase.__init__ = __init__
     # Code from an earlier start would lack our ops, and a later start must not get them.
     os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+    # Ray's actors are given only the variables that vLLM lists as its own.
+    listed = getattr(sys.modules.get("vllm.envs"), "environment_variables", {})
+    listed.update({name: functools.partial(os.getenv, name) for name in os.environ if name.startswith("PROBE_")})
 
 
 @dataclass
@@ -48,7 +52,7 @@ class _Worker:
         self._worker = worker
         self._session = session
         self._requests: dict[str, _Request] = {}
-        self._is_warming_up = self._in_step = False
+        self._is_warming_up = self._in_step = self._has_told_of_cache = False
         self._attention: Any = None
         wrappers: dict[str, Callable[..., Any]] = {
             "load_model": self._load_model,
@@ -64,12 +68,13 @@ class _Worker:
     def _load_model(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result, session = method(*args, **kwargs), self._session
         with session.shielded():
+            session.rank = self._rank()
             sampler = getattr(self._worker.model_runner, "sampler", None)
             session.attach(
                 {"": self._worker.get_model(), **({"sampler": sampler} if isinstance(sampler, torch.nn.Module) else {})}
             )
             if sampler is not None and not isinstance(sampler, torch.nn.Module):
-                self._save_logits(self._worker.get_model())
+                self._record_sampler(type(sampler))
             session.before_pass = self._note_attention if session.config.kv_cache else None
             # The server is not taking requests yet, and may later put its weights to sleep.
             session.wait_for_weights()
@@ -78,17 +83,32 @@ class _Worker:
                 self._worker.model_runner.model_memory_usage += session.device_bytes()
         return result
 
-    def _save_logits(self, model: Any) -> None:
-        """Where the sampler is no module, its input is seen here."""
-        compute = model.compute_logits
+    def _rank(self) -> tuple[int, int] | None:
+        """The data-parallel replicas of a dense model know nothing of each other, and each counts its ranks from 0."""
+        parallel = self._worker.vllm_config.parallel_config
+        replica = getattr(parallel, "data_parallel_index", 0) or 0
+        if replica == 0 or parallel.data_parallel_size > 1:
+            return None
+        return replica * parallel.world_size + self._worker.rank, parallel.world_size
 
-        def compute_logits(*args: Any, **kwargs: Any) -> Any:
-            logits = compute(*args, **kwargs)
-            if self._session.recording:
-                self._session.save(logits, "logits")
-            return logits
+    def _record_sampler(self, kind: type[Any]) -> None:
+        """The V2 runner's sampler is no module, so it is recorded as if it were one."""
+        sample, session = kind.__call__, self._session
 
-        model.compute_logits = compute_logits
+        @functools.wraps(sample)
+        def __call__(sampler: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (session.recording and (tap := session.tap)):
+                return sample(sampler, logits, *args, **kwargs)
+            tap.enter(("module", "sampler", kind.__name__, ""), {"kwargs": {"logits": logits}})
+            try:
+                result = sample(sampler, logits, *args, **kwargs)
+            except BaseException as error:
+                tap.leave({}, error)
+                raise
+            tap.leave({"output": {"sampled_token_ids": getattr(result, "sampled_token_ids", None)}}, None)
+            return result
+
+        kind.__call__ = __call__
 
     def _warm_up(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._is_warming_up = True
@@ -207,8 +227,19 @@ class _Worker:
         blocks = {}
         for name, metadata in by_layer.items():
             cache = context.no_compile_layers[name].kv_cache
-            cache = cache[0] if isinstance(cache, list) else cache
-            if isinstance(cache, torch.Tensor) and hasattr(metadata, "slot_mapping") and cache.dim() > 2:
+            if hasattr(metadata, "slot_mapping"):
                 numbers = (metadata.slot_mapping.clamp(min=0) // cache_config.block_size).unique()
-                blocks[name] = cache.index_select(1 if cache.shape[0] == 2 else 0, numbers)
+                blocks[name] = _blocks_of(cache[0] if isinstance(cache, list) else cache, numbers)
+        if not self._has_told_of_cache and any(kept is None for kept in blocks.values() or [None]):
+            self._has_told_of_cache = True
+            say("this back end's cache is laid out in a way that we do not know, so --kv-cache leaves blocks out")
         self._session.save({"kv_cache_blocks": blocks}, "kv_cache")
+
+
+def _blocks_of(cache: Any, numbers: torch.Tensor) -> Any:
+    """vllm-ascend keeps keys and values as a tuple, and others as one tensor. None for anything else."""
+    if isinstance(cache, tuple) and all(isinstance(part, torch.Tensor) and part.dim() > 2 for part in cache):
+        return tuple(part.index_select(0, numbers) for part in cache)
+    if isinstance(cache, torch.Tensor) and cache.dim() > 2:
+        return cache.index_select(1 if cache.shape[0] == 2 else 0, numbers)
+    return None

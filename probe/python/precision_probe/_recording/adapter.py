@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import types
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -45,12 +45,14 @@ class Adapter:
     hide: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Keeps operator hooks from seeing what we do with a tensor."""
     on_failure: Callable[[str], None] | None = None
+    never_opened: ClassVar[set[type]] = set()
+    """Containers of an engine's own bookkeeping."""
 
     def classify(self, kind: type) -> str:
         if issubclass(kind, np.ndarray):
             return "tensor"
         is_convertible = issubclass(kind, (Mapping, np.generic, float, enum.Enum)) or dataclasses.is_dataclass(kind)
-        return "convert" if is_convertible else "opaque"
+        return "convert" if is_convertible and kind not in self.never_opened else "opaque"
 
     def convert(self, value: Any) -> Any:
         """Gives the value itself where there is nothing plainer."""

@@ -51,6 +51,7 @@ class Config:
     scope: tuple[str, ...] = ()
     tensor_list: tuple[str, ...] = ()
     data_mode: tuple[str, ...] = ()
+    custom_api: tuple[str, ...] = ()
     switch_file: Path | None = None
     """The config file, if it has `dump_enable`, which is then read again when the file changes."""
 
@@ -230,5 +231,6 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "list": _patterns,
     "scope": _scope,
     "tensor_list": _patterns,
+    "custom_api": _patterns,
     "data_mode": _data_mode,
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import random
 import sys
@@ -85,6 +86,12 @@ class PrecisionDebugger(Recording):
         super().__init__(Session(load(config_path, arguments)))
         self._custom_apis: dict[tuple[Any, str], Any] = {}
         PrecisionDebugger._latest = self
+        for path in self._session.config.custom_api:
+            module, _, function = path.rpartition(".")
+            try:
+                self.register_custom_api(importlib.import_module(module), function)
+            except (ImportError, AttributeError, ValueError) as error:
+                say(f"the custom_api {path} is not recorded: {error}")
         if "torch" in sys.modules and self._session.config.level != "debug":
             from .._torch import graphs
 

@@ -39,6 +39,8 @@ class Steps(Protocol):
 
     def update(self) -> None: ...
 
+    def save(self, value: Any, name: str) -> None: ...
+
     def shielded(self) -> contextlib.AbstractContextManager[None]: ...
 
 
@@ -170,6 +172,9 @@ class Hooks:
 
     def describe_pass(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ForwardPass:
         return ForwardPass(module)
+
+    def save_tokens(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """For a model that the filter leaves out: without its tokens, no row could be paired with another run's."""
 
     def note_captured_pass(self, forward: ForwardPass) -> None:
         """For a call of the model inside a graph that is being captured."""

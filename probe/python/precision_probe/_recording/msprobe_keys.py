@@ -21,7 +21,7 @@ _ALWAYS_DONE = {"async_dump", "summary_mode"}
 _IDLE = {
     *("precision", "extra_info", "risk_level", "custom_op_namespaces", "load", "enable_dataloader", "seed"),
     *("is_deterministic", "bench_path", "diff_nums", "slice", "file_format", "overflow_nums", "check_mode"),
-    *("white_list", "black_list", "error_data_path"),
+    *("white_list", "black_list", "error_data_path", "acl_config", "backward_input"),
 }
 
 

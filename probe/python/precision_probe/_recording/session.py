@@ -80,6 +80,10 @@ class Session:
         return bool(self.tap and self.tap.recording)
 
     @property
+    def is_started(self) -> bool:
+        return self._started
+
+    @property
     def awaits_a_model(self) -> bool:
         return not (self.tap or self._ended)
 
@@ -124,7 +128,7 @@ class Session:
     def stop(self) -> None:
         self._started = False
         with self.shielded():
-            self._ship()
+            self.ship()
             self.update()
 
     def next_step(self, *, keep: bool = True) -> None:
@@ -139,7 +143,7 @@ class Session:
             if (is_captured or self._is_wanted()) and self._open({}) and self.tap:
                 self.tap.save(self.step, name, value)
                 if self.steps_by_itself or not self._started:
-                    self._ship()
+                    self.ship()
 
     def wait_for_weights(self) -> None:
         if self._hooks:
@@ -234,6 +238,8 @@ class Session:
         forward = self._hooks.describe_pass(module, args, kwargs or {})
         if not self.tap.capturing:
             self.begin_pass(forward)
+            if self.config.modules and self.recording:
+                self._hooks.save_tokens(module, args, kwargs or {})
             return
         self._hooks.note_captured_pass(forward)
         if steps := self._warm_up.take_steps(forward.inputs):
@@ -262,7 +268,7 @@ class Session:
             self.before_pass()
 
     def _finish_step(self, keep: bool) -> None:
-        self._ship()
+        self.ship()
         self._tokens = None
         if self._hooks and self._hooks.take_was_only_captured():
             self._take_back(max(1, self._warm_up.take_steps(self._warm_up.inputs)))
@@ -289,7 +295,8 @@ class Session:
         self._step_is_recorded, self._pass = False, 0
         self._outermost.clear()
 
-    def _ship(self) -> None:
+    def ship(self) -> None:
+        """Sends what is on the devices on its way to the host."""
         if self.tap:
             self.tap.ship()
 

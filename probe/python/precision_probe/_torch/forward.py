@@ -32,6 +32,13 @@ def _rows_of(tensor: Tensor) -> int | None:
     return longer_than_one[0] if longer_than_one else 1
 
 
+def tokens(kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The arguments that say which token each row holds, if there are ids among them."""
+    names = ("input_ids", "attention_mask", "position_ids", "positions")
+    given = {name: value for name in names if isinstance(value := kwargs.get(name), Tensor) and value.dim() <= 2}
+    return given if "input_ids" in given else {}
+
+
 def device_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     """It is the same for two calls that read the same buffers, unless torch has seen a write to them in between."""
     tensors = [value for value in (*args, *kwargs.values()) if type(value) is Tensor and not value.is_cpu]

@@ -11,7 +11,7 @@ from torch import nn
 from .._messages import say
 from .._native import LAYERS_ONLY
 from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
-from . import forward, graphs, settings, tree
+from . import beams, forward, graphs, settings, tree
 from .adapter import TorchAdapter
 from .arena import is_capturing
 from .calls import interceptor
@@ -45,6 +45,8 @@ class TorchHooks(Hooks):
         self._note(settings.of_libraries())
         graphs.watch()
         graphs.listeners.append(self._graphs)
+        self._steps = opening.steps
+        beams.add_listener(self._save_beam_parents)
 
     def prepare_step(self, step: int) -> None:
         super().prepare_step(step)
@@ -68,6 +70,10 @@ class TorchHooks(Hooks):
         rows = forward.token_rows(args, kwargs, is_captured=self.tap.capturing)
         return ForwardPass(module, rows, forward.device_inputs(args, kwargs))
 
+    def save_tokens(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if module == id(self._models.get("")) and "" not in self._selected and (tokens := forward.tokens(kwargs)):
+            self._steps.save(tokens, "model_inputs")
+
     def note_captured_pass(self, forward: ForwardPass) -> None:
         self._graphs.note_forward(forward)
 
@@ -83,8 +89,13 @@ class TorchHooks(Hooks):
     def release(self) -> None:
         if self._graphs in graphs.listeners:
             graphs.listeners.remove(self._graphs)
+        beams.remove_listener(self._save_beam_parents)
         self._compiled.release()
         super().release()
+
+    def _save_beam_parents(self, parents: torch.Tensor) -> None:
+        if self.tap.recording and self._models:
+            self._steps.save(parents, "beam_parents")
 
     def _attach(self) -> None:
         self._scan()

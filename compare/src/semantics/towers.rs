@@ -1,0 +1,18 @@
+//! Parts of a model whose rows are no tokens of the text that it generates: a vision tower, or an encoder.
+
+use probe_core::dump::{Call, Step};
+
+const TOWERS: [&str; 7] =
+    ["vision_tower", "vision_model", "visual", "audio_tower", "multi_modal_projector", "connector", "vision_encoder"];
+const ENCODER: &str = "encoder";
+
+pub fn has_decoder_ids(call: &Call) -> bool {
+    call.inputs.iter().any(|slot| slot.name == "kwargs.decoder_input_ids" && slot.value.tensor().is_some())
+}
+
+/// For each call of the step.
+pub fn of_calls(step: &Step) -> Vec<bool> {
+    let has_decoder = step.calls.iter().any(|call| call.parent.is_none() && has_decoder_ids(call));
+    let is_tower = |part: &str| TOWERS.contains(&part) || (has_decoder && part == ENCODER);
+    step.calls.iter().map(|call| call.site.name.split('.').any(is_tower)).collect()
+}
