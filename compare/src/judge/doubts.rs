@@ -1,6 +1,6 @@
 //! Reasons not to say "match" although nothing was found, each with what would settle it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use probe_core::dump::{Dump, Ending};
 use probe_core::format::record::CallKind;
@@ -8,12 +8,14 @@ use serde::Serialize;
 
 use super::coverage::Census;
 use super::scope::UNRELATED_ROWS;
-use super::{Fork, ForkCause, JudgedRank, Power, Status, StepView, steps};
+use super::statuses::{STEPS_POOLED, place_of};
+use super::{Fork, ForkCause, JudgedRank, JudgedStep, Power, Status, StepView, steps};
 use crate::align::{Alignment, Skip};
 use crate::base::losses::{self, Cause};
 use crate::base::tuning::{ENOUGH_COVERAGE, GROSS_ERROR};
 use crate::base::words::{counted, share, some_of};
 use crate::base::{Both, Run, median};
+use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
 use crate::semantics::{paths, runs};
 
@@ -32,6 +34,7 @@ pub enum DoubtKind {
     NotReplayed,
     Fork,
     TooNoisy,
+    Unsettled,
     StoppedEarly,
 }
 
@@ -74,6 +77,7 @@ pub(super) fn gather(grounds: &Grounds<'_>) -> Vec<Doubt> {
         not_replayed,
         forks,
         too_noisy,
+        unsettled,
         stopped_early,
     ];
     let mut doubts: Vec<Doubt> = sources.iter().flat_map(|source| source(grounds)).collect();
@@ -282,6 +286,26 @@ fn too_noisy(&Grounds { alignment, ranks, power, has_finding, .. }: &Grounds<'_>
     };
     let clause = gross_result.or(weak_place).filter(|_| !has_finding);
     clause.map(|clause| doubt(DoubtKind::TooNoisy, clause, next)).into_iter().collect()
+}
+
+/// One token near a limit is luck, and the steps after it tell. A run may end before they have.
+fn unsettled(&Grounds { ranks, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    fn spikes<'a>(step: &'a MeasuredStep, judged: &'a JudgedStep) -> impl Iterator<Item = usize> + 'a {
+        (0..step.pairs.len()).filter(|&pair| judged.assessments[pair].status == Status::Spike)
+    }
+    let in_rank = |rank: &JudgedRank| {
+        let ([before, last], [judged_before, judged_last]) = (rank.steps.last_chunk()?, rank.judged.last_chunk()?);
+        let places: BTreeSet<_> = spikes(before, judged_before).map(|pair| place_of(before, pair)).collect();
+        let pair = spikes(last, judged_last).find(|&pair| places.contains(&place_of(last, pair)))?;
+        let clause = format!(
+            "{} is near its limit in steps {} and {}, and the run ends before that can be told from luck",
+            last.call_of(pair).label(),
+            before.step,
+            last.step
+        );
+        Some(doubt(DoubtKind::Unsettled, clause, format!("generate {STEPS_POOLED} more tokens in both runs")))
+    };
+    ranks.iter().filter(|_| !has_finding).find_map(in_rank).into_iter().collect()
 }
 
 fn stopped_early(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt> {

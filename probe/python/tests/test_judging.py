@@ -203,7 +203,8 @@ def test_all_ranks_are_compared_and_a_missing_one_is_noticed(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("steps", "size", "verdict"), [({3}, 5.5, "match"), ({3}, 50, "diverged"), (range(3, 9), 5.5, "diverged")]
+    ("steps", "size", "verdict"),
+    [({3}, 5.5, "match"), ({3}, 50, "diverged"), (range(3, 9), 5.5, "diverged"), ({6, 7}, 5.5, "inconclusive")],
 )
 def test_one_tokens_modest_excess_counts_only_if_it_repeats(tmp_path, steps, size, verdict):
     tokens, step = list(torch.randn(8, 1, 256).bfloat16()), iter(range(8))
@@ -211,7 +212,7 @@ def test_one_tokens_modest_excess_counts_only_if_it_repeats(tmp_path, steps, siz
     faulty = Function(lambda x: (x * (1 + signs * size / 256 * (next(step) in steps))).bfloat16())
     report = compare(run(faulty, tmp_path / "target", *tokens), run(nn.Identity(), tmp_path / "golden", *tokens))
     assert report.verdict == verdict
-    assert ("came near the limit" in str(report)) == (verdict == "match")
+    assert ("came near the limit" in str(report)) == (verdict != "diverged")
 
 
 def test_the_command_opens_with_the_verdict_and_writes_json_and_csv(tmp_path, probe):

@@ -92,7 +92,7 @@ fn spikes(ranks: &[JudgedRank]) -> Option<String> {
     let mut spikes = pairs(ranks).filter(|(view, pair)| view.judged.assessments[*pair].status == Status::Spike);
     let (view, pair) = spikes.next()?;
     Some(format!(
-        "{} came near the limit for one token and not in the steps after, as rounding now and then does; the first is {} at step {} ({}).",
+        "{} came near the limit for a token or two, as rounding now and then does; the first is {} at step {} ({}).",
         counted(1 + spikes.count(), "tensor"),
         view.measured.call_of(pair).label(),
         view.measured.step,

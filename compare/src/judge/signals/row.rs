@@ -2,6 +2,7 @@
 
 use super::{Figure, Signal};
 use crate::base::words::{self, share};
+use crate::judge::scope::UNRELATED_ROWS;
 
 pub const SIGNAL: Signal = Signal {
     key: "worst_row",
@@ -9,7 +10,7 @@ pub const SIGNAL: Signal = Signal {
     read: |_, allowance, _| {
         let figures = allowance.rows.iter().map(|row| Figure {
             observed: row.row.error.max(row.observed),
-            excess: row.observed / allowance.limit(row, 1),
+            excess: row.observed / stretched(allowance.limit(row, 1)),
         });
         figures.max_by(|a, b| a.excess.total_cmp(&b.excess)).filter(|_| allowance.rows.len() > 1)
     },
@@ -17,3 +18,8 @@ pub const SIGNAL: Signal = Signal {
         format!("is off by {} in {}", share(observed), words::row(layout, metrics.worst_row as usize))
     },
 };
+
+/// Once a row may be wholly another, a larger error says only that the sizes differ, and unrelated rows' sizes do.
+fn stretched(limit: f32) -> f32 {
+    limit * (limit / UNRELATED_ROWS).max(1.0)
+}
