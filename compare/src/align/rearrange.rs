@@ -160,7 +160,7 @@ pub(super) fn unused_layers(alignment: &Alignment) -> Result<Vec<String>> {
     for (index, rank) in runs.dumps.golden.ranks.iter().enumerate() {
         let Some(&step) = rank.steps.first() else { continue };
         let named = runs.named(Run::Golden, index, step)?;
-        let names = named.values.iter().map(|value| value.path.to_string());
+        let names = named.values.iter().filter(|value| value.path.layer.is_some()).map(|value| value.path.to_string());
         unused.extend(names.filter_map(|name| paths::layer_of_value(&name).map(str::to_owned)));
     }
     for pair in &alignment.ranks {

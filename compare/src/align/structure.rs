@@ -7,6 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::gather::Runs;
 use crate::base::{Both, Run};
 use crate::semantics::paths::{self, Named, Path};
+use crate::semantics::slots;
 
 const MOST_FUSED: usize = 4;
 
@@ -244,8 +245,12 @@ impl<'a> Trees<'a> {
             if (is_renamed && !takes_alike) || self.is_half_of_a_residual(value, other) {
                 return None;
             }
-            let may_be_interleaved = is_renamed && target.is_result(value) && target.is_leaf(call);
+            let may_be_interleaved = target.is_result(value) && self.is_in_a_renamed_leaf(call);
             return Some(Expectation { may_be_interleaved, ..Expectation::of(vec![self.same_slot(value, other)?]) });
+        }
+        if slots::names_embeddings(&target.step.calls[call].site.name) {
+            let last = (0..golden.values.len()).rfind(|&other| slots::names_embeddings(&golden.slot(other).name))?;
+            return Some(Expectation::of(vec![last]));
         }
         self.main_value(Run::Target, call, side).filter(|(main, _)| *main == value)?;
         let (other, parts) = match self.fusions.get(&call)? {
@@ -263,6 +268,15 @@ impl<'a> Trees<'a> {
         let part =
             parts.iter().position(|&part| part == call).filter(|_| side == Side::Outputs).map(|index| (widths, index));
         Some(Expectation { part, ..Expectation::of(vec![main(other)?]) })
+    }
+
+    /// Whether the module that this call is, or runs in, has no children and another class than its partner.
+    fn is_in_a_renamed_leaf(&self, call: usize) -> bool {
+        let Both { target, golden } = self.named;
+        let module = target.step.lineage(call).find(|&call| target.step.calls[call].site.kind != CallKind::Operator);
+        module.and_then(|module| Some((module, self.partners[module]?))).is_some_and(|(module, partner)| {
+            target.is_leaf(module) && target.step.calls[module].site.class != golden.step.calls[partner].site.class
+        })
     }
 
     /// An engine hands the hidden state and the residual on apart, where the golden run has their sum in that place.

@@ -17,7 +17,7 @@ use crate::base::words::{counted, share, some_of};
 use crate::base::{Both, Run, median};
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
-use crate::semantics::{paths, runs};
+use crate::semantics::{paths, runs, slots};
 
 const MOST_FORKS_TOLD: usize = 3;
 
@@ -176,7 +176,10 @@ fn unchecked_result(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doub
             }
             status => matches!(status, Status::Skipped(_)),
         };
-        let unchecked = results(view).find(|group| {
+        // An engine's pooler hands on what is saved after it, and that is the result.
+        let is_pooled = step.calls.iter().any(|call| slots::names_embeddings(&call.name));
+        let is_pooler = |pair: usize| is_pooled && step.call_of(pair).name == "pooler";
+        let unchecked = results(view).filter(|group| !is_pooler(group.start)).find(|group| {
             let mut tensors = group.clone().filter(|&pair| step.pairs[pair].is_tensor).peekable();
             tensors.peek().is_some() && tensors.all(is_unchecked)
         });

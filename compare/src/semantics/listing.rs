@@ -73,7 +73,11 @@ fn integers(rank: &Rank, tensor: Option<&Tensor>) -> Result<Option<Vec<i64>>> {
 }
 
 fn input<'a>(call: &'a Call, names: &[&str]) -> Option<&'a Tensor> {
-    let named = call.inputs.iter().filter(|slot| names.contains(&&slot.name[..]));
+    // sentence-transformers passes in one dictionary what others pass by keyword.
+    let is_named = |slot: &str, name: &str| {
+        slot == name || slot.strip_prefix("input.0.").is_some_and(|key| name.strip_prefix("kwargs.") == Some(key))
+    };
+    let named = call.inputs.iter().filter(|slot| names.iter().any(|name| is_named(&slot.name, name)));
     named
         .filter_map(|slot| slot.value.tensor())
         .find(|t| !t.layout.dtype.is_float() && (1..=2).contains(&t.layout.shape.len()))

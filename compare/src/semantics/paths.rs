@@ -98,8 +98,9 @@ pub(crate) fn is_in_a_list(path: &str, block: &str) -> bool {
 }
 
 impl Path {
-    fn of_module(path: &str) -> Self {
-        match numbers(path).next() {
+    /// The parts of a pipeline, such as an encoder and its pooling, are numbered and yet no layers.
+    fn of_module(path: &str, is_in_a_pipeline: bool) -> Self {
+        match numbers(path).find(|(place, _)| !is_in_a_pipeline || place.start > 0) {
             Some((place, layer)) => {
                 Self { before: path[..place.start].into(), layer: Some(layer.into()), after: path[place.end..].into() }
             }
@@ -194,8 +195,10 @@ pub(crate) struct Named {
 impl Named {
     pub fn new(rank: usize, step: Step, names_operators: bool) -> Self {
         let (mut calls, mut repeats) = (Vec::<Option<Path>>::new(), FxHashMap::<Path, usize>::default());
+        let mut results = step.calls.first().into_iter().flat_map(|model| &model.outputs);
+        let is_a_pipeline = results.any(|slot| super::slots::names_embeddings(&slot.name));
         for (index, call) in step.calls.iter().enumerate() {
-            let own = Path::of_module(&call.site.name);
+            let own = Path::of_module(&call.site.name, is_a_pipeline);
             // A module that layers share has its first layer's path, and belongs to whichever calls it.
             let around = step
                 .lineage(index)

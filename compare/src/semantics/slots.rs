@@ -78,3 +78,8 @@ pub fn holds_beam_parents(call: &Call) -> bool {
 pub fn holds_sampled_ids(call: &Call) -> bool {
     call.site.kind == CallKind::Saved && call.site.name == "sampled_token_ids"
 }
+
+/// Whether a saved value or a slot holds a pooled vector for each text, by sentence-transformers' word for that.
+pub fn names_embeddings(name: &str) -> bool {
+    name.rsplit('.').next() == Some("sentence_embedding")
+}

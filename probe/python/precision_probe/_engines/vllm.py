@@ -169,6 +169,7 @@ class _Worker:
     def _take_sampled(self, step: int | None, output: Any) -> Any:
         """The ids as the engine gets them. On a device they arrive later, and on another thread."""
         with self._session.shielded():
+            self._save_embeddings(step, getattr(output, "pooler_output", None))
             if not (sampled := getattr(output, "sampled_token_ids", None)):
                 return output
             for name, ids in zip(output.req_ids, sampled):
@@ -179,6 +180,13 @@ class _Worker:
                 padded = torch.tensor([[*ids, *[_UNKNOWN] * (longest - len(ids))] for ids in sampled], device="cpu")
                 self._session.tap.save(step, "sampled_token_ids", padded)
         return output
+
+    def _save_embeddings(self, step: int | None, pooled: Any) -> None:
+        """The pooler gives a list, and a tensor with a row for each request can be lined up."""
+        if step is not None and self._session.tap and isinstance(pooled, list) and pooled:
+            shapes = {getattr(vector, "shape", ()) for vector in pooled}
+            if len(shapes) == 1 and len(shapes.pop()) == 1:
+                self._session.tap.save(step, "sentence_embedding", torch.stack(pooled))
 
     def _follow_requests(self, scheduled: Any) -> None:
         for name in scheduled.finished_req_ids:
