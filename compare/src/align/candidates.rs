@@ -12,7 +12,7 @@ use super::structure::{Expectation, Trees, copies_of_kv_heads};
 use crate::base::Run;
 use crate::base::tuning::UNRELATED_ERROR;
 use crate::semantics::paths::{LayerPattern, Named};
-use crate::semantics::rope;
+use crate::semantics::{rope, slots};
 
 const SAMPLED_ROWS: usize = 12;
 const MOST_RANKS_TRIED: usize = 8;
@@ -75,6 +75,10 @@ impl<'a> Instance<'a> {
         self.named.tensor(self.value).layout.dtype.is_float()
     }
 
+    fn is_routing(&self) -> bool {
+        slots::holds_routing(&self.named.step.calls[self.named.values[self.value].call])
+    }
+
     /// The root mean square of the rows' relative errors; for integers, 0 or 1. `None` if there is no telling.
     pub fn error(&self, recipe: &Recipe) -> Result<Option<f32>> {
         let Some((gathering, target)) = self.runs.gather(recipe, &self.wanted)?.zip(self.sample.as_ref()) else {
@@ -90,6 +94,12 @@ impl<'a> Instance<'a> {
             self.wanted.rows.partition_point(|&row| row < gathering.rows[index / size]) * size + index % size
         };
         Ok(match (target, golden) {
+            // A token's experts come in any order, and a few may flip.
+            (Sample::Integers(target), Some(Sample::Integers(golden))) if self.is_routing() => {
+                let width = self.width();
+                let lacks = |&at: &usize| !target[in_target(at - at % width, width)..][..width].contains(&golden[at]);
+                Some((0..golden.len()).filter(lacks).count() as f32 / golden.len().max(1) as f32)
+            }
             (Sample::Integers(target), Some(Sample::Integers(golden))) => {
                 let differs = (0..golden.len()).any(|at| target[in_target(at, self.width())] != golden[at]);
                 Some(u8::from(differs).into())

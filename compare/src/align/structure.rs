@@ -236,6 +236,10 @@ impl<'a> Trees<'a> {
         let Both { target, golden } = self.named;
         let (call, side) = (target.values[value].call, target.values[value].side);
         let main = |other: usize| Some(self.main_value(Run::Golden, other, side)?.0);
+        // A BERT has a layer called `pooler` too, which an engine's pooling has nothing to do with.
+        if slots::is_in_an_engines_pooler(&target.step, call) && !slots::has_saved_embeddings(&golden.step) {
+            return None;
+        }
         if let Some(other) = self.partners[call] {
             // Under one name, a module that takes another width is another function, as a fused activation is.
             let takes_alike = self.main_value(Run::Target, call, Side::Inputs).is_none()
@@ -251,6 +255,9 @@ impl<'a> Trees<'a> {
         if slots::names_embeddings(&target.step.calls[call].site.name) {
             let last = (0..golden.values.len()).rfind(|&other| slots::names_embeddings(&golden.slot(other).name))?;
             return Some(Expectation::of(vec![last]));
+        }
+        if slots::holds_routing(&target.step.calls[call]) {
+            return Some(Expectation::of(vec![self.golden_choice(value)?]));
         }
         self.main_value(Run::Target, call, side).filter(|(main, _)| *main == value)?;
         let (other, parts) = match self.fusions.get(&call)? {
@@ -276,6 +283,18 @@ impl<'a> Trees<'a> {
         let module = target.step.lineage(call).find(|&call| target.step.calls[call].site.kind != CallKind::Operator);
         module.and_then(|module| Some((module, self.partners[module]?))).is_some_and(|(module, partner)| {
             target.is_leaf(module) && target.step.calls[module].site.class != golden.step.calls[partner].site.class
+        })
+    }
+
+    /// The last integers of the same width that a module of that layer gives. Those of an attention come before.
+    fn golden_choice(&self, value: usize) -> Option<usize> {
+        let Both { target, golden } = self.named;
+        let width = self.runs.width_of(Run::Target, target, value)?;
+        (0..golden.values.len()).rfind(|&other| {
+            golden.values[other].path.layer == target.values[value].path.layer
+                && golden.values[other].side == Side::Outputs
+                && golden.tensor(other).layout.dtype.is_integer()
+                && self.runs.width_of(Run::Golden, golden, other) == Some(width)
         })
     }
 

@@ -178,7 +178,7 @@ fn unchecked_result(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doub
         };
         // An engine's pooler hands on what is saved after it, and that is the result.
         let is_pooled = step.calls.iter().any(|call| slots::names_embeddings(&call.name));
-        let is_pooler = |pair: usize| is_pooled && step.call_of(pair).name == "pooler";
+        let is_pooler = |pair: usize| is_pooled && step.call_of(pair).name == slots::POOLER;
         let unchecked = results(view).filter(|group| !is_pooler(group.start)).find(|group| {
             let mut tensors = group.clone().filter(|&pair| step.pairs[pair].is_tensor).peekable();
             tensors.peek().is_some() && tensors.all(is_unchecked)

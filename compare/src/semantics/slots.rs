@@ -1,6 +1,6 @@
 //! What is known about a call's values by their names.
 
-use probe_core::dump::{Call, Side};
+use probe_core::dump::{Call, Side, Step};
 use probe_core::format::record::CallKind;
 use probe_core::value::{Name, Slot, UNREADABLE, Value};
 
@@ -17,6 +17,7 @@ const CACHE_ADDRESSES: [&str; 7] = [
     "req_pool_indices",
     "kv_cache_blocks",
 ];
+pub const POOLER: &str = "pooler";
 const PARAMETERS: &str = "parameters.";
 
 pub fn is_positional(slot: &Slot) -> bool {
@@ -82,4 +83,17 @@ pub fn holds_sampled_ids(call: &Call) -> bool {
 /// Whether a saved value or a slot holds a pooled vector for each text, by sentence-transformers' word for that.
 pub fn names_embeddings(name: &str) -> bool {
     name.rsplit('.').next() == Some("sentence_embedding")
+}
+
+pub fn has_saved_embeddings(step: &Step) -> bool {
+    step.calls.iter().any(|call| call.site.kind == CallKind::Saved && names_embeddings(&call.site.name))
+}
+
+pub fn is_in_an_engines_pooler(step: &Step, call: usize) -> bool {
+    step.lineage(call).any(|outer| step.calls[outer].site.name == POOLER) && has_saved_embeddings(step)
+}
+
+/// The experts that each token was sent to inside a fused kernel.
+pub fn holds_routing(call: &Call) -> bool {
+    call.site.kind == CallKind::Saved && call.site.name.ends_with(".topk_ids")
 }

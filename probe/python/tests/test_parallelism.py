@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from precision_probe import compare
+from precision_probe import compare, record
 from precision_probe._engines import vllm
 from precision_probe._recording.config import load
 from precision_probe._recording.session import Session
@@ -158,6 +158,63 @@ def test_drafts_with_optimistic_positions_and_a_drafter_that_shares_modules(tmp_
     assert report, report
     found = compare(Worker(text, fault_step=3).serve(tmp_path / "faulty", len(prompt)), golden).first_divergence
     assert (found["module"], found["step"]) == ("blocks.1.ffn.both", 3)
+
+
+class Router:
+    shift = 0
+
+    def _compute_routing(self, logits):
+        weights, ids = logits.float().softmax(-1).topk(2)
+        # A kernel lists a token's experts in any order.
+        return (weights / weights.sum(-1, keepdim=True)).flip(-1), (ids.flip(-1).int() + self.shift) % 8
+
+
+class FusedMoE(nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        self.router, self.kernel = Router(), experts.forward
+
+    def forward(self, hidden_states, router_logits):
+        weights, ids = self.router._compute_routing(router_logits)
+        return self.kernel(hidden_states, ids.long(), weights.to(hidden_states.dtype))
+
+
+class FusedMoeBlock(nn.Module):
+    def __init__(self, theirs):
+        super().__init__()
+        self.gate, self.experts = Product(theirs.gate.weight), FusedMoE(theirs.experts)
+
+    def forward(self, x):
+        rows = x.flatten(0, 1)
+        return self.experts(hidden_states=rows, router_logits=self.gate(rows)).view_as(x)
+
+
+def mixtral(dtype):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=200, num_hidden_layers=3, initializer_range=0.1, **sizes)
+    return transformers.MixtralForCausalLM(config).to(dtype).eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_choices_inside_a_fused_mixture(tmp_path, shift):
+    golden, target = mixtral(torch.float32), mixtral(torch.bfloat16)
+    ids = torch.randint(200, (1, 64))
+    with record(golden, tmp_path / "golden"):
+        golden(input_ids=nn.functional.pad(ids, (0, 3)), attention_mask=(torch.arange(67) < 64)[None].long())
+    for layer in target.model.layers:
+        layer.mlp = FusedMoeBlock(layer.mlp)
+    target.model.layers[1].mlp.experts.router.shift = shift
+    session = Session(load(None, {"dump_path": tmp_path / "target", "task": "tensor", "level": "L0"}))
+    vllm._record_routing(target, session)
+    session.start({"": target})
+    target(input_ids=ids)
+    session.close()
+    report = compare(tmp_path / "target", tmp_path / "golden")
+    if shift:
+        assert report.first_divergence["op"] == "model.layers.1.mlp.experts.topk_ids", report
+    else:
+        assert report and "Routing flips at a near-tie" in str(report), report
 
 
 def test_the_cache_of_vllm_ascend_is_a_tuple():

@@ -273,8 +273,10 @@ class PaddedBatch:
         texts = [torch.tensor(request.input_ids[start:end]) for start, end in zip(bounds, bounds[1:])]
         if max(map(len, texts)) > 8:
             raise ValueError("the text is too long")
-        ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True)
-        return {"input_ids": ids, "attention_mask": (ids > 0).long()}
+        ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True).int()
+        mask = (ids > 0).int()
+        positions = mask * torch.arange(ids.shape[1], dtype=torch.int32)
+        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids, "position_ids": positions}
 
 class DefaultModel:
     batch_type = PaddedBatch
@@ -286,7 +288,8 @@ class EmbeddingService:
     model = DefaultModel()
 
     async def Embed(self, request, context):
-        return self.model.model(**self.model.batch_type.from_pb(request))
+        with torch.inference_mode():
+            return self.model.model(**self.model.batch_type.from_pb(request))
 """
 
 

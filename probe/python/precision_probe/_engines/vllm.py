@@ -75,6 +75,7 @@ class _Worker:
             )
             if sampler is not None and not isinstance(sampler, torch.nn.Module):
                 self._record_sampler(type(sampler))
+            _record_routing(self._worker.get_model(), session)
             session.before_pass = self._note_attention if session.config.kv_cache else None
             # The server is not taking requests yet, and may later put its weights to sleep.
             session.wait_for_weights()
@@ -183,10 +184,10 @@ class _Worker:
 
     def _save_embeddings(self, step: int | None, pooled: Any) -> None:
         """The pooler gives a list, and a tensor with a row for each request can be lined up."""
-        if step is not None and self._session.tap and isinstance(pooled, list) and pooled:
+        if step is not None and self._session.tap and pooled is not None:
             shapes = {getattr(vector, "shape", ()) for vector in pooled}
             if len(shapes) == 1 and len(shapes.pop()) == 1:
-                self._session.tap.save(step, "sentence_embedding", torch.stack(pooled))
+                self._session.tap.save(step, "sentence_embedding", torch.stack(list(pooled)))
 
     def _follow_requests(self, scheduled: Any) -> None:
         for name in scheduled.finished_req_ids:
@@ -242,6 +243,22 @@ class _Worker:
             self._has_told_of_cache = True
             say("this back end's cache is laid out in a way that we do not know, so --kv-cache leaves blocks out")
         self._session.save({"kv_cache_blocks": blocks}, "kv_cache")
+
+
+def _record_routing(model: torch.nn.Module, session: Session) -> None:
+    """A fused mixture's router is no module. Its `capture_fn` is left alone: some models pick other kernels by it."""
+
+    def route(compute: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+        chosen = compute(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            with session.shielded():
+                session.save(chosen[1], name)
+        return chosen
+
+    for path, module in model.named_modules():
+        router: Any = getattr(module, "router", None)
+        if hasattr(router, "_compute_routing"):
+            router._compute_routing = functools.partial(route, router._compute_routing, f"{path}.topk_ids")
 
 
 def _blocks_of(cache: Any, numbers: torch.Tensor) -> Any:
