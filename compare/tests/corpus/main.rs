@@ -29,12 +29,14 @@ fn compared(target: Run, golden: Run) -> Report {
     report
 }
 
-/// The last bits of a product depend on the processor, and the percentages with them.
+/// The last bits of a product depend on the processor, and the figures with them.
 fn without_figures(text: &str) -> String {
     let mut words: Vec<&str> = text.split(' ').collect();
     for index in 0..words.len() {
         if words[index].contains('%') {
             words[index] = words[index].trim_start_matches(|it: char| it != '%');
+        } else if words[index].starts_with(|it: char| it.is_ascii_digit()) && words[index].contains("e-") {
+            words[index] = words[index].trim_start_matches(|it: char| it != ',');
         } else if words.get(index + 1) == Some(&"times") {
             words[index] = "N";
         }
