@@ -37,6 +37,8 @@ pub enum Skip {
     Unread,
     /// It overflows on one side, on its way into a function that absorbs that.
     Saturated,
+    /// One run recorded it after the call had overwritten it.
+    Overwritten,
     /// The tokens with which the runs fork.
     Sampled,
     /// Every element is NaN or infinite, in both runs.
@@ -84,6 +86,7 @@ impl Skip {
             Self::Drowned => "huge values drown its sketch",
             Self::Unread => "the recorder cannot read it",
             Self::Saturated => "an overflow that tanh, a clamp or the like absorbs",
+            Self::Overwritten => "recorded after it was changed in place",
             Self::Sampled => "the runs sampled other tokens",
             Self::NothingFinite => "nothing but NaN or infinity in both runs",
             Self::Ignored => "ignored on request",

@@ -76,7 +76,9 @@ impl<'a> Walk<'a> {
         let is_unmeasured = is_unseen
             || matches!(
                 difference,
-                Difference::Skipped(Skip::Saturated | Skip::Drowned | Skip::NotRecorded | Skip::OtherLayout)
+                Difference::Skipped(
+                    Skip::Saturated | Skip::Overwritten | Skip::Drowned | Skip::NotRecorded | Skip::OtherLayout
+                )
             ) && pair.is_float;
         for holder in [around, Some(pair.call)].into_iter().take(if pair.is_output { 1 } else { 2 }) {
             let scope = self.scope_mut(holder);

@@ -51,6 +51,23 @@ def test_dumps_of_acl_graphs(tmp_path, task, site):
     assert compare(golden, ours) and compare(ours, golden)
 
 
+@pytest.mark.parametrize(("gain", "blamed"), [(1, None), (3, "1")])
+def test_an_input_that_was_recorded_after_a_change_in_place(tmp_path, gain, blamed):
+    def write(name, is_late, gain):
+        x = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
+        y = gain * (2 * x).relu()
+        calls = {"0.Linear": (x, 2 * x), "1.ReLU": (y if is_late else 2 * x, y)}
+        listed = {
+            f"Module.{call}.forward.0": {"input_args": [statistics(given)], "output": [statistics(made)]}
+            for call, (given, made) in calls.items()
+        }
+        (tmp_path / name).write_text(json.dumps({"task": "statistics", "level": "L0", "data": listed}))
+        return tmp_path / name
+
+    report = compare(write("late.json", True, gain), write("early.json", False, 1))
+    assert report.first_divergence["module"] == blamed if blamed else report, report
+
+
 def test_a_renamed_list_and_a_folder_that_holds_one_run(tmp_path, probe):
     listed = write_graph_dump(tmp_path / "graph", Stack(), "statistics") / "step0" / "pid7" / "dump.json"
     assert open_dump(listed.rename(tmp_path / "api_info.json")).steps == [0]

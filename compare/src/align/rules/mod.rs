@@ -3,6 +3,7 @@
 mod addresses;
 mod beams;
 mod overflow;
+mod overwritten;
 mod sampled;
 mod scratch;
 mod unread;
@@ -19,6 +20,7 @@ const RULES: &[(Rule, Skip)] = &[
     (addresses::entries, Skip::Arbitrary),
     (unread::entries, Skip::Unread),
     (overflow::entries, Skip::Saturated),
+    (overwritten::entries, Skip::Overwritten),
     (sampled::entries, Skip::Sampled),
     (beams::entries, Skip::Sampled),
 ];
