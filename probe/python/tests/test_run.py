@@ -53,7 +53,7 @@ def test_variables_do_the_same_and_without_them_nothing_is_imported(tmp_path):
 
 
 def test_it_says_why_nothing_was_recorded(tmp_path):
-    assert "no process ran a model" in launch(tmp_path, "pass").stderr
+    assert "Python ran, but no model" in launch(tmp_path, "pass").stderr
     assert not (tmp_path / "dump").exists()
     (tmp_path / "config.json").write_text('{"levle": "L0"}')
     done = launch(tmp_path, "pass", "--config", "config.json")

@@ -161,15 +161,16 @@ def test_names_stay_text(tmp_path, probe, visit):
 
 
 def test_summaries_and_what_was_not_compared(tmp_path, probe, visit):
-    model = Stack(torch.bfloat16)
-    model.layers[1].act = nn.Sequential(nn.GELU())
-    target, golden = (run(m, tmp_path / n, task="statistics") for m, n in [(model, "target"), (Stack(), "golden")])
+    models = {"target": Stack(torch.bfloat16), "golden": Stack()}
+    models["target"].layers[1].act = nn.Sequential(nn.GELU(), nn.Identity())
+    models["golden"].layers[1].act = nn.Sequential(nn.GELU())
+    target, golden = (run(model, tmp_path / name, task="statistics") for name, model in models.items())
     assert probe("compare", target, golden, "--html", "r.html").status == 0
     page = visit("r.html")
     expect(page.locator("#map")).to_contain_text("estimated from sketches")
     expect(page.locator("#coverage")).to_contain_text("only in the target")
     page.locator("#coverage a").first.click()
-    expect(page.locator("#panel h2")).to_have_text("layers.1.act.0 GELUunmatched")
+    expect(page.locator("#panel h2")).to_have_text("layers.1.act.1 Identityunmatched")
 
 
 def test_check_and_trace(tmp_path, probe, visit):
