@@ -64,7 +64,7 @@ impl Tree {
         for (index, call) in step.calls.iter().enumerate() {
             tree.children[call.parent.map_or(0, |parent| parent + 1)].push(index);
             let mut hasher = FxHasher::default();
-            (call.site.kind, &call.site.name).hash(&mut hasher);
+            (call.site.kind, &call.site.name, call.phase()).hash(&mut hasher);
             tree.names.push(hasher.finish());
             tree.is_operator.push(call.site.kind == CallKind::Operator);
             for tensor in call.inputs.iter().filter_map(|slot| slot.value.tensor()).take(1) {

@@ -17,6 +17,7 @@ mod rotation;
 mod rules;
 mod skip;
 pub(crate) mod slots;
+mod step_tokens;
 mod structure;
 mod view;
 pub(crate) mod weights;
@@ -32,13 +33,14 @@ use probe_core::value::Name;
 pub(crate) use plan::Counterpart;
 pub use plan::Plan;
 pub use skip::Skip;
+pub(crate) use step_tokens::{RowToken, StepTokens};
 pub use view::{View, Views};
 
 use crate::base::select::Selection;
 use crate::base::{Both, Result, Run};
-use crate::semantics::history;
 use crate::semantics::listing::Lister;
 use crate::semantics::tokens::{StepRows, Unit};
+use crate::semantics::{history, runs};
 use gather::Runs;
 use rearrange::Recipes;
 use recipe::Mapping;
@@ -52,6 +54,8 @@ pub(crate) struct Options<'a> {
     pub steps: &'a [(u64, u64)],
     /// Leaves out the recipes that are only guesses.
     pub only_confirmed: bool,
+    /// Both dumps are the same, and each request is held against the first that has its prompt.
+    pub within_one_run: bool,
 }
 
 /// How two runs line up. It holds both dumps as they were recorded.
@@ -111,7 +115,14 @@ fn narrow(dump: &mut Dump, steps: &[(u64, u64)]) -> Result<()> {
 impl Alignment {
     pub(crate) fn new(mut dumps: Both<Dump>, options: Options<'_>, lister: &dyn Lister) -> Result<Self> {
         let given = options.mapping.map(Mapping::read).transpose()?;
-        let pairing = Pairing::new(dumps.as_ref().map(|dump| history::tokens_of(dump, lister)).transpose()?);
+        let tokens = dumps.as_ref().map(|dump| history::tokens_of(dump, lister)).transpose()?;
+        let pairing = Pairing::new(tokens, options.within_one_run);
+        if options.within_one_run && pairing.partners.iter().all(Option::is_none) {
+            return Err(crate::base::Error::Request(format!(
+                "{}: no two of its requests have the same prompt; send one twice, or name a second dump",
+                dumps.target.path.display()
+            )));
+        }
         narrow(&mut dumps.target, options.steps)?;
         let first_modules = dumps.as_ref().map(|dump| modules(&dump.ranks[0])).transpose()?;
         let Both { target: target_paths, golden: golden_paths } = first_modules.as_ref().map(paths);
@@ -227,18 +238,20 @@ impl Alignment {
 
     /// Steps that were given the same inputs pair as they are, with their operators and scalars, whatever comes later.
     pub(crate) fn stands_as_recorded(&self, pair: &RankPair, step: u64) -> bool {
-        pair.golden.is_some() && self.runs.by_token().is_none_or(|pairing| pairing.has_same_inputs(pair.target, step))
+        pair.golden.is_some()
+            && !self.pairing().is_within_one_run
+            && self.runs.by_token().is_none_or(|pairing| pairing.has_same_inputs(pair.target, step))
     }
 
-    /// Whether the runs sample other tokens at the end of this step.
-    pub(crate) fn forks_after(&self, pair: &RankPair, step: u64) -> bool {
-        self.runs.by_token().is_some_and(|pairing| pairing.forks_after(pair.target, step))
+    pub(crate) fn tokens_in(&self, pair: &RankPair, step: u64) -> StepTokens {
+        let forks = self.runs.by_token().is_some_and(|pairing| pairing.forks_after(pair.target, step));
+        StepTokens::new(self.pairing(), pair.target, step, forks || self.dumps().any(runs::follows))
     }
 
     pub(crate) fn plan_of(&self, pair: &RankPair, step: u64) -> Result<Plan> {
         match &self.recipes {
             Some(recipes) if !self.stands_as_recorded(pair, step) => rearrange::plan(self, recipes, pair, step),
-            _ => Ok(Plan::as_recorded(self.ranks_of(pair), step, self.forks_after(pair, step))?),
+            _ => Ok(Plan::as_recorded(self.ranks_of(pair), step, self.tokens_in(pair, step))?),
         }
     }
 

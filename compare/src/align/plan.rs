@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use probe_core::dump::{Call, Rank, Side, Step};
+use probe_core::dump::{Call, Rank, Side, Source, Step};
 use probe_core::error::Result;
 use probe_core::format::record::CallKind;
 use probe_core::value::{Content, Layout, Name, Slot, Tensor, Value};
@@ -12,10 +12,11 @@ use rustc_hash::FxBuildHasher;
 
 use super::gathering::Gathering;
 use super::view::{View, Views};
-use super::{Skip, calls, rules, slots};
+use super::{Skip, StepTokens, calls, rules, slots};
 use crate::base::{Both, Run};
 use crate::semantics::padding::Paddings;
 use crate::semantics::paths::fingerprint;
+use crate::semantics::sampling::is_bookkeeping;
 
 pub struct Plan {
     pub(crate) ranks: Both<Arc<Rank>>,
@@ -26,8 +27,7 @@ pub struct Plan {
     /// In the target's order of execution, then those of calls that only the golden run made.
     pub(crate) entries: Vec<Entry>,
     pub(crate) paddings: Paddings,
-    /// The runs sample other tokens at the end of this step.
-    pub(super) forks: bool,
+    pub(crate) tokens: StepTokens,
 }
 
 #[derive(Clone, Copy)]
@@ -62,9 +62,16 @@ pub(crate) enum Counterpart {
     None(Skip),
 }
 
+pub(crate) struct GoldenRows<'a> {
+    pub source: &'a dyn Source,
+    pub tensor: &'a Tensor,
+    /// A row of the target's, and this tensor's row for it.
+    pub rows: Vec<(usize, usize)>,
+}
+
 impl Plan {
     /// For a step that both runs have, with the same inputs.
-    pub(crate) fn as_recorded(ranks: Both<&Rank>, number: u64, forks: bool) -> Result<Self> {
+    pub(crate) fn as_recorded(ranks: Both<&Rank>, number: u64, tokens: StepTokens) -> Result<Self> {
         let steps = ranks.map(|rank| rank.step(number)).transpose()?;
         let mut plan = Self {
             calls: pair_calls(steps.as_ref()),
@@ -72,14 +79,44 @@ impl Plan {
             paddings: Paddings::of(ranks.target, &steps.target)?,
             ranks: ranks.map(|rank| Arc::new(rank.without_weights())),
             steps,
-            forks,
+            tokens,
         };
         let golden_only = plan.steps.target.calls.len()..plan.calls.len();
         let of_golden = golden_only.flat_map(|call| [(call, Side::Inputs), (call, Side::Outputs)]);
         let points = plan.steps.target.timeline.iter().copied().chain(of_golden);
         plan.entries = points.flat_map(|(call, side)| plan.entries_of(call, side)).collect();
+        plan.leave_out_bookkeeping();
         rules::apply(&mut plan);
         Ok(plan)
+    }
+
+    pub(super) fn leave_out_bookkeeping(&mut self) {
+        let calls: Vec<usize> = (0..self.calls.len()).filter(|&call| is_bookkeeping(self.either_call(call))).collect();
+        self.entries.retain(|entry| !calls.contains(&entry.call));
+        calls.into_iter().for_each(|call| self.calls[call].only_in = None);
+    }
+
+    /// Where the golden run has the rows of an entry. Empty if they are made of several tensors' columns.
+    pub(crate) fn golden_rows(&self, entry: usize) -> Vec<GoldenRows<'_>> {
+        let Some(own) = self.tensor(entry, Run::Target).map(|tensor| &tensor.layout) else { return Vec::new() };
+        match (&self.entries[entry].counterpart, self.tensor(entry, Run::Golden)) {
+            (Counterpart::Recorded, Some(tensor))
+                if (tensor.layout.rows(), tensor.layout.width()) == (own.rows(), own.width()) =>
+            {
+                let rows = (0..own.rows()).map(|row| (row, row)).collect();
+                vec![GoldenRows { source: &*self.ranks.golden.source, tensor, rows }]
+            }
+            (Counterpart::Gathered(gathering), _) if !gathering.is_sum && gathering.width == own.width() => {
+                let whole = gathering
+                    .parts
+                    .iter()
+                    .filter(|part| [part.columns.len(), part.width, part.tensor.layout.width()] == [own.width(); 3]);
+                whole
+                    .map(|part| GoldenRows { source: &*part.source, tensor: &part.tensor, rows: part.rows.to_vec() })
+                    .collect()
+            }
+            _ => Vec::new(),
+        }
     }
 
     fn entries_of(&self, call: usize, side: Side) -> Vec<Entry> {

@@ -97,14 +97,16 @@ pub(super) fn plan(alignment: &Alignment, recipes: &Recipes, pair: &RankPair, nu
         }
     }
     let entries = entries(&named, &calls, found);
-    Ok(Plan {
+    let mut plan = Plan {
         paddings: Paddings::of(ranks.target, &named.step)?,
         ranks: ranks.map(|rank| Arc::new(rank.without_weights())),
         steps: Both::new(named.step.clone(), Step::default()),
         calls,
         entries,
-        forks: false,
-    })
+        tokens: alignment.tokens_in(pair, number),
+    };
+    plan.leave_out_bookkeeping();
+    Ok(plan)
 }
 
 /// `found` is for the named values, which are the tensors of all calls that have a path, in the order of execution.

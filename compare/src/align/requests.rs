@@ -31,6 +31,8 @@ pub struct Pairing {
     pub tokens: Both<Tokens>,
     /// For each request of the target.
     pub partners: Vec<Option<Partner>>,
+    /// Both runs are the same one, and a request's partner is an earlier request.
+    pub is_within_one_run: bool,
     golden_rows: FxHashMap<Token, Row>,
     /// Golden requests by their first token.
     by_start: FxHashMap<i64, Vec<u32>>,
@@ -53,23 +55,35 @@ pub fn rows_by_token(tokens: &Tokens) -> FxHashMap<Token, Row> {
 }
 
 impl Pairing {
-    pub fn new(tokens: Both<Tokens>) -> Self {
+    pub fn new(tokens: Both<Tokens>, is_within_one_run: bool) -> Self {
         let mut by_start = FxHashMap::<i64, Vec<u32>>::default();
         for (index, request) in tokens.golden.requests.iter().enumerate() {
             by_start.entry(request.tokens.first().copied().unwrap_or(UNKNOWN)).or_default().push(index as u32);
         }
-        let mut pairing = Self { golden_rows: rows_by_token(&tokens.golden), tokens, partners: Vec::new(), by_start };
+        let mut pairing = Self {
+            golden_rows: rows_by_token(&tokens.golden),
+            tokens,
+            partners: Vec::new(),
+            is_within_one_run,
+            by_start,
+        };
         pairing.partners = (0..pairing.tokens.target.requests.len()).map(|index| pairing.best_partner(index)).collect();
         pairing
     }
 
-    fn starting_alike(&self, request: &Request) -> Vec<u32> {
-        match request.tokens.first().filter(|&&first| first != UNKNOWN) {
+    /// The golden requests that may be the same as this one of the target's.
+    fn starting_alike(&self, index: usize) -> Vec<u32> {
+        let request = &self.tokens.target.requests[index];
+        let mut alike: Vec<u32> = match request.tokens.first().filter(|&&first| first != UNKNOWN) {
             Some(first) => {
                 [first, &UNKNOWN].into_iter().filter_map(|start| self.by_start.get(start)).flatten().copied().collect()
             }
             None => (0..self.tokens.golden.requests.len() as u32).collect(),
+        };
+        if self.is_within_one_run {
+            alike.retain(|&other| (other as usize) < index);
         }
+        alike
     }
 
     /// Prompts must be the same. Only what a run generated may differ.
@@ -90,7 +104,7 @@ impl Pairing {
             let partner = Partner { request, fork: fork.map(position), parts_at: parts_at.map(position) };
             has_same_prompt.then_some((rank, partner))
         };
-        self.starting_alike(ours)
+        self.starting_alike(index)
             .into_iter()
             .rev()
             .filter_map(score)
@@ -113,7 +127,7 @@ impl Pairing {
                 let theirs = &self.tokens.golden.requests[*other as usize];
                 theirs.source == ours.source && theirs.tokens.starts_with(prefix)
             };
-            self.starting_alike(ours).into_iter().filter(shares_it).find_map(row)
+            self.starting_alike(request as usize).into_iter().filter(shares_it).find_map(row)
         };
         row(partner.request).or_else(cached)
     }
@@ -158,7 +172,8 @@ impl Pairing {
             theirs.is_none_or(|theirs| theirs.fingerprint != ours.fingerprint)
                 && paired.any(|(index, row)| is_resized || row != Row { step, index })
         };
-        self.partners.iter().flatten().any(|partner| partner.parts_at.is_some())
+        self.is_within_one_run
+            || self.partners.iter().flatten().any(|partner| partner.parts_at.is_some())
             || self.tokens.target.steps.iter().any(is_moved)
     }
 }

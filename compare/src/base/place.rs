@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use probe_core::dump::{Rank, Step};
+use probe_core::dump::{Phase, Rank, Step};
 use probe_core::format::record::CallKind;
 use probe_core::value::Name;
 use serde::Serialize;
@@ -16,6 +16,21 @@ pub struct Place {
     /// The call that holds the slot.
     pub op: Name,
     pub slot: Option<Name>,
+    pub phase: Phase,
+}
+
+impl Place {
+    /// "step 3", "step 3, rank 1" where there are several ranks, or "step 3, in the backward pass".
+    pub fn when(&self, has_ranks: bool) -> String {
+        let rank = if has_ranks { format!(", rank {}", self.rank) } else { String::new() };
+        let phase = if self.phase == Phase::Backward { ", in the backward pass" } else { "" };
+        format!("step {}{rank}{phase}", self.step)
+    }
+
+    /// An engine's sampler, which need not be a call of the dump.
+    pub(crate) fn of_sampler(step: u64, rank: u32) -> Self {
+        Self { step, rank, module: None, op: "sampler".into(), slot: None, phase: Phase::Forward }
+    }
 }
 
 /// A place, with what a sentence needs to say about it.
@@ -36,7 +51,7 @@ impl Spot {
     pub fn new(rank: &Rank, step: &Step, call: usize, slot: Option<&Name>) -> Self {
         let site = &step.calls[call].site;
         let (module, op, slot) = (step.module_of(call).cloned(), site.label().clone(), slot.cloned());
-        let place = Place { step: step.number, rank: rank.number(), module, op, slot };
+        let place = Place { step: step.number, rank: rank.number(), module, op, slot, phase: step.calls[call].phase() };
         Self { place, kind: site.kind, call: Some(call), source: site.source.clone() }
     }
 
@@ -48,10 +63,8 @@ impl Spot {
         self
     }
 
-    /// "step 3", or "step 3, rank 1" where there are several ranks.
     pub fn when(&self, has_ranks: bool) -> String {
-        let Place { step, rank, .. } = self.place;
-        if has_ranks { format!("step {step}, rank {rank}") } else { format!("step {step}") }
+        self.place.when(has_ranks)
     }
 }
 

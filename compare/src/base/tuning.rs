@@ -38,6 +38,15 @@ pub const GROSS_ERROR: f32 = 1.0 / 3.0;
 /// A match needs this share of each run's tensors to have been compared.
 pub const ENOUGH_COVERAGE: f64 = 0.5;
 
+// Samplers. These follow from what samplers do, and were not fitted.
+
+/// A sampler may add up its probabilities in 16 bits, and so keep this much more than its top-p.
+pub const TOP_P_SLACK: f64 = 0.01;
+/// A token of this probability shows in the text.
+pub const LIKELY_TOKEN: f64 = 0.01;
+/// A repetition penalty multiplies a logit, and so its error, by less than this.
+pub const PENALTY_GAIN: f64 = 4.0;
+
 // Alignment.
 
 /// With a smaller share of their modules in common, the runs are of different models and no op can be blamed.

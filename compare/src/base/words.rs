@@ -28,6 +28,15 @@ pub fn number(value: f64) -> String {
     }
 }
 
+/// To two digits, for a figure that is only good for its size.
+pub fn rounded(value: f64) -> String {
+    let short = format!("{value:.1e}");
+    match short.parse::<f64>() {
+        Ok(value) if value == 0.0 || !(f64::MIN_POSITIVE..1e-4).contains(&value.abs()) => number(value),
+        _ => short,
+    }
+}
+
 /// Minimum, maximum, mean and norm, with a dash for what is not known.
 pub fn statistics(stats: Stats, elements: usize) -> [String; 4] {
     let specials = stats.non_finite().saturating_add(stats.lowest);

@@ -1,5 +1,6 @@
 //! One finding in one sentence.
 
+use probe_core::dump::Phase;
 use probe_core::format::record::{CallKind, Outcome};
 use probe_core::value::{Layout, Name, Value};
 
@@ -34,6 +35,13 @@ pub struct Explanation {
     pub context: Vec<Line>,
 }
 
+impl Explanation {
+    /// For a cause that lies in no value of a step.
+    pub(super) fn plain(sentence: String, place: Place, kind: Kind, token: Option<(Name, u32)>) -> Self {
+        Self { sentence, place, kind, token, looks_like: None, layout: None, evidence: Vec::new(), context: Vec::new() }
+    }
+}
+
 /// A finding, with its step read again for shapes and scalars.
 pub(super) struct Case<'a> {
     pub alignment: &'a Alignment,
@@ -60,6 +68,7 @@ pub fn explain(alignment: &Alignment, view: StepView<'_>, finding: &Finding, red
             module: step.module_of(finding.culprit()).map(|module| module.name.clone()),
             op: step.calls[finding.call as usize].label().clone(),
             slot: finding.pair.map(|pair| step.pairs[pair].slot.clone()),
+            phase: step.calls[finding.call as usize].phase,
         },
         kind: finding.kind,
         token: case.token(),
@@ -137,6 +146,20 @@ impl Case<'_> {
                 format!("the weights are not the same: {} {how}", self.step.calls[call as usize].name)
             }
             _ if kind == Kind::Weight => format!("{subject} has other weights: its {slot} {how}"),
+            Some(owner) if kind == Kind::Bits => {
+                let value = if owner == call {
+                    format!("its {slot}")
+                } else {
+                    format!("what it hands to {} as {slot}", self.child(call))
+                };
+                format!(
+                    "{subject} is the first to give other bits from equal inputs: {value} {}",
+                    self.other_bits(pair)
+                )
+            }
+            None if self.step.calls[call as usize].phase == Phase::Backward && !self.view.rank.starts_unseen => {
+                format!("the loss gives another gradient: {slot} of {subject} {how}")
+            }
             None if kind == Kind::Scalar => format!("{subject} is given another scalar: its {slot} {how}"),
             None if self.view.rank.starts_unseen || call > 0 => {
                 format!("the cause lies before what was recorded: {slot} of {subject} {how}")
@@ -153,6 +176,19 @@ impl Case<'_> {
                 format!("{subject} {fault}: what it hands to {} as {slot} {how}", self.child(call))
             }
             Some(_) => format!("{subject} makes the error: its {slot} {how}"),
+        }
+    }
+
+    fn other_bits(&self, pair: usize) -> String {
+        let (Difference::Floats(metrics), Some(layout)) = (self.step.difference(pair), self.layout(pair)) else {
+            return self.briefly(pair);
+        };
+        match metrics.elements {
+            Some(elements) => {
+                let (differing, all) = (grouped(elements.differing), counted(layout.elements(), "element"));
+                format!("differs in {differing} of {all}, by {} overall", share(metrics.signals.error))
+            }
+            None => "has another checksum".into(),
         }
     }
 

@@ -1,5 +1,6 @@
 //! The labelled lines under a finding: what went in, what came out, and what to do next.
 
+use probe_core::dump::Phase;
 use probe_core::format::record::CallKind;
 use probe_core::suspect;
 use probe_core::value::Layout;
@@ -57,7 +58,9 @@ impl Case<'_> {
             let pair = &self.step.pairs[index];
             let is_own_input = pair.call == owner && !pair.is_output;
             let is_result = pair.is_output && self.step.call_of(index).parent == Some(owner);
-            (is_own_input || is_result) && (pair.is_tensor || !self.step.difference(index).is_identical())
+            (is_own_input || is_result)
+                && pair.gradient_of.is_none()
+                && (pair.is_tensor || !self.step.difference(index).is_identical())
         };
         let mut material: Vec<usize> = (0..shown).filter(is_material).collect();
         // The latest are shown, and before them whatever is not alike in the two runs at all.
@@ -76,7 +79,8 @@ impl Case<'_> {
         };
         let assessment = &self.view.judged.assessments[pair];
         let mut lines = Vec::new();
-        let is_by_rounding = assessment.signal != Signal::THRESHOLD && self.finding.kind != Kind::Downcast;
+        let is_by_rounding =
+            assessment.signal != Signal::THRESHOLD && !matches!(self.finding.kind, Kind::Downcast | Kind::Bits);
         if is_by_rounding && assessment.explained > 0.0 && metrics.special_mismatches == 0 {
             let so_far = if self.view.rank.is_replay { "" } else { " and the error so far" };
             let explained = share(assessment.explained);
@@ -161,7 +165,7 @@ impl Case<'_> {
 
     fn confirmation(&self) -> Option<String> {
         self.is_narrow().then(|| {
-            if self.view.rank.is_replay {
+            if self.view.rank.is_replay || self.step.calls[self.finding.call as usize].phase == Phase::Backward {
                 return "see whether another prompt shows it too".into();
             }
             let target = self.alignment.dumps().target.path.display();

@@ -27,16 +27,7 @@ pub fn explain(fork: &Fork) -> Explanation {
     } else {
         (Kind::Value, format!("two logits of {} are much further off than the rest: {}", place.op, choices(fork)))
     };
-    Explanation {
-        sentence,
-        place,
-        kind,
-        token: Some((fork.request.clone(), fork.position)),
-        looks_like: None,
-        layout: None,
-        evidence: Vec::new(),
-        context: Vec::new(),
-    }
+    Explanation::plain(sentence, place, kind, Some((fork.request.clone(), fork.position)))
 }
 
 /// Clauses. Forks whose cause is not known are among the doubts.

@@ -4,6 +4,7 @@ use super::Explanation;
 use crate::align::Alignment;
 use crate::base::words::{counted, grouped, share};
 use crate::judge::{self, Coverage, JudgedRank, Power, Ruling, Signal, Term, Verdict};
+use crate::semantics::runs;
 
 /// `cause` is the explanation of the ruling's.
 pub fn sentence(
@@ -19,15 +20,19 @@ pub fn sentence(
                 ruling.census.coverage.compared > 0 && cause.is_none() && doubt.kind.leaves_the_rest_standing();
             format!("inconclusive because {}{}.", doubt.message, if agrees { "; what was compared agrees" } else { "" })
         }
-        (_, _, None) => of_match(ranks, &ruling.census.coverage, ruling.power.as_ref()),
+        (_, _, None) => {
+            let sentence = of_match(ranks, &ruling.census.coverage, ruling.power.as_ref());
+            if alignment.dumps().any(runs::left_backward_out) {
+                let rest = sentence.trim_end_matches('.').replacen("match", "match in the forward pass,", 1);
+                return format!("{rest}; the backward pass was not recorded, so no gradient was compared.");
+            }
+            sentence
+        }
     }
 }
 
 fn of_divergence(alignment: &Alignment, Explanation { sentence, place, token, .. }: &Explanation) -> String {
-    let mut when = format!("step {}", place.step);
-    if alignment.dumps().target.ranks.len() > 1 || place.rank > 0 {
-        when += &format!(", rank {}", place.rank);
-    }
+    let mut when = place.when(alignment.dumps().target.ranks.len() > 1 || place.rank > 0);
     if let (Some((request, position)), true) = (token, alignment.is_by_token()) {
         when += &format!(" (request {request}, position {position})");
     }

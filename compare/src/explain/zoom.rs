@@ -1,5 +1,6 @@
 //! The commands that record the operators of the module at fault.
 
+use probe_core::dump::Phase;
 use probe_core::format::record::CallKind;
 
 use super::case::Case;
@@ -20,7 +21,8 @@ impl Case<'_> {
     /// None if these dumps have the operators already.
     pub(super) fn zoom(&self) -> Vec<String> {
         let has_operators = self.step.calls.iter().any(|call| call.kind == CallKind::Operator);
-        let is_of_a_result = matches!(self.finding.kind, Kind::Value | Kind::NonFinite | Kind::Downcast);
+        let is_of_a_result = matches!(self.finding.kind, Kind::Value | Kind::NonFinite | Kind::Downcast | Kind::Bits)
+            && self.step.calls[self.finding.call as usize].phase == Phase::Forward;
         let module = self.finding.owner.and_then(|owner| self.step.module_of(owner));
         let (Some(module), true, false) = (module, is_of_a_result, has_operators) else { return Vec::new() };
         let step = self.step.step;

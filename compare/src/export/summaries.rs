@@ -7,8 +7,8 @@ use probe_core::format::manifest::{Manifest, Task, selects};
 use probe_core::format::record::{RunRecord, StepRecord, Weight};
 use probe_core::format::writer::Writer;
 use probe_core::recorder::Keep;
-use probe_core::summary;
 use probe_core::value::{Content, Slot, Tensor, content_hash};
+use probe_core::{logits, summary};
 
 use super::{Exported, in_new_folder};
 use crate::base::select::Selection;
@@ -55,7 +55,7 @@ impl Copy<'_> {
         }
         for (index, side) in step.timeline {
             let (id, call) = (index as u64, &step.calls[index]);
-            let slots = self.slots(call.slots(side))?;
+            let slots = self.slots(call.slots(side), side)?;
             let record = match (side, call.outcome.clone()) {
                 (Side::Outputs, Some(outcome)) => {
                     StepRecord::Exit { call: id, outcome, outputs: slots, dropped: call.dropped }
@@ -70,10 +70,27 @@ impl Copy<'_> {
         Ok(())
     }
 
-    fn slots(&mut self, slots: &[Slot]) -> Result<Vec<Slot>> {
-        let reduce =
-            |Slot { name, value }: Slot| Ok(Slot { name, value: value.try_map(|tensor| self.tensor(tensor))? });
-        slots.iter().cloned().map(reduce).collect()
+    fn slots(&mut self, slots: &[Slot], side: Side) -> Result<Vec<Slot>> {
+        let mut copies = Vec::new();
+        for Slot { name, value } in slots {
+            copies.push(Slot { name: name.clone(), value: value.clone().try_map(|tensor| self.tensor(tensor))? });
+            if let Some(tensor) = value.tensor().filter(|_| side == Side::Outputs) {
+                copies.extend(self.likeliest(name, tensor)?);
+            }
+        }
+        Ok(copies)
+    }
+
+    fn likeliest(&mut self, slot: &str, tensor: &Tensor) -> Result<Option<Slot>> {
+        if !logits::are_logits(slot, &tensor.layout, self.rank.vocabulary()) {
+            return Ok(None);
+        }
+        let bytes = match (&tensor.likeliest, self.rank.elements(tensor)?) {
+            (Some(blob), _) => self.rank.source.bytes(blob)?.to_vec(),
+            (None, Some(elements)) => logits::likeliest(&tensor.layout, &elements),
+            (None, None) => return Ok(None),
+        };
+        Ok(Some(self.writer.store_likeliest(slot, &tensor.layout, &bytes)?))
     }
 
     fn tensor(&mut self, mut tensor: Tensor) -> Result<Tensor> {

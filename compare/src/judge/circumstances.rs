@@ -1,12 +1,13 @@
 //! Works out which law a value falls under, in what precision, and what error may have come from elsewhere.
 
+use probe_core::dump::Phase;
 use probe_core::format::record::CallKind;
 
 use super::allowance::{Circumstances, Law};
 use super::evidence::RankJudge;
 use super::scope::{Level, Scope};
 use super::walk::Walk;
-use super::{softmax, sum};
+use super::{backward, softmax, sum};
 use crate::base::precision::Precision;
 use crate::base::tuning::{MIXING_LIMIT, UNRECORDED_ROUNDINGS};
 use crate::measure::Derivation;
@@ -56,11 +57,14 @@ impl RankJudge<'_> {
             || own_call.is_one_sided
             || metrics.basis == Basis::Statistics
             || (walk.has_bare_modules && maker_call.is_none_or(|call| call.kind == CallKind::Module));
+        let is_gradient = own_call.phase == Phase::Backward;
         let mut choices_beside = group.clone().filter_map(|other| step.difference(other).metrics()?.choice.as_ref());
         let law = if scope.has_hidden_choice && !scope.has_choice {
             Law::HiddenRouting
         } else if is_untraced || scope.has_unseen_inputs {
             Law::Mixing
+        } else if let Some(law) = is_gradient.then(|| backward::law_of(walk, pair, role)).flatten() {
+            law
         } else if choices_beside.any(|choice| choice.taken == metrics.by_row.width) {
             Law::RoutingWeights
         } else {
@@ -74,7 +78,8 @@ impl RankJudge<'_> {
         }
         if !self.rank.is_replay {
             let is_unrecorded = (maker.is_none() && (self.rank.starts_unseen || !walk.has_modules))
-                || (self.rank.starts_unseen && scope.has_unseen_inputs);
+                || (self.rank.starts_unseen && scope.has_unseen_inputs)
+                || (is_gradient && walk.forward_calls.is_empty());
             let noise = self.settings.noise.as_ref().and_then(|noise| noise.level(step, pair));
             let levels = [
                 is_untraced.then_some(walk.so_far),
@@ -84,6 +89,7 @@ impl RankJudge<'_> {
                 // Statistics show only a chance part of the error upstream.
                 (metrics.basis == Basis::Statistics)
                     .then_some(Level::uniform(UNRECORDED_ROUNDINGS / MIXING_LIMIT * rounding)),
+                is_gradient.then(|| backward::error_of_the_loss(walk, pair)).flatten(),
                 noise.map(Level::of_signals),
             ];
             elsewhere = levels.into_iter().flatten().fold(elsewhere, Level::max);
@@ -94,6 +100,7 @@ impl RankJudge<'_> {
             group.filter(|&other| step.pairs[other].is_float).filter_map(|other| step.difference(other).metrics());
         let amplification = match role {
             _ if matches!(law, Law::Sum(_)) => 1.0,
+            _ if is_gradient => scope.forward.map_or(1.0, |forward| forward.amplification),
             _ if scope.has_unseen_inputs => {
                 softmax::amplification_by_sizes(walk.scope(maker_call.and_then(|call| call.parent)), rounding)
             }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use probe_core::dump::{Dump, Ending};
+use probe_core::dump::{Dump, Ending, Phase};
 use probe_core::format::record::CallKind;
 use serde::Serialize;
 
@@ -13,11 +13,11 @@ use super::{Fork, ForkCause, JudgedRank, JudgedStep, Power, Status, StepView, st
 use crate::align::{Alignment, Skip};
 use crate::base::losses::{self, Cause};
 use crate::base::tuning::{ENOUGH_COVERAGE, GROSS_ERROR};
-use crate::base::words::{counted, share, some_of};
+use crate::base::words::{counted, number, share, some_of};
 use crate::base::{Both, Run, median};
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
-use crate::semantics::{paths, runs, slots};
+use crate::semantics::{paths, runs};
 
 const MOST_FORKS_TOLD: usize = 3;
 
@@ -71,6 +71,7 @@ pub(super) fn gather(grounds: &Grounds<'_>) -> Vec<Doubt> {
     let sources = [
         losses,
         missing_work,
+        lone_backward_pass,
         nothing_finite,
         unchecked_result,
         unseen_layers,
@@ -136,6 +137,17 @@ fn missing_work(&Grounds { alignment, census, absences, .. }: &Grounds<'_>) -> V
     doubts
 }
 
+fn lone_backward_pass(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    let gradients = || steps(ranks).flat_map(|view| &view.measured.calls).filter(|it| it.phase == Phase::Backward);
+    // A run that was told to leave its backward pass out is named in the verdict.
+    let lacks_it =
+        |&run: &Run| !gradients().any(|call| call.is_in[run]) && !runs::left_backward_out(alignment.dumps()[run]);
+    let lacking = Run::BOTH.into_iter().filter(|_| gradients().next().is_some()).find(lacks_it);
+    let next = "run a backward pass in both, and record it with backward=True";
+    let clause = lacking.map(|run| format!("only {} has a backward pass", run.other()));
+    clause.map(|clause| doubt(DoubtKind::MissingWork, clause, next)).into_iter().collect()
+}
+
 /// The outputs of a step's outermost modules and saved values.
 fn results<'a>(view: StepView<'a>) -> impl Iterator<Item = std::ops::Range<usize>> + 'a {
     let step = view.measured;
@@ -144,6 +156,7 @@ fn results<'a>(view: StepView<'a>) -> impl Iterator<Item = std::ops::Range<usize
         step.pairs[group.start].is_output
             && call.parent.is_none()
             && call.kind != CallKind::Operator
+            && call.phase == Phase::Forward
             && call.is_paired()
     })
 }
@@ -176,10 +189,7 @@ fn unchecked_result(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doub
             }
             status => matches!(status, Status::Skipped(_)),
         };
-        // An engine's pooler hands on what is saved after it, and that is the result.
-        let is_pooled = step.calls.iter().any(|call| slots::names_embeddings(&call.name));
-        let is_pooler = |pair: usize| is_pooled && step.call_of(pair).name == slots::POOLER;
-        let unchecked = results(view).filter(|group| !is_pooler(group.start)).find(|group| {
+        let unchecked = results(view).filter(|group| !step.call_of(group.start).is_engines_pooler).find(|group| {
             let mut tensors = group.clone().filter(|&pair| step.pairs[pair].is_tensor).peekable();
             tensors.peek().is_some() && tensors.all(is_unchecked)
         });
@@ -233,23 +243,22 @@ fn not_replayed(grounds: &Grounds<'_>) -> Vec<Doubt> {
 }
 
 fn forks(grounds: &Grounds<'_>) -> Vec<Doubt> {
-    let kinds = [
-        (
-            ForkCause::NotGreedy,
-            "where the golden run did not take its best token",
-            "decode greedily, or feed both runs the same tokens",
-        ),
-        (
-            ForkCause::Unknown,
-            "and without the elements of the logits a near-tie cannot be told from a wrong choice",
-            "record both runs with task=\"tensor\"",
-        ),
-    ];
-    let of_kind = |(cause, why, next): (ForkCause, &'static str, &'static str)| {
-        let forks = grounds.forks.iter().filter(move |fork| fork.cause == cause).take(MOST_FORKS_TOLD);
-        forks.map(move |fork| doubt(DoubtKind::Fork, format!("{}, {why}", fork.beginning()), next))
+    let follow = format!("record the target again with `--follow {}`", grounds.alignment.dumps().golden.path.display());
+    let of_fork = |fork: &Fork| {
+        let why = match (fork.cause, fork.temperatures) {
+            (ForkCause::Unknown, _) => {
+                "and without the elements of the logits a near-tie cannot be told from a wrong choice".into()
+            }
+            (_, [Some(it), _]) if it > 0.0 => format!("where the target samples at temperature {}", number(it)),
+            (_, [_, Some(it)]) if it > 0.0 => format!("where the golden run samples at temperature {}", number(it)),
+            _ => "where the golden run did not take its best token".into(),
+        };
+        let otherwise =
+            if fork.cause == ForkCause::Unknown { "record both with task=\"tensor\"" } else { "decode greedily" };
+        doubt(DoubtKind::Fork, format!("{}, {why}", fork.beginning()), format!("{follow}, or {otherwise}"))
     };
-    kinds.into_iter().flat_map(of_kind).collect()
+    let of_cause = |cause| grounds.forks.iter().filter(move |fork| fork.cause == cause).take(MOST_FORKS_TOLD);
+    [ForkCause::NotGreedy, ForkCause::Unknown].into_iter().flat_map(of_cause).map(of_fork).collect()
 }
 
 /// How far off the typical row of the model's floats is, where that is furthest, over all steps.

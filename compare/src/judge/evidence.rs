@@ -1,6 +1,6 @@
 //! Holds each value of a step against what went into it. What this leaves is small, so the step's rows can then go.
 
-use probe_core::dump::Rank;
+use probe_core::dump::{Phase, Rank};
 use probe_core::value::Name;
 use rustc_hash::FxHashMap;
 
@@ -13,7 +13,7 @@ use super::softmax::Calibration;
 use super::statuses::{self, STEPS_POOLED, kernel_of, place_of};
 use super::walk::Walk;
 use super::weights::OwnedWeights;
-use super::{JudgedRank, JudgedStep, Settings, power};
+use super::{JudgedRank, JudgedStep, Settings, bits, power};
 use crate::base::precision::Precision;
 use crate::base::tuning::{ENOUGH_ROWS, HIDDEN_ROUNDINGS};
 use crate::base::{Both, median};
@@ -91,6 +91,7 @@ impl<'a> RankJudge<'a> {
                 starts_unseen,
                 is_replay,
                 power: None,
+                first_difference: None,
             },
             evidence: Vec::new(),
             calibration: Calibration::default(),
@@ -109,7 +110,8 @@ impl<'a> RankJudge<'a> {
             self.weigh_group(&mut walk, group, &mut found);
         }
         for (call, scope) in step.calls.iter().zip(&walk.scopes) {
-            if call.has_hidden_input || matches!(call.role, Role::Attention | Role::Convolution) {
+            let may_cache = call.has_hidden_input || matches!(call.role, Role::Attention | Role::Convolution);
+            if may_cache && call.phase == Phase::Forward {
                 let cached = self.cached.entry(call.name.clone()).or_default();
                 *cached = cached.max(scope.level());
             }
@@ -124,18 +126,22 @@ impl<'a> RankJudge<'a> {
 
     /// Whether the steps so far hold a finding that the next ones cannot take back.
     pub fn has_finding(&self) -> bool {
-        statuses::assign(self).iter().any(|step: &JudgedStep| !step.findings.is_empty())
+        let has_other_bits =
+            self.settings.is_exact && self.rank.steps.iter().any(|step| bits::first_in(step).is_some());
+        has_other_bits || statuses::assign(self).iter().any(|step: &JudgedStep| !step.findings.is_empty())
     }
 
     pub fn finish(mut self) -> JudgedRank {
         self.rank.judged = statuses::assign(&self);
         self.rank.power = power::of(&self);
+        bits::mark_first_difference(&mut self.rank, self.settings.is_exact);
         self.rank
     }
 
     /// The inputs of one call, or its outputs. They are weighed side by side: none is upstream of another.
     fn weigh_group(&mut self, walk: &mut Walk<'_>, group: std::ops::Range<usize>, found: &mut StepEvidence) {
         let step = walk.step;
+        walk.recall_forward_pass(step.pairs[group.start].call, self.precision.of_floats().rounding() as f32);
         let new = || group.clone().filter(|&pair| step.original(pair) == pair);
         let maker = walk.maker_of(group.start);
         let choices = || new().filter_map(|pair| Some((pair, step.difference(pair).metrics()?.choice.as_deref()?)));
@@ -176,13 +182,15 @@ impl<'a> RankJudge<'a> {
         metrics: &Metrics,
         group: std::ops::Range<usize>,
     ) -> Evidence {
-        let usual_size = self.usual_size(walk.step, pair, metrics);
+        let usual_size = walk.size_of_terms(pair).unwrap_or_else(|| self.usual_size(walk.step, pair, metrics));
         walk.usual_sizes.insert(pair, usual_size);
         let downcast_to = self.precision.meet(walk.step, pair, metrics);
         let precisions = self.precisions_at(walk, pair);
         let circumstances = self.circumstances(walk, pair, metrics, group, precisions);
         let by_sizes = circumstances.amplification;
-        let is_attention = by_sizes > 1.0 && matches!(circumstances.law, Law::Mixing);
+        let is_attention = by_sizes > 1.0
+            && matches!(circumstances.law, Law::Mixing)
+            && walk.step.call_of(pair).phase == Phase::Forward;
         let kernel = is_attention.then(|| kernel_of(walk.step, pair));
         let amplification = kernel.map_or(by_sizes, |kernel| self.calibration.amplification(kernel, by_sizes));
         let allowance = Allowance::new(metrics, &Circumstances { usual_size, amplification, ..circumstances });
@@ -191,6 +199,7 @@ impl<'a> RankJudge<'a> {
         }
         let count = match walk.distinct_tokens {
             _ if metrics.basis == Basis::Statistics => usize::MAX,
+            _ if walk.step.pairs[pair].gradient_of.is_some() => ENOUGH_ROWS * ENOUGH_ROWS,
             // A token that is repeated has much the same luck each time, so it counts twice at most.
             Some(distinct) if metrics.by_row.is_by_token => allowance.rows.len().min(2 * distinct),
             _ => allowance.rows.len(),

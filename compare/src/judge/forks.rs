@@ -15,7 +15,7 @@ pub enum ForkCause {
     Divergence,
     /// The golden run took its best token, and the target did not.
     Sampler,
-    /// The golden run did not take its best token, so it samples at random or was fed its tokens.
+    /// A run samples at random, or the golden run did not take its best token.
     NotGreedy,
     /// The logits were not kept.
     Unknown,
@@ -33,6 +33,8 @@ pub struct Fork {
     pub tokens: Option<[i64; 2]>,
     /// In each run's logits, by how much its own token leads the other's.
     pub margins: Option<[f64; 2]>,
+    /// Where the dumps say. 0 stands for a greedy run.
+    pub temperatures: [Option<f64>; 2],
     /// The target's logits.
     #[serde(flatten)]
     pub place: Place,
@@ -50,7 +52,10 @@ impl Fork {
                 (if is_a_candidate { ForkCause::Beam } else { ForkCause::Sampler }, None)
             }
             ForkLogits::Known { margins, passed_over, typical_error } => {
-                let cause = if passed_over.golden > 0 {
+                let is_greedy = fork.temperatures.target == Some(0.0);
+                let cause = if is_greedy && passed_over.target > 0 {
+                    ForkCause::Sampler
+                } else if passed_over.golden > 0 || fork.temperatures.any(|it| it > Some(0.0)) {
                     ForkCause::NotGreedy
                 } else if passed_over.target > 0 {
                     ForkCause::Sampler
@@ -69,6 +74,7 @@ impl Fork {
             cause: if follows { ForkCause::Divergence } else { cause },
             tokens: Some([fork.tokens.target, fork.tokens.golden]),
             margins,
+            temperatures: [fork.temperatures.target, fork.temperatures.golden],
             place: fork.place,
         }
     }

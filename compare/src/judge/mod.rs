@@ -3,12 +3,15 @@
 //! `docs/method.md` explains the model of rounding, and `base::tuning` holds its numbers.
 
 mod allowance;
+mod backward;
+mod bits;
 mod circumstances;
 mod coverage;
 mod doubts;
 mod evidence;
 mod flips;
 mod forks;
+mod impact;
 mod layers;
 mod noise;
 mod power;
@@ -27,10 +30,12 @@ mod work;
 use serde::Serialize;
 
 pub use allowance::Term;
+pub(crate) use bits::first_difference;
 pub use coverage::Coverage;
 pub use doubts::{Doubt, DoubtKind};
 pub(crate) use evidence::RankJudge;
 pub use forks::{Fork, ForkCause};
+pub use impact::Impact;
 pub(crate) use layers::layers_at_fault;
 pub(crate) use noise::Noise;
 pub use power::Power;
@@ -52,6 +57,10 @@ pub struct Settings {
     /// The last that covers a name counts.
     pub thresholds: Vec<Threshold>,
     pub(crate) noise: Option<Noise>,
+    /// The first bit that differs is a finding.
+    pub is_exact: bool,
+    /// A larger mean KL is a finding.
+    pub max_kl: Option<f64>,
 }
 
 /// What is wrong where a divergence starts.
@@ -68,10 +77,14 @@ pub enum Kind {
     Input,
     Checksum,
     Raised,
-    /// The logits agree, and the token that was drawn from them is not the best.
+    /// The logits agree, and what the sampler makes of them does not.
     Sampler,
     /// The target rounds this value more coarsely than it does all else.
     Downcast,
+    /// Under `--exact`: the op gives other bits from equal inputs.
+    Bits,
+    /// No op is at fault, and the output moves further than `--max-kl` allows.
+    Impact,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -173,6 +186,8 @@ pub struct JudgedRank {
     pub(crate) starts_unseen: bool,
     pub(crate) is_replay: bool,
     pub(crate) power: Option<Power>,
+    /// An index into the steps, and a pair of that step.
+    first_difference: Option<(usize, usize)>,
 }
 
 /// One step of one rank, with all that was found out about it.

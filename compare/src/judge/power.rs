@@ -54,14 +54,10 @@ pub(super) fn of(judge: &RankJudge<'_>) -> Option<Power> {
         a.0.total_cmp(&b.0).then((b.1, b.2).cmp(&(a.1, a.2)))
     };
     let &(weakest, index, pair, limited_by) = sharpest.values().max_by(by_weakness)?;
-    let step = &judge.rank.steps[index];
-    let culprit = step.owner_of(pair).unwrap_or(step.pairs[pair].call);
-    let module: Option<Name> = step.module_of(culprit).map(|module| module.name.clone());
-    let (op, slot) = (step.call_of(pair).label().clone(), Some(step.pairs[pair].slot.clone()));
     Some(Power {
         typical: median(sharpest.values().map(|&(catches, ..)| catches)),
         weakest,
-        weakest_at: Place { step: step.step, rank: step.rank, module, op, slot },
+        weakest_at: judge.rank.steps[index].place_of(pair),
         limited_by,
     })
 }

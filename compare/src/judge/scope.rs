@@ -1,5 +1,6 @@
 //! The error in what one call's code has had in hand: its inputs, and all that went into and out of its children.
 
+use super::backward::Forward;
 use crate::base::median;
 use crate::base::precision::Precision;
 use crate::base::tuning::SHORTEST_ROW;
@@ -88,12 +89,13 @@ pub struct Operand {
     pub size: f32,
     /// Of its typical row.
     pub error: f32,
+    pub rows: u32,
 }
 
 impl Operand {
     pub fn of(metrics: &Metrics) -> Self {
         let errors = metrics.by_row.present().map(|row| carried_error(row, &metrics.by_row, 0.0));
-        Self { size: metrics.scale, error: median(errors) }
+        Self { size: metrics.scale, error: median(errors), rows: metrics.rows }
     }
 }
 
@@ -117,6 +119,8 @@ pub struct Scope {
     pub has_unseen_inputs: bool,
     /// Calls inside it that only one run made, whose rounding went unseen.
     pub unseen_calls: u32,
+    /// Of a backward call whose forward call was recorded.
+    pub forward: Option<Forward>,
 }
 
 /// What a row may pass on. What comes next may keep its outlier channels or drop them, so the larger error counts.
@@ -170,6 +174,19 @@ impl Scope {
         let input = |replaced: f32| RowInput { error: replaced.sqrt() / 2.0, ..RowInput::default() };
         self.add_rows(RowsKey::of_choice(choice), choice.replaced.iter().map(|replaced| replaced.map(input)));
         self.has_choice = true;
+    }
+
+    /// Takes in all that the forward call had in hand.
+    pub fn add_forward(&mut self, other: &Self, forward: Forward) {
+        for known in &other.by_rows {
+            self.add_rows(known.key, known.rows.iter().copied().map(Some));
+        }
+        self.rough = self.rough.max(other.rough);
+        self.worst_channel = self.worst_channel.max(other.worst_channel);
+        self.precision = self.precision.max(other.precision);
+        self.has_choice |= other.has_choice;
+        self.has_hidden_choice |= other.has_hidden_choice;
+        self.forward = Some(forward);
     }
 
     pub fn row(&self, key: RowsKey, index: usize) -> RowInput {

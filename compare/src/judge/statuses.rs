@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 use std::ops::Range;
 
+use probe_core::dump::Phase;
 use probe_core::format::record::CallKind;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
@@ -11,6 +12,7 @@ use super::flips::Flips;
 use super::weights::{self, Owned, Standing};
 use super::{Assessment, Finding, JudgedStep, Kind, Signal, Status};
 use crate::align::Skip;
+use crate::base::Both;
 use crate::base::tuning::{ENOUGH_ROWS, TIE_MARGIN};
 use crate::measure::metrics::Metrics;
 use crate::measure::step::MeasuredStep;
@@ -23,7 +25,7 @@ pub(super) const STEPS_POOLED: usize = ENOUGH_ROWS / 2;
 /// The same for the same value of the same op in every step.
 pub(super) fn place_of(step: &MeasuredStep, pair: usize) -> u64 {
     let module = step.module_of(step.pairs[pair].call).map(|module| &module.name);
-    FxBuildHasher.hash_one((module, &step.call_of(pair).name, &step.pairs[pair].slot))
+    FxBuildHasher.hash_one((module, &step.call_of(pair).name, step.call_of(pair).phase, &step.pairs[pair].slot))
 }
 
 /// The same for the same op in every layer too.
@@ -40,6 +42,8 @@ struct Walk<'a> {
     /// Each place's flips in each step, and each kernel's in the whole run.
     flips_by_place: FxHashMap<u64, Vec<(usize, Flips)>>,
     flips_by_kernel: FxHashMap<u64, Flips>,
+    /// The target's best token and the golden run's, wherever a near-tie has set them apart so far.
+    near_ties: FxHashSet<Both<i64>>,
     /// Weights that have been named once.
     blamed_weights: FxHashSet<usize>,
     /// The largest error before the first finding.
@@ -67,6 +71,7 @@ pub(super) fn assign(judge: &RankJudge<'_>) -> Vec<JudgedStep> {
         unusual: FxHashMap::default(),
         flips_by_place: FxHashMap::default(),
         flips_by_kernel: FxHashMap::default(),
+        near_ties: FxHashSet::default(),
         blamed_weights: FxHashSet::default(),
         healthy_error: 0.0,
         has_diverged: false,
@@ -98,6 +103,9 @@ pub(super) fn assign(judge: &RankJudge<'_>) -> Vec<JudgedStep> {
 impl Walk<'_> {
     fn step(&mut self, mut current: Current<'_>) -> JudgedStep {
         let step = current.step;
+        let tokens = step.impact.iter().flat_map(|impact| &impact.tokens);
+        let ties = tokens.filter(|token| !token.best.are_equal() && token.lead <= TIE_MARGIN);
+        self.near_ties.extend(ties.map(|token| token.best.map(i64::from)));
         current.judged.assessments.reserve_exact(step.pairs.len());
         for group in step.groups() {
             self.group(&mut current, group);
@@ -174,7 +182,7 @@ impl Walk<'_> {
         assessments: &mut [Assessment],
     ) -> Option<usize> {
         let step = current.step;
-        let owner = step.owner_of(pairs.start)?;
+        let owner = step.owner_of(pairs.start).filter(|_| step.call_of(pairs.start).phase == Phase::Forward)?;
         let owned: &Owned = self.judge.owned_weights.get(&step.module_of(owner)?.name)?;
         let ends_module = step.pairs[pairs.start].is_output && step.calls[owner as usize].kind == CallKind::Module;
         let flipped = |pair: usize| current.evidence.flips.get(&pair).is_some_and(|flips| flips.replaced > 0.0);
@@ -228,6 +236,9 @@ impl Walk<'_> {
                     .unwrap_or_else(|| self.assess_floats(current, pair, metrics, limit, own_kind));
             }
             Difference::Integers(_) if of_choice.is_some() => return of_choice.unwrap_or(plain(Status::Rounding)),
+            Difference::Integers(metrics) if self.are_near_ties(&metrics.replacements) => {
+                return plain(Status::Rounding);
+            }
             Difference::Unmeasured if self.needs_same_bits(step, pair) => Kind::Checksum,
             Difference::Unmeasured => return plain(Status::Skipped(Skip::RawBytes)),
             Difference::Checksum if !self.is_all_identical && owner.is_some() => {
@@ -246,7 +257,11 @@ impl Walk<'_> {
         })
     }
 
-    /// The model's own input does, and so does all in runs that have shown themselves to be bit-identical.
+    fn are_near_ties(&self, replacements: &[Both<i64>]) -> bool {
+        !replacements.is_empty() && replacements.iter().all(|tokens| self.near_ties.contains(tokens))
+    }
+
+    /// Whether any other bit is a fault: in the model's own input, and in runs that have been bit-identical so far.
     fn needs_same_bits(&self, step: &MeasuredStep, pair: usize) -> bool {
         let is_model_input =
             step.pairs[pair].call == 0 && !step.pairs[pair].is_output && !self.judge.rank.starts_unseen;

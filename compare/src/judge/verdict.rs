@@ -4,9 +4,10 @@ use serde::Serialize;
 
 use super::coverage::Census;
 use super::doubts::{self, Doubt, Grounds};
-use super::{Finding, Fork, ForkCause, JudgedRank, Kind, Power, StepView, first_finding, work};
+use super::{Finding, Fork, ForkCause, Impact, JudgedRank, Kind, Power, Settings, StepView, first_finding, work};
 use crate::align::Alignment;
 use crate::measure::forks::MeasuredFork;
+use crate::measure::sampler::SamplerFault;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -21,6 +22,9 @@ pub enum Cause<'a> {
     Finding(StepView<'a>, &'a Finding),
     /// An index into the forks: one that comes before any finding, and that no near-tie explains.
     Fork(usize),
+    Sampler(SamplerFault),
+    /// The mean KL is over this limit.
+    Impact(f64),
 }
 
 pub struct Ruling<'a> {
@@ -30,14 +34,24 @@ pub struct Ruling<'a> {
     pub doubts: Vec<Doubt>,
     pub forks: Vec<Fork>,
     pub power: Option<Power>,
+    pub impact: Option<Impact>,
     pub census: Census,
     /// Clauses on what a filter has left out.
     pub filtered: Vec<String>,
 }
 
-pub fn rule<'a>(alignment: &Alignment, ranks: &'a [JudgedRank], forks: Vec<MeasuredFork>) -> Ruling<'a> {
+pub fn rule<'a>(
+    alignment: &Alignment,
+    ranks: &'a [JudgedRank],
+    forks: Vec<MeasuredFork>,
+    sampler: Option<SamplerFault>,
+    settings: &Settings,
+) -> Ruling<'a> {
     let finding = first_finding(ranks);
-    let diverged_at = finding.map(|(view, _)| view.measured.step);
+    let sampler = sampler.filter(|fault| finding.is_none_or(|(view, _)| fault.place.step < view.measured.step));
+    let diverged_at = sampler.as_ref().map(|fault| fault.place.step).or(finding.map(|(view, _)| view.measured.step));
+    let impact = Impact::of(alignment, ranks);
+    let over_limit = settings.max_kl.filter(|&limit| impact.iter().filter_map(|it| it.kl_mean).any(|kl| kl.0 > limit));
     let forks: Vec<Fork> = forks.into_iter().map(|fork| Fork::judged(fork, diverged_at)).collect();
     let is_faulty = |fork: &Fork| {
         matches!(fork.cause, ForkCause::Sampler | ForkCause::Divergence)
@@ -47,9 +61,11 @@ pub fn rule<'a>(alignment: &Alignment, ranks: &'a [JudgedRank], forks: Vec<Measu
         .iter()
         .position(is_faulty)
         .map(Cause::Fork)
-        .or(finding.map(|(view, finding)| Cause::Finding(view, finding)));
+        .or(sampler.map(Cause::Sampler))
+        .or(finding.map(|(view, finding)| Cause::Finding(view, finding)))
+        .or(over_limit.map(Cause::Impact));
 
-    let (census, absences) = (Census::of(ranks), work::absences(alignment));
+    let (census, absences) = (Census::of(ranks), work::absences(alignment, settings.is_exact));
     let power = Power::of_ranks(ranks.iter().filter_map(|rank| rank.power.as_ref()));
     let doubts = doubts::gather(&Grounds {
         alignment,
@@ -71,5 +87,5 @@ pub fn rule<'a>(alignment: &Alignment, ranks: &'a [JudgedRank], forks: Vec<Measu
     } else {
         Verdict::Inconclusive
     };
-    Ruling { verdict, cause, doubts, forks, power, census, filtered: absences.filtered }
+    Ruling { verdict, cause, doubts, forks, power, impact, census, filtered: absences.filtered }
 }

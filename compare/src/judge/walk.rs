@@ -1,6 +1,8 @@
 //! Follows a step in the order of execution, and keeps track of what each call's code has had in hand.
 
+use probe_core::dump::Phase;
 use probe_core::format::record::CallKind;
+use probe_core::value::Name;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::scope::{Level, Operand, Scope};
@@ -23,6 +25,8 @@ pub(super) struct Walk<'a> {
     pub distinct_tokens: Option<usize>,
     pub has_modules: bool,
     pub has_bare_modules: bool,
+    /// Each module's calls, in a step that has a backward pass.
+    pub forward_calls: FxHashMap<&'a Name, Vec<usize>>,
 }
 
 fn distinct_tokens(step: &MeasuredStep) -> Option<usize> {
@@ -44,7 +48,14 @@ impl<'a> Walk<'a> {
             distinct_tokens: distinct_tokens(step),
             has_modules: step.calls.iter().any(|call| call.kind != CallKind::Saved),
             has_bare_modules: step.calls.iter().any(|call| call.is_bare),
+            forward_calls: FxHashMap::default(),
         };
+        if step.calls.iter().any(|call| call.phase == Phase::Backward) {
+            let modules = step.calls.iter().enumerate().filter(|(_, call)| call.kind == CallKind::Module);
+            for (index, call) in modules.filter(|(_, call)| call.phase == Phase::Forward && !call.is_bare) {
+                walk.forward_calls.entry(&call.name).or_default().push(index);
+            }
+        }
         for (index, call) in step.calls.iter().enumerate().rev().filter(|(_, call)| !call.is_paired()) {
             walk.scope_mut(call.parent).unseen_calls += walk.scopes[index].unseen_calls + 1;
         }
@@ -69,6 +80,10 @@ impl<'a> Walk<'a> {
     pub fn take_in(&mut self, index: usize) {
         let (step, so_far) = (self.step, self.so_far);
         let (pair, difference) = (&step.pairs[index], step.difference(index));
+        // Nothing is made from a parameter's gradient.
+        if pair.gradient_of.is_some() {
+            return;
+        }
         let usual_size = self.usual_sizes.get(&step.original(index)).copied().unwrap_or(0.0);
         let around = step.call_of(index).parent;
         let is_unseen =

@@ -15,8 +15,9 @@ use crate::semantics::tokens::{Request, StepRows, Unit};
 #[derive(Default)]
 pub struct Absences {
     pub unexpected: Vec<String>,
-    /// A filter asked for these.
+    /// The user asked for these.
     pub filtered: Vec<String>,
+    may_lack_requests: bool,
 }
 
 /// Of the target's tokens, where rows pair by token.
@@ -57,8 +58,12 @@ fn chosen_steps(alignment: &Alignment) -> impl Iterator<Item = &StepRows> {
     steps.filter(|(step, _)| selects(filter, step.number)).map(|(_, rows)| rows)
 }
 
-pub fn absences(alignment: &Alignment) -> Absences {
-    let mut absences = Absences::default();
+/// Under `is_exact`, one run may serve more requests than the other, as a batch does beside one request alone.
+pub fn absences(alignment: &Alignment, is_exact: bool) -> Absences {
+    let mut absences = Absences { may_lack_requests: is_exact, ..Absences::default() };
+    if alignment.pairing().is_within_one_run {
+        return absences;
+    }
     for run in Run::BOTH {
         if !alignment.is_rearranged() {
             absences.add_ranks(alignment, run);
@@ -132,7 +137,8 @@ impl Absences {
         let unpaired = TokenCounts::of(alignment).unpaired;
         if !lone.is_empty() {
             let names = some_of(lone.iter().map(|&request| &pairing.tokens.target.requests[request].name), 3);
-            self.unexpected.push(format!("the golden run was not given the prompt of the target's request {names}"));
+            let clause = format!("the golden run was not given the prompt of the target's request {names}");
+            if self.may_lack_requests { &mut self.filtered } else { &mut self.unexpected }.push(clause);
         } else if unpaired > 0 {
             let clause = format!("the golden run did not compute {} of the target's", counted(unpaired, "token"));
             self.add_lack(alignment, Run::Golden, clause);
@@ -168,7 +174,12 @@ impl Absences {
             |(request, end): &(&Request, &Option<usize>)| end.is_none() && !served.contains(&request.tokens[..]);
         let names = some_of(golden.iter().zip(&reached).filter(lacks).map(|(request, _)| &request.name), 3);
         if !names.is_empty() {
-            self.add_lack(alignment, Run::Target, format!("the target did not serve the golden run's request {names}"));
+            let clause = format!("the target did not serve the golden run's request {names}");
+            if self.may_lack_requests {
+                self.filtered.push(clause)
+            } else {
+                self.add_lack(alignment, Run::Target, clause)
+            }
         }
         let mut cut_short = golden
             .iter()

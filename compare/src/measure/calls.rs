@@ -1,6 +1,6 @@
 //! What the judge and the report need to know of a step's calls, once the step itself is gone.
 
-use probe_core::dump::Call;
+use probe_core::dump::{Call, Phase};
 use probe_core::format::record::{self, CallKind, Outcome};
 use probe_core::value::{Name, Value};
 use serde::{Deserialize, Serialize};
@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::align::Plan;
 use crate::base::{Both, Run};
 use crate::semantics::roles::Role;
+use crate::semantics::{gradients, slots};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MeasuredCall {
@@ -17,6 +18,11 @@ pub struct MeasuredCall {
     pub alias: Name,
     pub(crate) role: Role,
     pub parent: Option<u32>,
+    pub phase: Phase,
+    /// Its own code cuts values off at zero, so its gradient may jump.
+    pub(crate) has_kink: bool,
+    /// It hands on what the engine saves after it, and that is the result.
+    pub(crate) is_engines_pooler: bool,
     /// Whether each run does this work.
     pub is_in: Both<bool>,
     /// It was paired on a guess.
@@ -37,9 +43,14 @@ pub struct MeasuredCall {
 impl MeasuredCall {
     /// `roles` are those of the target's calls.
     pub(super) fn list(plan: &Plan, roles: &[Role]) -> Vec<Self> {
-        (0..plan.calls.len())
+        let mut calls: Vec<Self> = (0..plan.calls.len())
             .map(|index| Self::new(plan, index, roles.get(index).copied().unwrap_or_default()))
-            .collect()
+            .collect();
+        if calls.iter().any(|call| call.phase == Phase::Backward) {
+            let kinks = gradients::kinks(&plan.steps.target, roles);
+            calls.iter_mut().zip(kinks).for_each(|(call, has_kink)| call.has_kink = has_kink);
+        }
+        calls
     }
 
     fn new(plan: &Plan, index: usize, role: Role) -> Self {
@@ -56,6 +67,10 @@ impl MeasuredCall {
             alias: call.site.alias.clone(),
             role,
             parent: paired.parent.map(|parent| parent as u32),
+            phase: call.phase(),
+            has_kink: false,
+            is_engines_pooler: paired.parent.is_none()
+                && paired.indexes.target.is_some_and(|call| slots::is_in_an_engines_pooler(&plan.steps.target, call)),
             is_in: Both::from_fn(|run: Run| paired.only_in.is_none_or(|only| only == run)),
             is_guess: paired.is_guess,
             has_hidden_input: call.inputs.iter().any(is_opaque),

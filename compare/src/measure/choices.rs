@@ -1,7 +1,7 @@
 //! Choices among scores: a token's experts, or the keys of a sparse attention. They are compared as sets.
 
 use probe_core::dtype::Dtype;
-use probe_core::dump::Side;
+use probe_core::dump::{Phase, Side};
 use probe_core::error::Result;
 use probe_core::format::record::CallKind;
 use probe_core::summary::{self, BUCKETS};
@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::align::{Counterpart, Plan, View, Views};
 use crate::base::precision::Precision;
+use crate::base::tuning::SHORTEST_ROW;
 use crate::base::{Both, Run};
 use crate::semantics::axes::{Batch, TokenAxis};
 use crate::semantics::roles::{self, Role};
-use crate::semantics::{paths, slots};
+use crate::semantics::{gradients, paths, slots};
 
 /// Scores, and weights that are mostly zero, are looked for up to this width.
 const MOST_OPTIONS: usize = 1024;
@@ -57,6 +58,8 @@ struct ChoiceRow {
 pub(super) struct Choices {
     by_entry: FxHashMap<usize, Choice>,
     is_rerouted: Vec<bool>,
+    /// The entries of the backward pass.
+    gradients: Vec<usize>,
     /// Weights that go with a choice whose order differs: for each element, the golden one that it pairs with.
     orders: FxHashMap<usize, Vec<usize>>,
 }
@@ -215,7 +218,10 @@ impl Choices {
     pub fn find(plan: &Plan, originals: &[usize], roles: &[Role], batch: Option<Batch>) -> Result<Self> {
         let mut choices = Self { is_rerouted: vec![false; plan.entries.len()], ..Self::default() };
         let Some(batch) = batch else { return Ok(choices) };
-        for entry in 0..plan.entries.len() {
+        let is_gradient = |&entry: &usize| plan.either_call(plan.entries[entry].call).phase() == Phase::Backward;
+        let (gradients, forward): (Vec<_>, Vec<_>) = (0..plan.entries.len()).partition(is_gradient);
+        choices.gradients = gradients;
+        for entry in forward {
             if choices.is_rerouted[entry] {
                 continue;
             }
@@ -343,6 +349,23 @@ impl Choices {
         // The golden run may have called experts that the target did not.
         let of_golden = plan.entries.partition_point(|entry| entry.call < plan.steps.target.calls.len());
         (of_golden..plan.entries.len()).filter(is_inside).for_each(mark);
+        let router = &plan.either_call(plan.entries[choice].call).site.name;
+        self.mark_rerouted_gradients(plan, block_path, router, batch);
+    }
+
+    /// The router's own are of other weights now, and so are those that have a column for each chosen expert.
+    fn mark_rerouted_gradients(&mut self, plan: &Plan, block: &str, router: &str, batch: Batch) {
+        for &index in &self.gradients {
+            let entry = &plan.entries[index];
+            let call = plan.either_call(entry.call);
+            let has_tokens = plan
+                .layout(index)
+                .is_some_and(|layout| batch.axis_of(layout).is_some() && layout.width() >= SHORTEST_ROW);
+            let is_inside = paths::inside(&call.site.name, block) != call.site.name;
+            let is_whole =
+                (has_tokens || gradients::is_of_parameter(call, &entry.slot)) && !call.site.name.starts_with(router);
+            self.is_rerouted[index] |= is_inside && (!is_whole || paths::is_in_a_list(&call.site.name, block));
+        }
     }
 }
 

@@ -1,15 +1,16 @@
 //! Where two generations part, and what their logits were there.
 
-use probe_core::dump::{Dump, Side};
+use probe_core::dump::{Dump, Phase, Side};
 use probe_core::error::Result;
 use probe_core::value::Name;
 
 use crate::align::Alignment;
 use crate::align::requests::rows_by_token;
-use crate::base::place::Place;
+use crate::base::place::{Place, Spot};
 use crate::base::precision::Precision;
 use crate::base::{Both, Run};
-use crate::semantics::tokens::{StepId, Token, Tokens};
+use crate::semantics::sampling::Sampler;
+use crate::semantics::tokens::{StepId, Token, Tokens, Unit};
 
 pub struct MeasuredFork {
     pub request: Name,
@@ -21,6 +22,8 @@ pub struct MeasuredFork {
     pub logits: ForkLogits,
     /// If the request is a beam, how many were searched side by side.
     pub beams: Option<usize>,
+    /// Where the dump says. It is 0 for a greedy run.
+    pub temperatures: Both<Option<f64>>,
 }
 
 pub enum ForkLogits {
@@ -41,6 +44,7 @@ struct Logits {
     values: Vec<f64>,
     rounding: f64,
     place: Place,
+    temperature: Option<f64>,
 }
 
 /// The row for a token, of the last of the widest float results in its step.
@@ -50,6 +54,7 @@ fn logits(dump: &Dump, tokens: &Tokens, token: Token, step: StepId, least_width:
         let step = rank.step(number)?;
         let ends =
             step.timeline.iter().filter(|(call, side)| *side == Side::Outputs && step.lineage(*call).count() <= 2);
+        let ends = ends.filter(|(call, _)| step.calls[*call].phase() == Phase::Forward);
         let results = ends.flat_map(|&(call, _)| {
             step.calls[call].outputs.iter().filter_map(move |slot| Some((call, slot, slot.value.tensor()?)))
         });
@@ -63,33 +68,34 @@ fn logits(dump: &Dump, tokens: &Tokens, token: Token, step: StepId, least_width:
         let Some((row, bytes)) = row.zip(rank.elements(tensor)?) else { continue };
         let mut values = vec![0.0; layout.width()];
         layout.dtype.decode(&bytes[row * layout.width() * layout.dtype.size()..], &mut values);
-        let place = Place {
-            step: number,
-            rank: rank.number(),
-            module: step.module_of(call).cloned(),
-            op: step.calls[call].site.label().clone(),
-            slot: Some(slot.name.clone()),
-        };
+        let place = Spot::new(rank, &step, call, Some(&slot.name)).place;
+        let request = rows.rows(Unit::Request).iter().position(|&last| last == Some(token));
+        let settings = Sampler::of(&step).map(|sampler| sampler.rows(rank)).transpose()?.unwrap_or_default();
+        let temperature = request.and_then(|request| settings.get(request)?.1.temperature);
         let rounding = Precision::of_float(&layout.dtype).unwrap_or_default().rounding();
-        return Ok(Some(Logits { values, rounding, place }));
+        return Ok(Some(Logits { values, rounding, place, temperature }));
     }
     Ok(None)
+}
+
+/// Of one logit. An error that all of them share changes no choice, so it explains none.
+pub(super) fn typical_error(logits: Both<&[f64]>, rounding: f64) -> f64 {
+    let errors: Vec<f64> =
+        logits.target.iter().zip(logits.golden).map(|(t, g)| t - g).filter(|e| e.is_finite()).collect();
+    let shared = errors.iter().sum::<f64>() / errors.len() as f64;
+    let variance = errors.iter().map(|error| (error - shared).powi(2)).sum::<f64>() / errors.len() as f64;
+    (variance + rounding * rounding).sqrt()
 }
 
 fn measure(logits: Both<&Logits>, tokens: Both<i64>) -> ForkLogits {
     let values = logits.map(|logits| &logits.values[..]);
     let in_vocabulary = |id: i64| usize::try_from(id).ok().filter(|&id| id < values.target.len());
     let Some(tokens) = tokens.map(in_vocabulary).complete() else { return ForkLogits::NoSuchToken };
-    let errors: Vec<f64> =
-        values.target.iter().zip(values.golden).map(|(t, g)| t - g).filter(|e| e.is_finite()).collect();
-    // An error that all logits share changes no choice, so it explains none.
-    let shared = errors.iter().sum::<f64>() / errors.len() as f64;
-    let variance = errors.iter().map(|error| (error - shared).powi(2)).sum::<f64>() / errors.len() as f64;
     let rounding = logits.target.rounding.max(logits.golden.rounding) * values.golden[tokens.golden];
     ForkLogits::Known {
         margins: Both::from_fn(|run| values[run][tokens[run]] - values[run][tokens[run.other()]]),
         passed_over: Both::from_fn(|run| values[run].iter().filter(|&&other| other > values[run][tokens[run]]).count()),
-        typical_error: (variance + rounding * rounding).sqrt(),
+        typical_error: typical_error(values, rounding),
     }
 }
 
@@ -105,7 +111,7 @@ pub fn find(alignment: &Alignment) -> Result<Vec<MeasuredFork>> {
         let before = pairing.tokens.target.as_computed(Token { request: index as u32, position: position - 1 });
         let step = rows.get(&before).map_or(StepId { replica: 0, number: 0 }, |row| row.step);
         let rank = &dumps.target.ranks[pairing.tokens.target.ranks_of(step.replica).next().unwrap_or(0)];
-        let place = Place { step: step.number, rank: rank.number(), module: None, op: "sampler".into(), slot: None };
+        let place = Place::of_sampler(step.number, rank.number());
         let request = requests.target.name.clone();
         let mut fork = MeasuredFork {
             request,
@@ -114,6 +120,7 @@ pub fn find(alignment: &Alignment) -> Result<Vec<MeasuredFork>> {
             place,
             logits: ForkLogits::NotKept,
             beams: requests.target.beams,
+            temperatures: Both::default(),
         };
         if let Some((token, row)) = pairing.golden(before).filter(|_| rows.contains_key(&before)) {
             let (at, width) = (Both::new((before, step), (token, row.step)), tokens.golden.max(0) as usize + 1);
@@ -125,6 +132,7 @@ pub fn find(alignment: &Alignment) -> Result<Vec<MeasuredFork>> {
                 && found.as_ref().map(|logits| logits.values.len()).are_equal()
             {
                 fork.logits = measure(found.as_ref(), tokens);
+                fork.temperatures = found.as_ref().map(|logits| logits.temperature);
                 fork.place = found.target.place;
             }
         }

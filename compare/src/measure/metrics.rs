@@ -83,6 +83,8 @@ pub struct Metrics {
     pub(crate) held_by: Option<Both<Precision>>,
     pub(crate) by_row: Rows,
     pub(crate) choice: Option<Box<Choice>>,
+    /// Of saved integers: each pair that differs. Empty if there are very many.
+    pub(crate) replacements: Vec<Both<i64>>,
     #[serde(skip)]
     pub(super) sample: Option<Box<Sample>>,
 }
@@ -173,6 +175,14 @@ impl Metrics {
                 (self.signals.worst_channel, self.worst_channel, worst) = (error as f32, channel as u32, error * error);
             }
         }
+    }
+
+    /// For a parameter's gradient. Some of its rows are sums over a few tokens only, so only the whole says much.
+    pub(super) fn take_as_one_row(&mut self) {
+        let error = self.relative_l2.min(f32::MAX.into()) as f32;
+        self.signals = Signals { worst_channel: 0.0, ..Signals::uniform(error) };
+        self.by_row = Rows::single(error, self.scale);
+        self.sample = None;
     }
 
     pub fn shows_other_bits(&self) -> bool {

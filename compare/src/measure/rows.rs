@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::metrics::relative;
 use super::sums::Weighted;
 use crate::align::Views;
+use crate::base::median;
 use crate::base::tuning::OUTLIER_SIZE;
 use crate::semantics::axes::TokenAxis;
 
@@ -114,6 +115,23 @@ impl Rows {
         let row =
             RowError { row: 0, error, bulk_error: error, gain: 0.0, size, size_in_target: size, has_outliers: false };
         Self { is_by_token: false, width: usize::MAX, errors: vec![Some(row)] }
+    }
+
+    /// For a gradient. Many of its rows are what is left of terms that cancel, or are zero in one run alone, so none
+    /// is held against less than the usual row.
+    pub(super) fn measure_against_the_usual_row(&mut self) {
+        let usual = median(self.present().map(|row| row.size).filter(|&size| size > 0.0));
+        for row in self.errors.iter_mut().flatten().filter(|row| row.size < usual) {
+            let share = if row.size > 0.0 { row.size } else { row.size_in_target } / usual;
+            *row = RowError {
+                error: row.error * share,
+                bulk_error: row.bulk_error * share,
+                gain: row.gain * share,
+                size: usual,
+                size_in_target: row.size_in_target.max(usual),
+                ..*row
+            };
+        }
     }
 
     pub fn present(&self) -> impl Iterator<Item = &RowError> {

@@ -1,6 +1,6 @@
 //! Measures one step of one rank. The result needs no dump to be judged.
 
-use probe_core::dump::Side;
+use probe_core::dump::{Phase, Side};
 use probe_core::error::Result;
 use probe_core::format::record::CallKind;
 use probe_core::value::{Name, Tensor, Value};
@@ -9,13 +9,15 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::choices::Choices;
+use super::impact::{self, StepImpact};
 use super::values::{self, Difference};
 use super::{Derivation, MeasuredCall, derivation};
 use crate::align::{Counterpart, Plan, Skip};
+use crate::base::place::Place;
 use crate::base::precision::Precision;
 use crate::base::{Both, Run};
 use crate::semantics::axes::Batch;
-use crate::semantics::{roles, slots};
+use crate::semantics::{gradients, roles, slots};
 
 /// One entry of a plan, measured.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,6 +28,10 @@ pub struct Pair {
     pub is_float: bool,
     /// It comes from a checkpoint, so no more than a cast may set the runs apart.
     pub is_weight: bool,
+    /// It is the gradient of a parameter with this many dimensions.
+    pub(crate) gradient_of: Option<u8>,
+    /// The tensors have one type and no padding, and their checksums differ.
+    pub(crate) has_other_hash: bool,
     /// The target's name for it, if the target has it.
     pub slot: Name,
     /// Of each run's dtype.
@@ -54,6 +60,7 @@ pub struct MeasuredStep {
     /// The gaps that still hold a summary.
     pub reduced: Both<u64>,
     pub padding_left_out: bool,
+    pub(crate) impact: Option<StepImpact>,
 }
 
 impl Pair {
@@ -112,6 +119,14 @@ impl MeasuredStep {
         self.calls[call as usize].parent
     }
 
+    /// With the module whose code made the value.
+    pub(crate) fn place_of(&self, pair: usize) -> Place {
+        let (own, call) = (&self.pairs[pair], self.call_of(pair));
+        let module = self.module_of(self.owner_of(pair).unwrap_or(own.call)).map(|module| module.name.clone());
+        let (op, slot) = (call.label().clone(), Some(own.slot.clone()));
+        Place { step: self.step, rank: self.rank, module, op, slot, phase: call.phase }
+    }
+
     /// The inputs of one call, or its outputs.
     pub(crate) fn groups(&self) -> impl Iterator<Item = std::ops::Range<usize>> + '_ {
         let groups = self.pairs.chunk_by(|a, b| (a.call, a.is_output) == (b.call, b.is_output));
@@ -158,7 +173,9 @@ pub(crate) fn measure(plan: &Plan, weights: &roles::Weights<'_>) -> Result<Measu
         gaps: plan.steps.as_ref().map(|step| step.gaps()),
         reduced: plan.steps.as_ref().map(|step| step.reduced().count() as u64),
         padding_left_out: !plan.paddings.is_empty(),
+        impact: None,
     };
+    step.impact = impact::measure(plan, &step, weights.vocabulary)?;
     derivation::trace(plan, &mut step);
     Ok(step)
 }
@@ -204,6 +221,17 @@ fn difference(plan: &Plan, index: usize, choices: &Choices, batch: Option<Batch>
         if let Difference::Floats(metrics) | Difference::Integers(metrics) = &mut difference {
             metrics.choice = choices.of(index).cloned().map(Box::new);
         }
+        let call = plan.either_call(entry.call);
+        match &mut difference {
+            Difference::Floats(metrics) if gradients::is_of_parameter(call, &entry.slot) => metrics.take_as_one_row(),
+            Difference::Floats(metrics) if call.phase() == Phase::Backward => {
+                metrics.by_row.measure_against_the_usual_row()
+            }
+            Difference::Integers(metrics) if call.site.kind == CallKind::Saved => {
+                metrics.replacements = values::replacements(&views)?;
+            }
+            _ => {}
+        }
         return Ok(difference);
     }
     Ok(match (differing_floats(plan, index), Both::from_fn(|run| plan.slot(index, run)).complete()) {
@@ -227,6 +255,14 @@ fn pair(plan: &Plan, index: usize, found: Found) -> Pair {
         is_tensor: is_read.any(|is_read| is_read) || matches!(entry.counterpart, Counterpart::None(Skip::Unread)),
         is_float: is_read.target && tensors.target.is_some_and(|tensor| tensor.layout.dtype.is_float()),
         is_weight: own.is_some_and(|(call, slot)| slots::is_weight(call, slot)),
+        gradient_of: own
+            .filter(|(call, _)| gradients::is_of_parameter(call, &entry.slot))
+            .and_then(|(_, slot)| Some(slot.value.tensor()?.layout.shape.len() as u8)),
+        has_other_hash: plan.paddings.is_empty()
+            && tensors.complete().is_some_and(|both| {
+                both.map(|it| &it.layout.dtype).are_equal()
+                    && both.map(|it| it.hash).complete().is_some_and(|it| !it.are_equal())
+            }),
         slot: entry.slot.clone(),
         precisions: tensors.map(|tensor| tensor.and_then(values::precision_of)),
         is_reduced: tensors.map(|tensor| tensor.is_some_and(Tensor::is_reduced)),

@@ -24,6 +24,7 @@ use crate::semantics::masks::{blocked_counts, fill_value, is_masked};
 
 /// How many elements are looked at to see how many bits a tensor uses.
 const SAMPLED_ELEMENTS: usize = 256;
+const MOST_REPLACEMENTS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Difference {
@@ -292,6 +293,16 @@ fn count_exactly(metrics: &mut Metrics, Both { target: t, golden: g }: Both<Elem
         elements.worst = Element { position: first as u64, target, golden };
         elements.differing = 1 + differing.count() as u64;
     }
+}
+
+/// For [`Metrics::replacements`].
+pub(super) fn replacements(views: &Views<'_>) -> Result<Vec<Both<i64>>> {
+    let runs = views.runs.as_ref();
+    let Some(bytes) = runs.map(View::elements).transpose()?.complete() else { return Ok(Vec::new()) };
+    let read = |index| Both::from_fn(|run| runs[run].layout().dtype.integer_at(&bytes[run], index) as i64);
+    let differing = (0..runs.target.layout().elements()).map(read).filter(|pair| !pair.are_equal());
+    let found: Vec<_> = differing.take(MOST_REPLACEMENTS + 1).collect();
+    Ok(if found.len() > MOST_REPLACEMENTS { Vec::new() } else { found })
 }
 
 /// The report speaks of the target's tensor as it was recorded.

@@ -13,8 +13,8 @@ use crate::base::precision::Precision;
 use crate::base::{Both, Error, Progress, Result};
 use crate::explain::Note;
 use crate::judge::{self, JudgedRank, Noise, RankJudge, Settings, Threshold};
-use crate::measure::forks;
 use crate::measure::step::MeasuredStep;
+use crate::measure::{forks, sampler};
 use crate::remote::OnTheirNodes;
 use crate::report::{Comparison, Report};
 use crate::semantics::runs;
@@ -39,6 +39,10 @@ pub struct Options {
     pub steps: Vec<(u64, u64)>,
     /// Measures no further than it takes to be sure of the first divergence.
     pub stops_at_first: bool,
+    /// The first bit that differs is a divergence. With one dump on both sides, its requests are compared.
+    pub is_exact: bool,
+    /// A larger mean KL is a divergence.
+    pub max_kl: Option<f64>,
 }
 
 /// Lines the runs up, measures how they differ, judges that, and puts it into words.
@@ -50,14 +54,32 @@ pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>)
         precision: options.precision,
         thresholds: options.thresholds.clone(),
         noise: options.noise.as_ref().map(|path| learn_noise(path, &dumps, progress)).transpose()?,
+        is_exact: options.is_exact,
+        max_kl: options.max_kl,
     };
     let mapping = options.mapping.clone().or_else(|| replay::mapping_file(&dumps.golden));
-    let how = align::Options { mapping: mapping.as_deref(), steps: &options.steps, only_confirmed: false };
+    let how = align::Options {
+        mapping: mapping.as_deref(),
+        steps: &options.steps,
+        only_confirmed: false,
+        within_one_run: options.is_exact && dumps.target.path == dumps.golden.path,
+    };
     let alignment = Alignment::new(dumps, how, &OnTheirNodes)?;
 
     let ranks = judge_ranks(&alignment, &settings, options.stops_at_first, progress)?;
     replay::check_model_and_inputs(alignment.dumps(), &ranks, &settings)?;
-    let ruling = judge::rule(&alignment, &ranks, forks::find(&alignment)?);
+    let last_step = judge::steps(&ranks).map(|view| view.measured.step).max().unwrap_or(0);
+    let sampler = sampler::first_fault(&alignment, last_step)?;
+    let ruling = judge::rule(&alignment, &ranks, forks::find(&alignment)?, sampler, &settings);
+    if options.max_kl.is_some()
+        && ruling.cause.is_none()
+        && ruling.impact.as_ref().is_none_or(|it| it.kl_mean.is_none())
+    {
+        let Both { target, golden } = alignment.dumps().map(|dump| dump.path.display());
+        return Err(Error::Request(format!(
+            "--max-kl needs logits, and {target} and {golden} hold none for the same tokens"
+        )));
+    }
     let mut report = Report::new(&alignment, &ranks, ruling, &settings, options.redact)?;
     report.notes.splice(..0, Note::of_idle_mapping_lines(&idle_lines));
     Ok(Comparison { alignment, ranks, report })

@@ -78,8 +78,8 @@ impl<'a> Schedule<'a> {
             let Some(holders) = Holders::of_both(self.alignment.ranks_of(pair)) else { continue };
             let as_recorded =
                 steps_of(pair, steps).into_iter().filter(|&step| self.alignment.stands_as_recorded(pair, step));
-            let with_forks: Vec<_> = as_recorded.map(|step| (step, self.alignment.forks_after(pair, step))).collect();
-            for lot in with_forks.chunks(steps.len().div_ceil(LOTS).max(1)) {
+            let with_tokens: Vec<_> = as_recorded.map(|step| (step, self.alignment.tokens_in(pair, step))).collect();
+            for lot in with_tokens.chunks(steps.len().div_ceil(LOTS).max(1)) {
                 lots.push((index, lot.len()));
                 questions.push((holders.clone(), Question::MeasureSteps(lot.to_vec())));
             }

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use open::Header;
 pub use open::open;
 
+use crate::align::StepTokens;
 use crate::base::Both;
 use crate::semantics::listing::{self, Lister, Listing, Sampled};
 
@@ -43,8 +44,7 @@ pub(crate) enum Question {
     Samples(Vec<u64>),
     /// This and the next are about a rank of each side.
     MeasureWeights,
-    /// Each step comes with whether the runs sample other tokens at its end.
-    MeasureSteps(Vec<(u64, bool)>),
+    MeasureSteps(Vec<(u64, StepTokens)>),
 }
 
 /// The folders of the ranks that it is about, and the question.

@@ -55,7 +55,7 @@ fn work_on((folders, question): Message) -> Result<(Vec<u8>, Vec<Vec<PathBuf>>)>
         }
         (Question::MeasureSteps(steps), [target, golden]) => {
             let (ranks, weights) = (Both::new(&**target, &**golden), roles::Weights::of(target));
-            let measure = |(number, forks)| step::measure(&Plan::as_recorded(ranks, number, forks)?, &weights);
+            let measure = |(number, tokens)| step::measure(&Plan::as_recorded(ranks, number, tokens)?, &weights);
             encoded(steps.into_par_iter().map(measure).collect::<Result<Vec<_>>>()?)
         }
         _ => Err(Error::Remote("a node was asked about the wrong number of ranks".into())),

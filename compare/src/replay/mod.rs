@@ -1,6 +1,7 @@
 //! What a replay needs of the dumps: before it runs, and before it is trusted.
 
 mod feed;
+pub mod follow;
 
 use std::path::{Path, PathBuf};
 

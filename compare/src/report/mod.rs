@@ -20,7 +20,8 @@ use crate::base::{Both, Number, Result};
 use crate::explain::symptom::Symptom;
 use crate::explain::{self, Explanation, Line, Note};
 use crate::judge::{
-    Cause, Coverage, Doubt, Finding, Fork, JudgedRank, Kind, Power, Ruling, Settings, StepView, Verdict,
+    Cause, Coverage, Doubt, Finding, Fork, Impact, JudgedRank, Kind, Power, Ruling, Settings, StepView, Verdict,
+    first_difference,
 };
 use crate::semantics::runs;
 
@@ -37,6 +38,9 @@ pub struct Report {
     /// One sentence, which starts with the verdict's word.
     pub summary: String,
     pub first_divergence: Option<Divergence>,
+    /// The first op whose bits differ from equal inputs, whether or not that is a fault.
+    pub first_difference: Option<Place>,
+    pub impact: Option<Impact>,
     /// The weightiest first.
     pub doubts: Vec<Doubt>,
     /// Unless the runs diverge, or have no floats to judge.
@@ -99,6 +103,10 @@ impl Report {
                 (Some(explain::explain(alignment, view, finding, redact)?), Some((view, finding)))
             }
             Some(Cause::Fork(fork)) => (Some(explain::forks::explain(&ruling.forks[fork])), None),
+            Some(Cause::Sampler(ref fault)) => (Some(explain::sampler::explain(fault, redact)), None),
+            Some(Cause::Impact(limit)) => {
+                (ruling.impact.as_ref().and_then(|it| explain::impact::explain(it, limit)), None)
+            }
             None => (None, None),
         };
         let summary = explain::summary::sentence(alignment, ranks, &ruling, explanation.as_ref());
@@ -115,6 +123,8 @@ impl Report {
             verdict: ruling.verdict,
             summary,
             first_divergence,
+            first_difference: first_difference(ranks),
+            impact: ruling.impact,
             doubts: ruling.doubts,
             power,
             faults: faults::of_replay(alignment, ranks, redact)?,

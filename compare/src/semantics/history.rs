@@ -70,7 +70,12 @@ impl<'a> History<'a> {
     }
 
     fn add_step(&mut self, step: StepId, listing: Listing) {
-        let mut rows = StepRows { tail: listing.logits_kept, ..StepRows::default() };
+        let mut rows = StepRows {
+            tail: listing.logits_kept,
+            shows_sampler: listing.shows_sampler,
+            overruled: listing.overruled,
+            ..StepRows::default()
+        };
         let (mut fingerprint, mut served) = (FxHasher::default(), Vec::new());
         let mut continued = FxHashSet::default();
         for run in &listing.runs {
@@ -133,7 +138,9 @@ impl<'a> History<'a> {
             Key::Name(_) => first > 0,
             Key::Place(_) if first > 0 => first <= request.fed && (first > latest_start || parent.is_some()),
             // With no cache, each step is fed the whole text again, and one token more.
-            Key::Place(_) => run.tokens.split_last().is_some_and(|(_, earlier)| earlier == request.tokens),
+            Key::Place(_) => {
+                run.tokens.split_last().is_some_and(|(_, earlier)| request.tokens.get(..request.fed) == Some(earlier))
+            }
         };
         (goes_on.then_some(index), first)
     }

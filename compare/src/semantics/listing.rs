@@ -10,6 +10,7 @@ use rayon::prelude::*;
 use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
+use super::sampling::{self, Sampler};
 use super::{slots, towers};
 
 /// Stands for a token that the dump does not list.
@@ -37,6 +38,10 @@ pub struct Listing {
     pub beam_parents: Vec<usize>,
     /// How many of the last tokens the model was asked to give logits for, or 0.
     pub logits_kept: usize,
+    /// The dump holds the logits that its sampler chose from.
+    pub shows_sampler: bool,
+    /// Under `follow`, how many of its own choices gave way to the golden run's.
+    pub overruled: usize,
 }
 
 /// Reads a rank's steps for their rows, wherever the rank lies.
@@ -84,12 +89,16 @@ fn input<'a>(call: &'a Call, names: &[&str]) -> Option<&'a Tensor> {
 }
 
 fn sampled(rank: &Rank, step: &Step) -> Result<Sampled> {
-    let saved = step.calls.iter().rfind(|call| slots::holds_sampled_ids(call));
-    let tensor =
-        saved.and_then(|call| call.outputs.first()?.value.tensor()).filter(|tensor| tensor.layout.elements() > 0);
+    let tensor = sampling::taken(step).filter(|tensor| tensor.layout.elements() > 0);
     let width = tensor.map_or(1, |tensor| tensor.layout.elements() / tensor.layout.shape.first().unwrap_or(&1));
     let ids = integers(rank, tensor)?.unwrap_or_default();
     Ok(ids.chunks(width).map(|row| row.iter().copied().filter(|&id| id != UNKNOWN).collect()).collect())
+}
+
+fn overruled(rank: &Rank, step: &Step) -> Result<usize> {
+    let Some(own) = integers(rank, sampling::own_choices(step))? else { return Ok(0) };
+    let taken = integers(rank, sampling::taken(step))?.unwrap_or_default();
+    Ok(own.into_iter().zip(taken).filter(|&(own, taken)| own != taken && taken != UNKNOWN).count())
 }
 
 /// The call that is given the step's tokens, and those.
@@ -191,6 +200,8 @@ fn listing(rank: &Rank, step: &Step) -> Result<Option<Listing>> {
         beam_parents: beam_parents(rank, step)?,
         logits_kept: model.map_or(0, |(call, _)| logits_kept(call)),
         sampled: sampled(rank, step)?,
+        shows_sampler: Sampler::of(step).is_some_and(|it| it.logits.content.has_elements()),
+        overruled: overruled(rank, step)?,
         is_the_engines: !step.rows.is_empty(),
         runs,
         length,

@@ -1,6 +1,6 @@
 //! Which rows of a batch are padding. Kernels leave different rubbish there, so those rows never count.
 
-use probe_core::dump::{Call, Rank, Step};
+use probe_core::dump::{Call, Phase, Rank, Step};
 use probe_core::error::Result;
 use probe_core::format::record::CallKind;
 use probe_core::value::Layout;
@@ -42,8 +42,8 @@ impl Paddings {
         // Where the mask went in by position, the code around the call that names it works on the same rows.
         let is_plain = paddings.len() == 1 && !step.calls.iter().any(has_two_sequences);
         // msprobe leaves out the root, whose children then stand side by side.
-        let outermost: Vec<_> =
-            step.calls.iter().filter(|call| call.parent.is_none() && call.site.kind == CallKind::Module).collect();
+        let modules = step.calls.iter().filter(|call| call.parent.is_none() && call.site.kind == CallKind::Module);
+        let outermost: Vec<_> = modules.filter(|call| call.phase() == Phase::Forward).collect();
         let is_one_pass = outermost.len() == 1 || outermost.iter().all(|call| call.site.alias.ends_with(".forward.0"));
         if is_plain && is_one_pass {
             chosen.fill(Some(0));

@@ -198,6 +198,10 @@ impl Named {
         let mut results = step.calls.first().into_iter().flat_map(|model| &model.outputs);
         let is_a_pipeline = results.any(|slot| super::slots::names_embeddings(&slot.name));
         for (index, call) in step.calls.iter().enumerate() {
+            if super::sampling::is_bookkeeping(call) {
+                calls.push(None);
+                continue;
+            }
             let own = Path::of_module(&call.site.name, is_a_pipeline);
             // A module that layers share has its first layer's path, and belongs to whichever calls it.
             let around = step

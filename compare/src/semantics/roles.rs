@@ -1,6 +1,6 @@
 //! What a call does, as far as that bears on its error. Shapes and weights decide where they can, and names where not.
 
-use probe_core::dump::{Call, Rank, Step};
+use probe_core::dump::{Call, Phase, Rank, Step};
 use probe_core::format::record::CallKind;
 use probe_core::value::{Layout, Name, Value};
 use rustc_hash::FxHashMap;
@@ -44,7 +44,11 @@ const NAMES: &[(&[&str], Role)] = &[
 ];
 
 /// The weights of a rank, by module.
-pub struct Weights<'a>(FxHashMap<&'a Name, Vec<&'a Layout>>);
+pub struct Weights<'a> {
+    by_module: FxHashMap<&'a Name, Vec<&'a Layout>>,
+    /// The rows of the largest embedding.
+    pub vocabulary: u64,
+}
 
 impl<'a> Weights<'a> {
     pub fn of(rank: &'a Rank) -> Self {
@@ -52,11 +56,11 @@ impl<'a> Weights<'a> {
         for weight in &rank.weights {
             by_module.entry(&weight.module).or_default().push(&weight.tensor.layout);
         }
-        Self(by_module)
+        Self { by_module, vocabulary: rank.vocabulary() }
     }
 
     fn of_call(&self, call: &Call) -> &[&'a Layout] {
-        match self.0.get(&call.site.name) {
+        match self.by_module.get(&call.site.name) {
             Some(layouts) if call.site.kind == CallKind::Module => layouts,
             _ => &[],
         }
@@ -97,7 +101,21 @@ pub fn of_calls(step: &Step, weights: &Weights<'_>) -> Vec<Role> {
             children[parent].has_attention |= roles[index] == Role::Attention;
         }
     }
+    take_roles_from_the_forward_pass(step, &mut roles);
     roles
+}
+
+fn take_roles_from_the_forward_pass(step: &Step, roles: &mut [Role]) {
+    if step.calls.iter().all(|call| call.phase() == Phase::Forward) {
+        return;
+    }
+    let mut by_path = FxHashMap::default();
+    for (call, role) in step.calls.iter().zip(roles).filter(|(call, _)| call.site.kind == CallKind::Module) {
+        match call.phase() {
+            Phase::Forward => _ = by_path.insert(&call.site.name, *role),
+            Phase::Backward => *role = by_path.get(&call.site.name).copied().unwrap_or(*role),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default)]

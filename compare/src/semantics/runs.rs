@@ -1,7 +1,9 @@
 //! What a run's manifest says about it.
 
 use probe_core::dump::{Dump, Rank};
-use probe_core::format::manifest::{BYPASSED, LAYERS_ONLY, LOST_BECAUSE, REPLAY_OF, WHOLE_UP_TO};
+use probe_core::format::manifest::{
+    BACKWARD_LEFT_OUT, BYPASSED, FOLLOWS, LAYERS_ONLY, LOST_BECAUSE, REPLAY_OF, WHOLE_UP_TO,
+};
 
 use crate::base::precision::Precision;
 use crate::import;
@@ -28,6 +30,15 @@ pub fn is_replay_of_operators(dump: &Dump) -> bool {
 
 pub fn not_replayed(dump: &Dump) -> Option<&str> {
     setting(&dump.ranks[0], NOT_REPLAYED)
+}
+
+/// Whether it takes another run's tokens in the place of its own.
+pub fn follows(dump: &Dump) -> bool {
+    setting(&dump.ranks[0], FOLLOWS).is_some()
+}
+
+pub fn left_backward_out(dump: &Dump) -> bool {
+    dump.ranks.iter().any(|rank| setting(rank, BACKWARD_LEFT_OUT).is_some())
 }
 
 pub fn has_operators(rank: &Rank) -> bool {
@@ -67,5 +78,5 @@ pub fn may_hide_tf32(rank: &Rank) -> bool {
 
 /// Settings that say what a dump lacks, and nothing about how its model ran.
 pub fn is_about_the_recording(setting: &str) -> bool {
-    [BYPASSED, LOST_BECAUSE, LAYERS_ONLY, WHOLE_UP_TO].contains(&setting)
+    [BACKWARD_LEFT_OUT, BYPASSED, FOLLOWS, LOST_BECAUSE, LAYERS_ONLY, WHOLE_UP_TO].contains(&setting)
 }

@@ -17,7 +17,7 @@ const CACHE_ADDRESSES: [&str; 7] = [
     "req_pool_indices",
     "kv_cache_blocks",
 ];
-pub const POOLER: &str = "pooler";
+const POOLER: &str = "pooler";
 const PARAMETERS: &str = "parameters.";
 
 pub fn is_positional(slot: &Slot) -> bool {
@@ -75,11 +75,6 @@ pub fn holds_beam_parents(call: &Call) -> bool {
     call.site.kind == CallKind::Saved && call.site.name == "beam_parents"
 }
 
-/// The token ids that an engine's sampler has chosen.
-pub fn holds_sampled_ids(call: &Call) -> bool {
-    call.site.kind == CallKind::Saved && call.site.name == "sampled_token_ids"
-}
-
 /// Whether a saved value or a slot holds a pooled vector for each text, by sentence-transformers' word for that.
 pub fn names_embeddings(name: &str) -> bool {
     name.rsplit('.').next() == Some("sentence_embedding")
@@ -91,6 +86,11 @@ pub fn has_saved_embeddings(step: &Step) -> bool {
 
 pub fn is_in_an_engines_pooler(step: &Step, call: usize) -> bool {
     step.lineage(call).any(|outer| step.calls[outer].site.name == POOLER) && has_saved_embeddings(step)
+}
+
+/// Some versions of msprobe record a module's inputs after it has run. Only another tool's calls have an alias.
+pub fn may_have_late_inputs(call: &Call) -> bool {
+    call.site.kind == CallKind::Module && !call.site.alias.is_empty()
 }
 
 /// The experts that each token was sent to inside a fused kernel.

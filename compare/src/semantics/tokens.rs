@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use probe_core::value::{Layout, Name};
+use serde::{Deserialize, Serialize};
 
 pub use super::listing::UNKNOWN;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Token {
     pub request: u32,
     pub position: u32,
@@ -60,7 +61,7 @@ pub enum Unit {
     Tail,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct StepRows {
     /// `None` for padding, and for drafts that were rejected.
     pub(super) tokens: Vec<Option<Token>>,
@@ -70,6 +71,9 @@ pub struct StepRows {
     pub(super) tail: usize,
     /// The same for another run's step that was given the same.
     pub fingerprint: u64,
+    /// These two are the listing's.
+    pub shows_sampler: bool,
+    pub overruled: usize,
 }
 
 impl StepRows {

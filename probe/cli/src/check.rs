@@ -8,7 +8,7 @@ use probe_compare::import;
 use probe_viewer::Study;
 
 use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE};
-use crate::{Exit, files};
+use crate::{Console, Exit, files};
 
 const MOST_SHOWN: usize = 4;
 
@@ -22,11 +22,11 @@ pub struct Arguments {
     reports: files::Reports,
 }
 
-pub fn run(Arguments { dump, reports }: Arguments) -> Result<Exit> {
+pub fn run(Arguments { dump, reports }: Arguments, console: Console<'_>) -> Result<Exit> {
     files::check(&[&reports.json, &reports.html])?;
     let dump = import::open(&dump)?;
     let checkup = terminal::with_progress("checking", |progress| check(&dump, reports.redact, progress))?;
-    page(&checkup, &dump.path.display().to_string()).print()?;
+    console.show(&page(&checkup, &dump.path.display().to_string()), &checkup)?;
     files::write_json(reports.json.as_ref(), &checkup)?;
     let exit = match (checkup.findings.is_empty(), checkup.complete) {
         (false, _) => Exit::Finding,

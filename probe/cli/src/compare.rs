@@ -16,7 +16,7 @@ use probe_core::dump::Dump;
 use probe_viewer::Site;
 
 use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE, header};
-use crate::{Exit, files, msprobe, ray};
+use crate::{Console, Exit, files, msprobe, ray};
 
 const MOST_FAULTS: usize = 10;
 
@@ -77,6 +77,16 @@ pub(crate) struct Judging {
     /// Stop soon after the first divergence
     #[arg(long)]
     first: bool,
+    /// Take the first bit that differs for a divergence. With one dump, compare its requests that have the same prompt
+    #[arg(long)]
+    pub exact: bool,
+    /// Take a larger mean KL of the output, in nats, for a divergence
+    #[arg(long, value_name = "LIMIT", value_parser = kl_limit)]
+    max_kl: Option<f64>,
+}
+
+fn kl_limit(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&limit| limit >= 0.0).ok_or("expected a number from 0, such as 0.01")
 }
 
 impl Judging {
@@ -87,6 +97,8 @@ impl Judging {
             noise: self.noise,
             steps: self.step,
             stops_at_first: self.first,
+            is_exact: self.exact,
+            max_kl: self.max_kl,
             mapping: self.mapping.or(options.mapping),
             ..options
         };
@@ -97,8 +109,10 @@ impl Judging {
 pub fn run(
     Arguments { target, golden, ray, judging, results, msprobe }: Arguments,
     python: Option<OsString>,
+    console: Console<'_>,
 ) -> Result<Exit> {
     results.check()?;
+    let golden = if judging.exact { golden.or(target.clone()) } else { golden };
     let paths = msprobe.paths(target, golden)?;
     let options = Options { redact: results.reports.redact, renames: msprobe.renames()?, ..Options::default() };
     let dumps = match ray {
@@ -106,7 +120,7 @@ pub fn run(
         None => paths.map(|path| import::open(&path)).transpose()?,
     };
     let comparison = judging.compare(dumps, options)?;
-    page(&comparison.report).print()?;
+    console.show(&page(&comparison.report), &comparison.report)?;
     msprobe.write_results(&comparison)?;
     results.write(comparison, None)
 }
@@ -146,11 +160,6 @@ impl Results {
         files::write_html(self.reports.html.as_ref(), &Site::of_comparison(comparison, self.reports.redact))?;
         Ok(reproduced.map(|()| exit)?)
     }
-}
-
-/// What the command prints, without colour.
-pub fn plain_text(report: &Report) -> String {
-    page(report).without_colour()
 }
 
 pub(crate) fn page(report: &Report) -> Page {

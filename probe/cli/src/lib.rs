@@ -3,6 +3,7 @@
 mod check;
 mod compare;
 mod completions;
+mod console;
 mod control;
 mod demo;
 mod export;
@@ -24,7 +25,8 @@ use std::panic::{self, UnwindSafe};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-pub use compare::plain_text;
+pub use console::Answer;
+use console::Console;
 
 /// Scripts rely on these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +69,23 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<OsStrin
     without_panics(|| run_command(arguments, python))
 }
 
+/// Runs `compare`, `replay`, `check` or `trace`, and prints nothing.
+pub fn answer(arguments: Vec<OsString>, python: Option<OsString>) -> anyhow::Result<Answer> {
+    let mut answer = Answer::default();
+    let console = Console::Caller(&mut answer);
+    let first_line = |usage: clap::Error| {
+        anyhow::anyhow!("{}", usage.to_string().lines().next().unwrap_or_default().trim_start_matches("error: "))
+    };
+    match Cli::try_parse_from(arguments).map_err(first_line)?.command {
+        Command::Compare(arguments) => compare::run(*arguments, python, console)?,
+        Command::Replay(arguments) => replay::run(*arguments, python, console)?,
+        Command::Check(arguments) => check::run(arguments, console)?,
+        Command::Trace(arguments) => trace::run(arguments, console)?,
+        _ => anyhow::bail!("this command gives no report"),
+    };
+    Ok(answer)
+}
+
 /// A panic has printed its message. Its status must not be one that a script would take for a verdict.
 fn without_panics(command: impl FnOnce() -> u8 + UnwindSafe) -> u8 {
     panic::catch_unwind(command).unwrap_or_else(|_| {
@@ -78,15 +97,15 @@ fn without_panics(command: impl FnOnce() -> u8 + UnwindSafe) -> u8 {
 fn run_command(arguments: Vec<OsString>, python: Option<OsString>) -> u8 {
     let result = match Cli::try_parse_from(msprobe::respell(arguments)).map(|cli| cli.command) {
         Ok(Command::Demo(arguments)) => demo::run(arguments),
-        Ok(Command::Compare(arguments)) => compare::run(*arguments, python),
+        Ok(Command::Compare(arguments)) => compare::run(*arguments, python, Console::Terminal),
         Ok(Command::Run(arguments)) => match run::run(*arguments, python) {
             Ok(status) => return status,
             Err(error) => Err(error),
         },
         Ok(Command::Control(arguments)) => control::run(arguments),
-        Ok(Command::Replay(arguments)) => replay::run(*arguments, python),
-        Ok(Command::Check(arguments)) => check::run(arguments),
-        Ok(Command::Trace(arguments)) => trace::run(arguments),
+        Ok(Command::Replay(arguments)) => replay::run(*arguments, python, Console::Terminal),
+        Ok(Command::Check(arguments)) => check::run(arguments, Console::Terminal),
+        Ok(Command::Trace(arguments)) => trace::run(arguments, Console::Terminal),
         Ok(Command::Preflight(arguments)) => preflight::run(arguments, python),
         Ok(Command::Show(arguments)) => show::run(arguments),
         Ok(Command::View(arguments)) => view::run(arguments),

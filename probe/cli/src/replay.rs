@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 use probe_compare::{Both, Options, import};
 
-use crate::Exit;
 use crate::compare::{Judging, Results, page};
+use crate::{Console, Exit};
 
 /// Judge each op of one dump on its own, against a run on this CPU in higher precision
 #[derive(clap::Args)]
@@ -36,6 +36,7 @@ pub struct Arguments {
 pub fn run(
     Arguments { dump, model, dump_path, python, judging, results }: Arguments,
     own_python: Option<OsString>,
+    console: Console<'_>,
 ) -> Result<Exit> {
     results.check()?;
     let (target, scratch) = (import::open(&dump)?, tempfile::Builder::new().prefix("probe-replay-").tempdir()?);
@@ -58,6 +59,6 @@ pub fn run(
     }
     let options = Options { redact: results.reports.redact, ..Options::default() };
     let comparison = judging.compare(Both::new(target, import::open(answer.as_ref())?), options)?;
-    page(&comparison.report).print()?;
+    console.show(&page(&comparison.report), &comparison.report)?;
     results.write(comparison, model.as_deref())
 }

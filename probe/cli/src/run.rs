@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use probe_compare::base::losses;
 use probe_compare::base::words::{numbered, sentence};
 use probe_core::dump::Dump;
-use probe_core::format::folder;
+use probe_core::format::folder::{self, IfExists};
 use probe_core::recorder::say;
 
 use crate::launch::{self, Launched};
@@ -78,12 +78,21 @@ pub struct Arguments {
     /// With vLLM, also record slot mappings, block tables, sequence lengths and the cache blocks written
     #[arg(long)]
     kv_cache: bool,
-    /// Leave compiled code as it is, and record only what goes into it and comes out
+    /// Leave compiled code and ONNX graphs as they are, and record only what goes in and comes out
     #[arg(long)]
     skip_compiled: bool,
     /// Feed each module what it was given in this dump, so that each is judged on its own
     #[arg(long, value_name = "TARGET")]
     replay: Option<PathBuf>,
+    /// Take this run's tokens in the place of those that the sampler chooses. It changes the program's output
+    #[arg(long, value_name = "GOLDEN")]
+    follow: Option<PathBuf>,
+    /// Also record the gradients of each module's arguments, results and parameters
+    #[arg(long)]
+    backward: bool,
+    /// If the folder holds another run: go to a folder beside it, stop, or replace that run [default: sibling]
+    #[arg(long, value_parser = ["sibling", "error", "replace"])]
+    if_exists: Option<String>,
     /// Answer the program's `import msprobe.pytorch` with probe's debugger, and attach nowhere else
     #[arg(long)]
     as_msprobe: bool,
@@ -120,29 +129,39 @@ impl Arguments {
             ("PROBE_KEEP_WEIGHTS", flag(self.keep_weights, true)),
             ("PROBE_KV_CACHE", flag(self.kv_cache, true)),
             ("PROBE_SKIP_COMPILED", flag(self.skip_compiled, true)),
+            ("PROBE_BACKWARD", flag(self.backward, true)),
             ("PROBE_AS_MSPROBE", flag(self.as_msprobe, true)),
         ];
         let mut variables: Vec<_> = texts.into_iter().filter_map(|(name, text)| Some((name, text?.into()))).collect();
-        for (name, path) in [("PROBE_CONFIG", &self.config), ("PROBE_REPLAY", &self.replay)] {
-            if let Some(path) = path {
-                variables.push((name, path.canonicalize().with_context(|| path.display().to_string())?.into()));
-            }
+        for (name, path) in self.paths() {
+            variables.push((name, path.canonicalize().with_context(|| path.display().to_string())?.into()));
         }
         Ok(variables)
+    }
+
+    /// The files and dumps that the recorder reads, each with its variable.
+    fn paths(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
+        let paths = [("PROBE_CONFIG", &self.config), ("PROBE_REPLAY", &self.replay), ("PROBE_FOLLOW", &self.follow)];
+        paths.into_iter().filter_map(|(name, path)| Some((name, path.as_ref()?)))
     }
 }
 
 /// Returns the program's exit status. `python` can check the options before a long start-up meets them.
 pub fn run(arguments: Arguments, python: Option<OsString>) -> Result<u8> {
     let mut variables = arguments.variables()?;
-    if let Some(python) = python.filter(|_| arguments.config.is_some() || arguments.replay.is_some()) {
+    if let Some(python) = python.filter(|_| arguments.paths().next().is_some()) {
         let checked = Command::new(python).args(["-m", "precision_probe._engines"]).envs(variables.clone()).output()?;
         if !checked.status.success() {
             bail!("{}", String::from_utf8_lossy(&checked.stderr).lines().last().unwrap_or("the options are wrong"));
         }
     }
     let launch = format!("{}-{}", std::process::id(), jiff::Timestamp::now().as_nanosecond());
-    let root = folder::reserve(&arguments.dump_path, &launch)?;
+    let if_exists = IfExists::named(arguments.if_exists.as_deref().unwrap_or_default());
+    let is_read = |path: PathBuf| variables.iter().any(|(_, read)| *read == path);
+    if if_exists == IfExists::Replace && arguments.dump_path.canonicalize().is_ok_and(is_read) {
+        bail!("{}: this run reads it, so it cannot replace it", arguments.dump_path.display());
+    }
+    let root = folder::reserve(&arguments.dump_path, &launch, if_exists)?;
     if root != arguments.dump_path && arguments.dump_path.file_name().is_some() {
         say(&format!("{} holds another run, so this one goes to {}", arguments.dump_path.display(), root.display()));
     }
@@ -172,7 +191,7 @@ fn why_nothing(root: &Path, arguments: &Arguments, launched: &Launched) -> Strin
     } else if launched.has_attached && arguments.as_msprobe {
         "no process started msprobe's debugger".into()
     } else if launched.has_attached {
-        "Python ran, but no model of a runtime that probe knows: PyTorch or Paddle".into()
+        "Python ran, but no model of a runtime that probe knows: PyTorch, Paddle or ONNX Runtime".into()
     } else if launch::is_python(&arguments.command[0]) {
         format!("the Python of {program} lacks the package; run `pip install precision-probe` there")
     } else {

@@ -10,7 +10,7 @@ use probe_viewer::Study;
 
 use crate::selection::Scope;
 use crate::terminal::{GOOD, PLAIN, Page, UNSURE, header};
-use crate::{Exit, files};
+use crate::{Console, Exit, files};
 
 /// A longer path loses its middle.
 const MOST_HOPS: usize = 16;
@@ -32,12 +32,12 @@ pub struct Arguments {
     reports: files::Reports,
 }
 
-pub fn run(Arguments { dump, value, scope, reports }: Arguments) -> Result<Exit> {
+pub fn run(Arguments { dump, value, scope, reports }: Arguments, console: Console<'_>) -> Result<Exit> {
     let needle = value.parse().map_err(|why| anyhow!("{value:?}: {why}"))?;
     files::check(&[&reports.json, &reports.html])?;
     let dump = import::open(&dump)?;
     let found = trace(&dump, value.trim(), needle, &scope.selection(None), reports.redact)?;
-    page(&found).print()?;
+    console.show(&page(&found), &found)?;
     files::write_json(reports.json.as_ref(), &found)?;
     let exit = if found.path.is_empty() { Exit::Finding } else { Exit::Fine };
     reports.write_html(vec![dump], Study::Trace(found)).map(|()| exit)

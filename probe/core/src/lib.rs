@@ -15,6 +15,8 @@ pub mod error;
 #[doc(hidden)]
 pub mod format;
 #[doc(hidden)]
+pub mod logits;
+#[doc(hidden)]
 pub mod recorder;
 #[doc(hidden)]
 pub mod summary;

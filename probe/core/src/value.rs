@@ -160,6 +160,8 @@ pub struct Tensor {
     pub gap: bool,
     /// In another tool's dump, what that tool says of it.
     pub reported: Option<Arc<Reported>>,
+    /// Of logits that were summarised: see [`crate::logits`].
+    pub likeliest: Option<Arc<Blob>>,
 }
 
 /// Statistics that were worked out in the tensor's own dtype, over all its elements, NaN and masks included.
@@ -199,7 +201,7 @@ impl Checksum {
 
 impl Tensor {
     pub fn of_layout(layout: Layout) -> Self {
-        Self { layout, stats: None, hash: None, content: Content::Absent, gap: false, reported: None }
+        Self { layout, stats: None, hash: None, content: Content::Absent, gap: false, reported: None, likeliest: None }
     }
 
     /// All that is known of its elements is what another tool reported.
@@ -230,6 +232,10 @@ pub enum Content {
 }
 
 impl Content {
+    pub fn has_elements(&self) -> bool {
+        matches!(self, Self::Elements(_))
+    }
+
     pub fn blob(&self) -> Option<&Blob> {
         match self {
             Self::Absent => None,

@@ -218,10 +218,11 @@ fn ranks_that_start_at_once_share_a_folder_and_the_next_run_takes_a_sibling() {
     for expected in ["run", "run-2"] {
         let claims = std::thread::scope(|scope| {
             let (path, peers) = (&path, &peers);
-            let ranks = [0, 1, 2, 3, 4, 5, 6, 7].map(|rank| scope.spawn(move || claim(path, rank, peers).unwrap()));
+            let ranks = [0, 1, 2, 3, 4, 5, 6, 7]
+                .map(|rank| scope.spawn(move || claim(path, rank, peers, Default::default()).unwrap()));
             ranks.map(|rank| rank.join().unwrap())
         });
         assert!(claims.iter().all(|claim| claim.root.ends_with(expected) && claim.run == claims[0].run));
     }
-    assert!(claim(&path, 8, &Peers::Nobody).unwrap().root.ends_with("run-3"));
+    assert!(claim(&path, 8, &Peers::Nobody, Default::default()).unwrap().root.ends_with("run-3"));
 }

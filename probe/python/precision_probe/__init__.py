@@ -9,7 +9,7 @@ from ._native import DumpError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._reading.dump import Dump, Entry, Tensor, open_dump
-    from ._reading.report import Report, compare
+    from ._reading.report import Checkup, Report, Trace, check, compare, replay, trace
     from ._recording.config import ConfigError
     from ._recording.debugger import PrecisionDebugger, Recording, record, seed_all
 else:
@@ -26,6 +26,7 @@ else:
 
 
 __all__ = [
+    "Checkup",
     "ConfigError",
     "Dump",
     "DumpError",
@@ -34,9 +35,13 @@ __all__ = [
     "Recording",
     "Report",
     "Tensor",
+    "Trace",
     "__version__",
+    "check",
     "compare",
     "open_dump",
     "record",
+    "replay",
     "seed_all",
+    "trace",
 ]

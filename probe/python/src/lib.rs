@@ -2,6 +2,7 @@
 
 mod device;
 mod dlpack;
+mod gradients;
 mod intercept;
 mod names;
 mod operators;
@@ -21,7 +22,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("REPLAY_OF", probe_core::format::manifest::REPLAY_OF)?;
     module.add("LAYERS_ONLY", probe_core::format::manifest::LAYERS_ONLY)?;
     module.add("WHOLE_UP_TO", probe_core::format::manifest::WHOLE_UP_TO)?;
+    module.add("FOLLOWS", probe_core::format::manifest::FOLLOWS)?;
+    module.add("BACKWARD_LEFT_OUT", probe_core::format::manifest::BACKWARD_LEFT_OUT)?;
     module.add_class::<tap::Tap>()?;
+    module.add_class::<gradients::GradientTrack>()?;
     module.add_class::<device::delivery::Delivery>()?;
     module.add_class::<device::graphs::GraphTape>()?;
     module.add_function(wrap_pyfunction!(device::graphs::begin_capture, module)?)?;
@@ -39,7 +43,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DumpError", module.py().get_type::<read::DumpError>())?;
     module.add_class::<read::OpenDump>()?;
     module.add_class::<read::StoredTensor>()?;
-    module.add_function(wrap_pyfunction!(read::compare, module)?)?;
+    module.add_function(wrap_pyfunction!(read::ask, module)?)?;
+    module.add_function(wrap_pyfunction!(read::check_free, module)?)?;
     module.add_function(wrap_pyfunction!(read::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(read::answer, module)?)?;
     module.add("NOT_REPLAYED", probe_compare::replay::NOT_REPLAYED)?;

@@ -3,12 +3,13 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use probe_compare::Error;
 use probe_compare::base::pattern::Pattern;
 use probe_compare::base::select::Selection;
 use probe_compare::export::for_numpy;
 use probe_compare::import;
-use probe_compare::{Both, Error, Options};
 use probe_core::dump::{Call, Dump};
+use probe_core::format::folder::{self, IfExists};
 use probe_core::format::manifest::Task;
 use probe_core::format::record::Site;
 use probe_core::value::{Content, Slot, Tensor, Value};
@@ -38,36 +39,25 @@ pub fn on_own_threads<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) 
     Ok(py.detach(|| pool.install(work)))
 }
 
-/// Returns the report as JSON and as text.
+/// Runs a command that gives a report, and returns that as JSON and as text.
 #[pyfunction]
-pub fn compare(
-    py: Python<'_>,
-    dumps: (PathBuf, PathBuf),
-    precision: Option<&str>,
-    noise: Option<PathBuf>,
-    thresholds: Vec<String>,
-) -> PyResult<(String, String)> {
-    let options = Options {
-        precision: precision
-            .map(str::parse)
-            .transpose()
-            .map_err(|why| PyValueError::new_err(format!("precision: {why}")))?,
-        thresholds: thresholds
-            .iter()
-            .map(|text| text.parse())
-            .collect::<Result<_, String>>()
-            .map_err(PyValueError::new_err)?,
-        noise,
-        ..Options::default()
-    };
-    let (target, golden) = dumps;
-    let work =
-        || probe_compare::compare(Both::new(import::open(&target)?, import::open(&golden)?), &options, &|_, _| ());
-    let refusal =
-        |error| if let Error::Request(message) = error { PyValueError::new_err(message) } else { raise(error) };
-    let report = on_own_threads(py, work)?.map_err(refusal)?.report;
-    let json = serde_json::to_string(&report).map_err(|cause| PyRuntimeError::new_err(cause.to_string()))?;
-    Ok((json, probe_cli::plain_text(&report)))
+pub fn ask(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<(String, String)> {
+    let python = py.import("sys")?.getattr("executable")?.extract()?;
+    match on_own_threads(py, || probe_cli::answer(arguments, python))? {
+        Ok(answer) => Ok((answer.json, answer.text)),
+        Err(error)
+            if error.is::<probe_core::error::Error>() || matches!(error.downcast_ref(), Some(Error::Dump(_))) =>
+        {
+            Err(DumpError::new_err(error.to_string()))
+        }
+        Err(error) => Err(PyValueError::new_err(format!("{error:#}"))),
+    }
+}
+
+/// Raises for a folder that `if_exists` does not let a new run take.
+#[pyfunction]
+pub fn check_free(path: PathBuf, if_exists: &str) -> PyResult<()> {
+    folder::check_free(&path, IfExists::named(if_exists)).map_err(raise)
 }
 
 /// Does one job of a comparison that is spread over a cluster.
@@ -137,6 +127,11 @@ impl OpenDump {
     fn run(&self) -> (String, bool) {
         let manifest = &self.0.ranks[0].manifest;
         (manifest.run.clone(), manifest.task == Task::Tensor)
+    }
+
+    /// Each request's tokens, for a run that is to follow this one.
+    fn texts(&self, py: Python<'_>) -> PyResult<Vec<(usize, Vec<i64>)>> {
+        on_own_threads(py, || probe_compare::replay::follow::texts(&self.0))?.map_err(raise)
     }
 
     fn setting(&self, name: &str) -> Option<String> {

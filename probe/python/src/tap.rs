@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use probe_core::format::folder::Peers;
+use probe_core::format::folder::{IfExists, Peers};
 use probe_core::format::manifest::LOST_BECAUSE;
 use probe_core::format::record::{CallKind, Outcome, RowRun, Site, Table};
 use probe_core::recorder::{Batch, OnFull, Options, Recorder, Slots, Track, say};
@@ -96,6 +96,7 @@ struct Wiring {
     operator_mode: Option<Py<PyAny>>,
     chooser: Option<Py<PyAny>>,
     max_bytes: Option<u64>,
+    if_exists: String,
 }
 
 /// The Python side's `Rows`.
@@ -291,6 +292,7 @@ impl Tap {
             path,
             manifest: serde_json::from_str(manifest).map_err(invalid)?,
             peers: serde_json::from_str::<Peers>(peers).map_err(invalid)?,
+            if_exists: IfExists::named(&wiring.if_exists),
             queue_bytes: wiring.queue_bytes,
             on_full: if wiring.blocks { OnFull::Block } else { OnFull::Drop },
             max_bytes: wiring.max_bytes,

@@ -18,6 +18,10 @@ QUICK_CASES = [
     "healthy_grouped_routing",
     "everyday_prompts",
     "encoder_output_handed_back",
+    "does_it_matter",
+    "first_bit_that_differs",
+    "following_the_golden_tokens",
+    "wrong_gradient",
 ]
 
 

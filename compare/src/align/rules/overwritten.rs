@@ -1,19 +1,18 @@
 //! Some versions of msprobe record a module's input after it has run, so one that works in place shows its result twice.
 
 use probe_core::dump::Side;
-use probe_core::format::record::CallKind;
 
 use super::entries_where;
 use crate::align::Plan;
 use crate::base::{Both, Run};
 use crate::semantics::paths::fingerprint;
+use crate::semantics::slots;
 
 pub fn entries(plan: &Plan) -> Vec<usize> {
     entries_where(plan, |index| {
         let entry = &plan.entries[index];
         let calls = Both::from_fn(|run| plan.call(entry.call, run)).complete()?;
-        // Only another tool's calls have an alias.
-        let may_be_late = calls.map(|call| call.site.kind == CallKind::Module && !call.site.alias.is_empty());
+        let may_be_late = calls.map(slots::may_have_late_inputs);
         if entry.side != Side::Inputs || !may_be_late.any(|may_be_late| may_be_late) {
             return None;
         }

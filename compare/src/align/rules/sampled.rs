@@ -1,4 +1,4 @@
-//! Where the runs fork, the sampled tokens differ. That is judged as a fork, by the logits.
+//! Where the runs fork, or one follows the other, the sampled tokens differ. Those are judged by the logits.
 
 use probe_core::dump::Side;
 use probe_core::format::record::CallKind;
@@ -9,7 +9,7 @@ use crate::base::Run;
 use crate::semantics::paths;
 
 pub fn entries(plan: &Plan) -> Vec<usize> {
-    if !plan.forks {
+    if !plan.tokens.choose_apart {
         return Vec::new();
     }
     let step = &plan.steps.target;

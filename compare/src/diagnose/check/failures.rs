@@ -60,7 +60,8 @@ pub(super) fn never_returned(dump: &Dump) -> Vec<Finding> {
         for trail in trails(rank).iter().filter(still) {
             let Some(site) = trail.calls.last() else { continue };
             let module = trail.calls.iter().rfind(|site| site.kind == CallKind::Module).map(|site| site.name.clone());
-            let place = Place { step: trail.step, rank: rank.number(), module, op: site.label().clone(), slot: None };
+            let (op, phase) = (site.label().clone(), Default::default());
+            let place = Place { step: trail.step, rank: rank.number(), module, op, slot: None, phase };
             let spot = Spot { place, kind: site.kind, call: None, source: site.source.clone() };
             let how = if is_alive {
                 "has not returned, and the run is still going"

@@ -5,6 +5,7 @@ mod failures;
 mod integers;
 pub(super) mod non_finite;
 mod replicas;
+mod sampler;
 mod views;
 
 use probe_core::dump::{Dump, Rank, Step};
@@ -32,6 +33,7 @@ pub enum Kind {
     Raised,
     NeverReturned,
     ReplicasDisagree,
+    Sampler,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -89,6 +91,7 @@ impl Finding {
             Kind::IndexOutOfRange => "has an index outside its table",
             Kind::NonFinite => "is the first to hold NaN or infinity",
             Kind::Raised => "raised an error",
+            Kind::Sampler => "holds a token that the settings rule out",
             Kind::ChangedBuffer | Kind::NeverReturned | Kind::ReplicasDisagree => "",
         };
         if !what.is_empty() {
@@ -155,6 +158,7 @@ fn examine(rank: &Rank, step: &Step) -> Result<Observations> {
     integers::examine(rank, step, &mut seen)?;
     buffers::examine(rank, step, &mut seen);
     failures::examine(rank, step, &mut seen);
+    sampler::examine(rank, step, &mut seen)?;
     if let [only] = &step.rows[..] {
         for finding in &mut seen.findings {
             finding.request = only.request.as_ref().map(ToString::to_string);

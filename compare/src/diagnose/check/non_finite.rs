@@ -1,7 +1,7 @@
 //! Where NaN or infinity is born, and values that come close to that.
 
 use probe_core::dtype::Dtype;
-use probe_core::dump::{Call, Rank, Side, Step};
+use probe_core::dump::{Call, Phase, Rank, Side, Step};
 use probe_core::format::record::CallKind;
 use probe_core::value::{Slot, Stats, Tensor, Value};
 
@@ -142,7 +142,8 @@ pub(super) fn examine(rank: &Rank, step: &Step, seen: &mut Observations) {
     }
     if let Some(first) = found.first() {
         let spot = first.spot(rank, step);
-        let is_module_level = step.calls.iter().all(|call| call.site.kind != CallKind::Operator);
+        let is_module_level =
+            step.calls.iter().all(|call| call.site.kind != CallKind::Operator) && spot.place.phase == Phase::Forward;
         let zoom =
             spot.place.module.as_ref().filter(|_| is_module_level).map(|module| zoom_settings(module, step.number));
         seen.findings.push(Finding {

@@ -1,10 +1,11 @@
 //! Notes on the dumps as wholes.
 
 use crate::align::Alignment;
-use crate::base::words::some_of;
+use crate::base::words::{counted, some_of};
 use crate::base::{Run, losses};
 use crate::import;
 use crate::judge::Ruling;
+use crate::semantics::runs;
 
 /// The first step that lacks a record.
 pub fn first_loss(alignment: &Alignment, ruling: &Ruling<'_>) -> Option<u64> {
@@ -19,6 +20,16 @@ pub fn remarks(alignment: &Alignment, ruling: &Ruling<'_>) -> Vec<String> {
         let dump = alignment.dumps()[run];
         clauses.extend(losses::reduced(dump, run, ruling.census.gaps[run].reduced));
         clauses.extend(losses::layers_only(dump, run));
+        if runs::follows(dump) {
+            let overruled: usize = alignment.pairing().tokens[run].steps.values().map(|rows| rows.overruled).sum();
+            let overruled = counted(overruled, "token");
+            clauses.push(format!(
+                "{run} was made to follow another run's tokens, and had itself chosen otherwise for {overruled}"
+            ));
+        }
+    }
+    if alignment.dumps().any(runs::left_backward_out) {
+        clauses.push("to compare gradients, record both runs with backward=True, or with `--backward`".into());
     }
     clauses.extend(ruling.filtered.iter().cloned());
     for run in Run::BOTH.into_iter().filter(|&run| !ruling.census.only_in[run].is_empty()) {
@@ -30,8 +41,10 @@ pub fn remarks(alignment: &Alignment, ruling: &Ruling<'_>) -> Vec<String> {
 /// Sentences on how far a verdict on these dumps can be trusted.
 pub fn trust(alignment: &Alignment, ruling: &Ruling<'_>) -> Vec<String> {
     let dumps = alignment.dumps();
+    let is_within_one_run = alignment.pairing().is_within_one_run;
     let notes = [
-        (dumps.target.is_same_run(dumps.golden), "Both dumps are of the very same run."),
+        (is_within_one_run, "Each request was held against the first that has the same prompt."),
+        (dumps.target.is_same_run(dumps.golden) && !is_within_one_run, "Both dumps are of the very same run."),
         (
             ruling.census.coverage.from_statistics > 0,
             "Minimum, maximum, mean and norm show only gross faults, and may show one late. Tensors show more, and so do probe's own summaries.",

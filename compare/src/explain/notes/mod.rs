@@ -6,11 +6,11 @@ mod values;
 
 use serde::{Serialize, Serializer};
 
-use super::{Explanation, forks, summary};
+use super::{Explanation, forks, impact, summary};
 use crate::align::Alignment;
 use crate::base::losses;
 use crate::base::words::{sentence, some_of};
-use crate::judge::{JudgedRank, Ruling, Settings, Verdict};
+use crate::judge::{JudgedRank, Ruling, Settings, Verdict, first_difference};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoteKind {
@@ -57,8 +57,13 @@ pub fn gather(
     if ruling.verdict == Verdict::Match && has_error {
         cautions.extend(ruling.power.as_ref().map(summary::weakest_place));
     }
+    cautions.extend(ruling.impact.as_ref().map(impact::sentence));
 
     let mut remarks = Vec::new();
+    if let Some(place) = first_difference(ranks).filter(|_| ruling.verdict != Verdict::Diverged) {
+        let op = place.module.as_ref().filter(|module| !module.is_empty()).unwrap_or(&place.op);
+        remarks.push(format!("The first bits that differ come from {op}, at {}.", place.when(ranks.len() > 1)));
+    }
     match (ruling.verdict, cause) {
         (Verdict::Diverged, Some(cause))
             if dumps::first_loss(alignment, ruling).is_some_and(|step| step <= cause.place.step) =>

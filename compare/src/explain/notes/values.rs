@@ -20,7 +20,7 @@ pub fn remarks(alignment: &Alignment, ranks: &[JudgedRank], settings: &Settings,
         notes.extend(weights(ranks, settings, alignment.is_reshaped()));
     }
     if verdict != Verdict::Diverged {
-        let sources = [spikes, narrowing, shared_non_finite, shared_exception, hidden_result, texts];
+        let sources = [spikes, saved_tokens, narrowing, shared_non_finite, shared_exception, hidden_result, texts];
         notes.extend(sources.iter().filter_map(|note| note(ranks)));
     } else if !runs::is_replay(golden) {
         notes.extend(later_findings(ranks));
@@ -98,6 +98,16 @@ fn spikes(ranks: &[JudgedRank]) -> Option<String> {
         view.measured.step,
         share(view.judged.assessments[pair].observed),
     ))
+}
+
+fn saved_tokens(ranks: &[JudgedRank]) -> Option<String> {
+    pairs(ranks).find_map(|(view, pair)| {
+        let count = view.measured.difference(pair).metrics()?.replacements.len();
+        (count > 0 && view.judged.assessments[pair].status == Status::Rounding).then(|| {
+            let (name, tokens) = (view.measured.call_of(pair).label(), counted(count, "token"));
+            format!("The saved value {name} differs in {tokens}, where the logits have a near-tie, which is no fault.")
+        })
+    })
 }
 
 /// Minus infinity is left out, since masks are made of it.

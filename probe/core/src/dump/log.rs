@@ -165,6 +165,7 @@ impl Source for Log {
                 self.check(tensor)?;
             }
         }
+        step.calls.iter_mut().for_each(|call| crate::logits::attach_likeliest(&mut call.outputs));
         Ok(step)
     }
 

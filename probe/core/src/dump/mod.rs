@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use bytes::Bytes;
 pub use segments::open_regular;
-pub use step::{Call, Side, Step};
+pub use step::{Call, Phase, Side, Step};
 
 use crate::error::{Error, Result};
 use crate::format::MANIFEST;
@@ -78,6 +78,11 @@ impl Rank {
             ending: self.ending.clone(),
             source: self.source.clone(),
         }
+    }
+
+    /// The rows of its largest embedding, or 0.
+    pub fn vocabulary(&self) -> u64 {
+        self.tables.iter().map(|table| table.rows).max().unwrap_or(0)
     }
 
     pub fn has_step(&self, number: u64) -> bool {

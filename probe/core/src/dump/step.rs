@@ -15,6 +15,15 @@ pub enum Side {
     Outputs,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    #[default]
+    Forward,
+    /// The call takes the gradients of a module's results, and gives those of its arguments and parameters.
+    Backward,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Call {
     pub site: Site,
@@ -43,6 +52,14 @@ impl Call {
             dropped: 0,
             stands_for: None,
         }
+    }
+
+    /// Ours shows in the names of its slots, and msprobe's in that of the call.
+    pub fn phase(&self) -> Phase {
+        let is_ours = self.all_slots().next().is_some_and(|slot| slot.name.starts_with("grad_"));
+        let is_msprobes =
+            self.site.alias.rsplit('.').take(2).any(|part| matches!(part, "backward" | "parameters_grad"));
+        if is_ours || is_msprobes { Phase::Backward } else { Phase::Forward }
     }
 
     pub fn slots_mut(&mut self) -> impl Iterator<Item = &mut Slot> {

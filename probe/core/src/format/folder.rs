@@ -29,6 +29,27 @@ pub enum Peers {
     Launched(String),
 }
 
+/// What to do with a folder that holds another run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IfExists {
+    #[default]
+    Sibling,
+    Error,
+    /// Only a dump of ours, and only one that nobody is writing.
+    Replace,
+}
+
+impl IfExists {
+    /// By the option's word, which its parser has checked.
+    pub fn named(word: &str) -> Self {
+        match word {
+            "error" => Self::Error,
+            "replace" => Self::Replace,
+            _ => Self::Sibling,
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct RunFile {
     run: String,
@@ -47,9 +68,59 @@ pub struct Claim {
     _presence: File,
 }
 
-/// Takes `wanted`, or else the first of `wanted-2`, `wanted-3`, … that is free or belongs to this run.
-pub fn claim(wanted: &Path, rank: u32, peers: &Peers) -> Result<Claim> {
+/// Takes `wanted` if that is free or belongs to this run.
+pub fn claim(wanted: &Path, rank: u32, peers: &Peers, if_exists: IfExists) -> Result<Claim> {
     private_folder().recursive(true).create(wanted).map_err(Error::io(wanted))?;
+    if if_exists == IfExists::Sibling {
+        return claim_first_free(wanted, rank, peers);
+    }
+    // Otherwise a second rank could remove what the first has just begun.
+    let folder = File::open(wanted).map_err(Error::io(wanted))?;
+    lock(&folder, libc::LOCK_EX);
+    if let Some(claim) = try_claim(wanted, rank, peers)? {
+        return Ok(claim);
+    }
+    if is_in_use(wanted) {
+        return Err(taken(wanted, "another run is being recorded there"));
+    }
+    check_free(wanted, if_exists)?;
+    remove_run(wanted)?;
+    try_claim(wanted, rank, peers)?
+        .ok_or_else(|| taken(wanted, "it holds another tool's dump, which is never replaced"))
+}
+
+/// Fails where [`claim`] is sure to. A run that is still going may be this process's own.
+pub fn check_free(wanted: &Path, if_exists: IfExists) -> Result<()> {
+    let is_ours = wanted.join(RUN_FILE).exists();
+    if !wanted.is_dir() || is_in_use(wanted) || !(is_ours || holds_recordings(wanted)?) {
+        return Ok(());
+    }
+    match if_exists {
+        IfExists::Error => Err(taken(wanted, "it holds another run, and if_exists is \"error\"")),
+        IfExists::Replace if !is_ours => Err(taken(wanted, "it holds a dump that is not ours to replace")),
+        _ => Ok(()),
+    }
+}
+
+fn taken(path: &Path, why: &str) -> Error {
+    Error::io(path)(std::io::Error::new(ErrorKind::AlreadyExists, why))
+}
+
+/// Whatever else the user keeps in the folder stays.
+fn remove_run(root: &Path) -> Result<()> {
+    for entry in fs::read_dir(root).map_err(Error::io(root))?.flatten() {
+        let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+        if is_numbered(&name, "rank") {
+            fs::remove_dir_all(&path).map_err(Error::io(&path))?;
+        } else if name == "control.json" || (name.starts_with("control-") && name.ends_with(".step")) {
+            fs::remove_file(&path).map_err(Error::io(&path))?;
+        }
+    }
+    fs::remove_file(root.join(RUN_FILE)).map_err(Error::io(root))
+}
+
+/// The first of `wanted`, `wanted-2`, `wanted-3`, … that can be had.
+fn claim_first_free(wanted: &Path, rank: u32, peers: &Peers) -> Result<Claim> {
     // `.` and `..` have no name to add a number to.
     let named = match wanted.file_name() {
         Some(_) => wanted.components().collect(),
@@ -103,17 +174,20 @@ fn try_claim(root: &Path, rank: u32, peers: &Peers) -> Result<Option<Claim>> {
 }
 
 /// Sets a folder aside for the processes that will be given `id`, and returns it.
-pub fn reserve(wanted: &Path, id: &str) -> Result<PathBuf> {
-    let claim = claim(wanted, 0, &Peers::Launched(id.into()))?;
+pub fn reserve(wanted: &Path, id: &str, if_exists: IfExists) -> Result<PathBuf> {
+    let claim = claim(wanted, 0, &Peers::Launched(id.into()), if_exists)?;
     fs::remove_dir(&claim.folder).map_err(Error::io(&claim.folder))?;
     Ok(claim.root)
 }
 
+fn is_numbered(name: &str, prefix: &str) -> bool {
+    name.strip_prefix(prefix).is_some_and(|rest| rest.parse::<u64>().is_ok())
+}
+
 /// `step<N>` folders are msprobe's.
 fn holds_recordings(root: &Path) -> Result<bool> {
-    let numbered = |name: &str, prefix| name.strip_prefix(prefix).is_some_and(|rest| rest.parse::<u64>().is_ok());
     let mut names = fs::read_dir(root).map_err(Error::io(root))?.flatten().map(|entry| entry.file_name());
-    Ok(names.any(|name| name.to_str().is_some_and(|name| numbered(name, "rank") || numbered(name, "step"))))
+    Ok(names.any(|name| name.to_str().is_some_and(|name| is_numbered(name, "rank") || is_numbered(name, "step"))))
 }
 
 fn found_run(mut file: File, path: &Path, peers: &Peers) -> Result<(File, String)> {

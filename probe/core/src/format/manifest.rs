@@ -21,6 +21,10 @@ pub const LAYERS_ONLY: &str = "layers only";
 pub const REPLAY_OF: &str = "replay of";
 /// The setting of an engine that is always killed: the last step that it finished.
 pub const WHOLE_UP_TO: &str = "whole up to step";
+/// The setting of a run that takes another's tokens in the place of its own, which holds that run's id.
+pub const FOLLOWS: &str = "follows";
+/// The setting of a run in which a backward pass ran and was not recorded.
+pub const BACKWARD_LEFT_OUT: &str = "backward pass";
 const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

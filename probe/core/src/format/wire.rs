@@ -50,7 +50,7 @@ impl From<value::Tensor> for Tensor {
 
 impl From<Tensor> for value::Tensor {
     fn from(Tensor { layout, stats, hash, content, gap }: Tensor) -> Self {
-        Self { layout, stats, hash, content, gap, reported: None }
+        Self { stats, hash, content, gap, ..Self::of_layout(layout) }
     }
 }
 

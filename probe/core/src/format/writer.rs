@@ -14,7 +14,7 @@ use super::wire;
 use super::{INDEX, create_private, frame, segment_name};
 use crate::error::{Error, Result};
 use crate::summary::Sketch;
-use crate::value::{Blob, Content, content_hash};
+use crate::value::{Blob, Content, Layout, Slot, Tensor, Value, content_hash};
 
 const ALIGNMENT: u64 = 64;
 const SEGMENT_BYTES: u64 = 1 << 30;
@@ -96,6 +96,16 @@ impl Writer {
         self.segment_len = offset + blob.len;
         self.stored.insert((hash, bytes.len()), blob);
         Ok(blob)
+    }
+
+    /// `bytes` are what [`crate::logits::likeliest`] gives for the logits in this slot.
+    pub fn store_likeliest(&mut self, slot: &str, logits: &Layout, bytes: &[u8]) -> Result<Slot> {
+        let (name, layout) = crate::logits::slot_of_likeliest(slot, logits);
+        let hash = content_hash(bytes);
+        let stats = Some(crate::summary::stats(&layout, bytes));
+        let content = Content::Elements(self.store(bytes, hash)?);
+        let tensor = Tensor { stats, hash: Some(hash), content, ..Tensor::of_layout(layout) };
+        Ok(Slot { name, value: Value::Tensor(tensor) })
     }
 
     pub fn store_sketch(&mut self, sketch: &Sketch) -> Result<Content> {

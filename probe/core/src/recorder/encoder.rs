@@ -5,6 +5,7 @@ use crate::dtype::Dtype;
 use crate::error::Result;
 use crate::format::record::{RunRecord, StepRecord, Weight};
 use crate::format::writer::{Recent, Writer};
+use crate::logits;
 use crate::summary::{self, GroupedSummary};
 use crate::value::{Content, Layout, Slot, Stats, Tensor, content_hash};
 
@@ -20,11 +21,13 @@ struct Reading {
 pub struct Encoder {
     pub writer: Writer,
     seen: Recent<Reading, (Option<Stats>, Content)>,
+    /// The rows of the largest embedding so far.
+    vocabulary: u64,
 }
 
 impl Encoder {
     pub fn new(writer: Writer) -> Self {
-        Self { writer, seen: Recent::default() }
+        Self { writer, seen: Recent::default(), vocabulary: 0 }
     }
 
     pub fn step_record(&mut self, step: u64, record: StepRecord<Snapshot>) -> Result<()> {
@@ -33,7 +36,7 @@ impl Encoder {
                 StepRecord::Enter { call, parent, thread, site, inputs: self.slots(inputs)? }
             }
             StepRecord::Exit { call, outcome, outputs, dropped } => {
-                StepRecord::Exit { call, outcome, outputs: self.slots(outputs)?, dropped }
+                StepRecord::Exit { call, outcome, outputs: self.results(outputs)?, dropped }
             }
             StepRecord::Rows(runs) => StepRecord::Rows(runs),
         };
@@ -46,7 +49,10 @@ impl Encoder {
                 RunRecord::Weight(Weight { module, name, buffer, tensor: self.tensor(tensor)? })
             }
             RunRecord::Gap(gap) => RunRecord::Gap(gap),
-            RunRecord::Table(table) => RunRecord::Table(table),
+            RunRecord::Table(table) => {
+                self.vocabulary = self.vocabulary.max(table.rows);
+                RunRecord::Table(table)
+            }
             RunRecord::Discard { step } => RunRecord::Discard { step },
             RunRecord::Setting { name, value } => RunRecord::Setting { name, value },
             RunRecord::End { failure } => RunRecord::End { failure },
@@ -57,6 +63,28 @@ impl Encoder {
     fn slots(&mut self, slots: Vec<Slot<Snapshot>>) -> Result<Vec<Slot>> {
         let store = |Slot { name, value }: Slot<_>| Ok(Slot { name, value: value.try_map(|t| self.tensor(t))? });
         slots.into_iter().map(store).collect()
+    }
+
+    fn results(&mut self, slots: Vec<Slot<Snapshot>>) -> Result<Vec<Slot>> {
+        let mut stored = Vec::with_capacity(slots.len());
+        for Slot { name, value } in slots {
+            let likeliest = value.tensor().map(|snapshot| self.likeliest(&name, snapshot)).transpose()?.flatten();
+            stored.push(Slot { name, value: value.try_map(|snapshot| self.tensor(snapshot))? });
+            stored.extend(likeliest);
+        }
+        Ok(stored)
+    }
+
+    /// `None` unless these are logits, and only their summary is kept.
+    fn likeliest(&mut self, slot: &str, snapshot: &Snapshot) -> Result<Option<Slot>> {
+        let is_wanted = snapshot.keep != Keep::Elements && logits::are_logits(slot, &snapshot.layout, self.vocabulary);
+        match snapshot.held.elements() {
+            Some(bytes) if is_wanted => self
+                .writer
+                .store_likeliest(slot, &snapshot.layout, &logits::likeliest(&snapshot.layout, bytes))
+                .map(Some),
+            _ => Ok(None),
+        }
     }
 
     fn tensor(&mut self, snapshot: Snapshot) -> Result<Tensor> {

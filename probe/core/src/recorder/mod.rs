@@ -34,7 +34,7 @@ pub use tape::Tape;
 pub use track::Track;
 
 use crate::format::breadcrumb::Breadcrumb;
-use crate::format::folder::Peers;
+use crate::format::folder::{IfExists, Peers};
 use crate::format::manifest::{Manifest, Task};
 use crate::format::record::{RowRun, RunRecord, StepRecord, Table, Weight};
 use crate::value::Layout;
@@ -53,6 +53,7 @@ pub struct Options {
     pub path: PathBuf,
     pub manifest: Manifest,
     pub peers: Peers,
+    pub if_exists: IfExists,
     pub queue_bytes: usize,
     pub on_full: OnFull,
     /// Recording stops once this much is on the disk.
@@ -65,6 +66,7 @@ impl Options {
             path: path.into(),
             manifest: Manifest { task, world_size: 1, level: "L0".into(), ..Manifest::default() },
             peers: Peers::Nobody,
+            if_exists: IfExists::Sibling,
             queue_bytes: DEFAULT_QUEUE_BYTES,
             on_full: OnFull::Drop,
             max_bytes: None,

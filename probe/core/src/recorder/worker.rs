@@ -37,8 +37,8 @@ pub fn run(shared: &Shared, options: Options) {
 }
 
 fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
-    let Options { path, mut manifest, peers, max_bytes, .. } = options;
-    let claim = folder::claim(&path, manifest.rank, &peers)?;
+    let Options { path, mut manifest, peers, if_exists, max_bytes, .. } = options;
+    let claim = folder::claim(&path, manifest.rank, &peers, if_exists)?;
     if claim.root != path && path.file_name().is_some() {
         say(&format!("{} holds another run, so this one goes to {}", path.display(), claim.root.display()));
     }

@@ -19,6 +19,8 @@ from .imports import ImportWatcher
 _HOOK_POINTS = {
     "torch": "scripts",
     "paddle": "scripts",
+    "transformers.generation.utils": "generate",
+    "onnxruntime": "onnxruntime",
     "text_embeddings_server.server": "tei",
     "sglang.srt.model_executor.model_runner": "sglang",
 }

@@ -6,15 +6,17 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from .._messages import say
+from .._recording.config import ConfigError
 from .._recording.session import Rows, Session
 from . import new_session
+from .vllm_sampler import SamplerRecorder
 
 _METADATA = ("slot_mapping", "block_table", "block_tables", "seq_lens", "query_start_loc")
 _UNKNOWN = -1
@@ -45,6 +47,9 @@ class _Request:
     computed: int
     listed: int = 0
     """Up to where the dump has its tokens."""
+    settings: Any = None
+    golden_tokens: dict[int, int] = field(default_factory=dict)
+    """Those that it is to take, by their positions."""
 
 
 class _Worker:
@@ -54,6 +59,7 @@ class _Worker:
         self._requests: dict[str, _Request] = {}
         self._is_warming_up = self._in_step = self._has_told_of_cache = False
         self._attention: Any = None
+        self._sampler: SamplerRecorder | None = None
         wrappers: dict[str, Callable[..., Any]] = {
             "load_model": self._load_model,
             "compile_or_warm_up_model": self._warm_up,
@@ -73,8 +79,7 @@ class _Worker:
             session.attach(
                 {"": self._worker.get_model(), **({"sampler": sampler} if isinstance(sampler, torch.nn.Module) else {})}
             )
-            if sampler is not None and not isinstance(sampler, torch.nn.Module):
-                self._record_sampler(type(sampler))
+            self._sampler = SamplerRecorder(self._worker.model_runner, self._worker.get_model(), session)
             _record_routing(self._worker.get_model(), session)
             session.before_pass = self._note_attention if session.config.kv_cache else None
             # The server is not taking requests yet, and may later put its weights to sleep.
@@ -91,25 +96,6 @@ class _Worker:
         if replica == 0 or parallel.data_parallel_size > 1:
             return None
         return replica * parallel.world_size + self._worker.rank, parallel.world_size
-
-    def _record_sampler(self, kind: type[Any]) -> None:
-        """The V2 runner's sampler is no module, so it is recorded as if it were one."""
-        sample, session = kind.__call__, self._session
-
-        @functools.wraps(sample)
-        def __call__(sampler: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
-            if not (session.recording and (tap := session.tap)):
-                return sample(sampler, logits, *args, **kwargs)
-            tap.enter(("module", "sampler", kind.__name__, ""), {"kwargs": {"logits": logits}})
-            try:
-                result = sample(sampler, logits, *args, **kwargs)
-            except BaseException as error:
-                tap.leave({}, error)
-                raise
-            tap.leave({"output": {"sampled_token_ids": getattr(result, "sampled_token_ids", None)}}, None)
-            return result
-
-        kind.__call__ = __call__
 
     def _warm_up(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._is_warming_up = True
@@ -135,6 +121,8 @@ class _Worker:
                 if self._in_step and session.recording:
                     session.rows(self._rows(scheduled.num_scheduled_tokens))
                     self._save_attention()
+                if self._in_step and (session.recording or session.golden):
+                    self._prepare_sampler(scheduled)
                 # None means that the tokens are sampled by a second call.
                 if result is not None or sys.exc_info()[0]:
                     self._end_step(result)
@@ -194,20 +182,39 @@ class _Worker:
             self._requests.pop(name, None)
         for new in scheduled.scheduled_new_reqs:
             tokens = getattr(new, "prefill_token_ids", None) or new.prompt_token_ids or ()
-            self._requests[new.req_id] = _Request(list(tokens), new.num_computed_tokens)
+            request = _Request(list(tokens), new.num_computed_tokens, settings=getattr(new, "sampling_params", None))
+            self._requests[new.req_id] = request
+            if self._session.golden and request.settings is not None:
+                try:
+                    request.golden_tokens = dict(enumerate(self._session.golden.continuation(tokens), len(tokens)))
+                except ConfigError as error:
+                    say(f"request {new.req_id} takes its own tokens. {error}")
         cached = scheduled.scheduled_cached_reqs
         for name, computed in zip(cached.req_ids, cached.num_computed_tokens):
-            if request := self._requests.get(name):
-                request.computed = computed
+            if known := self._requests.get(name):
+                known.computed = computed
 
-    def _rows(self, counts: dict[str, int]) -> list[Rows]:
+    def _prepare_sampler(self, scheduled: Any) -> None:
+        counts = scheduled.num_scheduled_tokens
+        requests = [(self._requests.get(name) or _Request([], 0), counts[name]) for name in self._order(counts)]
+        if self._sampler:
+            self._sampler.begin_step(
+                [request.settings for request, _ in requests],
+                [request.golden_tokens.get(request.computed + count) for request, count in requests],
+                has_drafts=bool(getattr(scheduled, "scheduled_spec_decode_tokens", None)),
+            )
+
+    def _order(self, counts: dict[str, int]) -> list[str]:
         """The scheduler's order is not that of the rows."""
         runner = self._worker.model_runner
         batch = getattr(getattr(runner, "execute_model_state", None), "input_batch", None) or getattr(
             runner, "input_batch", None
         )
+        return [name for name in batch.req_ids if name in counts] if batch else []
+
+    def _rows(self, counts: dict[str, int]) -> list[Rows]:
         rows = []
-        for name in [name for name in batch.req_ids if name in counts] if batch else ():
+        for name in self._order(counts):
             request = self._requests.get(name) or _Request([], 0)
             first, end = request.computed, request.computed + counts[name]
             # Tokens that have yet to come from the device are read from the model's input instead.

@@ -47,9 +47,10 @@ class Chooser:
         is_listed = not config.list or is_inside_listed or _mentions(names, config.list)
         self._in_scope |= bool(config.scope) and config.scope[0] in names
         open_calls.append(_Open(is_listed, bool(config.scope) and config.scope[1] in names))
-        chosen, modes = is_listed and self._in_scope, config.data_mode or ("input", "output")
+        chosen = is_listed and self._in_scope
         self.has_chosen |= chosen
-        return Choice(chosen and "input" in modes, chosen and "output" in modes, _mentions(names, config.tensor_list))
+        inputs, outputs = (chosen and config.keeps("forward", side) for side in ("input", "output"))
+        return Choice(inputs, outputs, _mentions(names, config.tensor_list))
 
     def leave(self) -> None:
         if self._thread.open.pop().ends_scope:

@@ -47,6 +47,9 @@ class Config:
     kv_cache: bool = False
     skip_compiled: bool = False
     replay: Path | None = None
+    follow: Path | None = None
+    backward: bool = False
+    if_exists: str = "sibling"
     list: tuple[str, ...] = ()
     scope: tuple[str, ...] = ()
     tensor_list: tuple[str, ...] = ()
@@ -54,6 +57,10 @@ class Config:
     custom_api: tuple[str, ...] = ()
     switch_file: Path | None = None
     """The config file, if it has `dump_enable`, which is then read again when the file changes."""
+
+    def keeps(self, direction: str, side: str) -> bool:
+        """Whether `data_mode` lets through the "input" or the "output" of a "forward" or a "backward" call."""
+        return not self.data_mode or (direction in self.data_mode and side in self.data_mode)
 
 
 def selects(ranges: Ranges, number: int) -> bool:
@@ -78,6 +85,13 @@ def load(
     options["dump_path"] = options.get("dump_path", Config.dump_path).absolute()
     if "replay" in options:
         options.update(task="tensor", level="L0", on_full="block")
+    if modes := options.get("data_mode"):
+        options.setdefault("backward", "backward" in modes)
+    if "replay" in options and options.get("backward"):
+        raise ConfigError("a replay has no backward pass; leave out one of replay and backward")
+    read = [options[name].resolve() for name in ("replay", "follow") if name in options]
+    if options.get("if_exists") == "replace" and options["dump_path"].resolve() in read:
+        raise ConfigError(f"{options['dump_path']}: this run reads it, so it cannot replace it")
     return Config(**options)
 
 
@@ -202,10 +216,12 @@ def _scope(value: Any) -> tuple[str, ...]:
 
 
 def _data_mode(value: Any) -> tuple[str, ...]:
-    modes = tuple(map(_one_of("all", "forward", "backward", "input", "output"), _patterns(value)))
-    if "backward" in modes and not {"all", "forward"} & set(modes):
-        raise ValueError("backward data is not recorded yet, and nothing else is asked for")
-    return tuple(mode for mode in modes if mode in ("input", "output") and "all" not in modes)
+    """As in msprobe, a list that names no direction means both, and so does one that names no side."""
+    named = set(map(_one_of("all", "forward", "backward", "input", "output"), _patterns(value)))
+    modes: tuple[str, ...] = ()
+    for pair in (("forward", "backward"), ("input", "output")) if named else ():
+        modes += pair if "all" in named or named.isdisjoint(pair) else tuple(mode for mode in pair if mode in named)
+    return modes
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -228,6 +244,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "kv_cache": _flag,
     "skip_compiled": _flag,
     "replay": _path,
+    "follow": _path,
+    "backward": _flag,
+    "if_exists": _one_of("sibling", "error", "replace"),
     "list": _patterns,
     "scope": _scope,
     "tensor_list": _patterns,

@@ -143,7 +143,7 @@ class PrecisionDebugger(Recording):
 
     @_also_on_the_class
     def save(self, variable: Any, name: str, save_backward: bool = True) -> None:
-        """Records any value under a name, in the current step. Its gradient is not recorded."""
+        """Records any value under a name, in the current step. Its gradient is not."""
         super().save(variable, name)
 
     @_also_on_the_class

@@ -13,6 +13,7 @@ from .adapter import Adapter
 from .calls import Interceptor
 from .chooser import Chooser
 from .config import Config
+from .follow import Golden
 
 Models = Mapping[str, Any]
 """Each model, by the prefix of its modules' paths."""
@@ -32,6 +33,8 @@ class Steps(Protocol):
     """What hooks need of the session, which knows where steps begin and end."""
 
     steps_by_itself: bool
+    step: int
+    golden: Golden | None
 
     def before_root(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None: ...
 
@@ -40,6 +43,8 @@ class Steps(Protocol):
     def update(self) -> None: ...
 
     def save(self, value: Any, name: str) -> None: ...
+
+    def save_all(self, values: Mapping[str, Any]) -> None: ...
 
     def shielded(self) -> contextlib.AbstractContextManager[None]: ...
 
@@ -70,6 +75,7 @@ class Wiring(NamedTuple):
     operator_mode: object | None
     chooser: Chooser | None
     max_bytes: int | None
+    if_exists: str
 
 
 class Watching(NamedTuple):
@@ -97,6 +103,10 @@ def as_models(model: Any) -> Models:
 def is_of_paddle(model: Any) -> bool:
     paddle = sys.modules.get("paddle")
     return bool(paddle) and isinstance(model, (paddle.nn.Layer, paddle.inference.Predictor))  # type: ignore[union-attr]
+
+
+def is_of_onnx_runtime(model: Any) -> bool:
+    return isinstance(model, getattr(sys.modules.get("onnxruntime"), "InferenceSession", ()))
 
 
 def is_selected(path: str, patterns: Sequence[str]) -> bool:
@@ -131,9 +141,8 @@ class Hooks:
         self._config = config = opening.config
         self._adapter = adapter
         self._interceptor = interceptor
-        self._chooser = (
-            Chooser(config) if config.list or config.scope or config.tensor_list or config.data_mode else None
-        )
+        keeps_all = config.keeps("forward", "input") and config.keeps("forward", "output")
+        self._chooser = Chooser(config) if config.list or config.scope or config.tensor_list or not keeps_all else None
         wiring = Wiring(
             config.queue_bytes,
             config.on_full == "block",
@@ -145,6 +154,7 @@ class Hooks:
             operator_mode,
             self._chooser,
             opening.max_bytes,
+            config.if_exists,
         )
         self.tap = Tap(config.dump_path, opening.manifest, opening.peers, wiring)
         adapter.on_failure = self.tap.fail
@@ -157,6 +167,9 @@ class Hooks:
         if list(map(id, models.values())) != list(map(id, self._models.values())):
             self._models = models
             self._attach()
+
+    def record_run(self, model: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+        """For a runtime that calls no hook, and says only what it was given and what it returned."""
 
     def prepare_step(self, step: int) -> None:
         """Before each stretch of recording."""

@@ -40,6 +40,4 @@ def translate(options: Mapping[str, Any], task: str | None) -> tuple[dict[str, A
             ours[key] = value
     if "task" in options:
         ours.update(_TASKS.get(named, {}))
-    if isinstance(modes := ours.get("data_mode"), list) and "backward" in modes:
-        idle.append("data_mode backward (it is not recorded yet)")
     return ours, idle

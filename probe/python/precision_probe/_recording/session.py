@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._messages import say
-from .._native import REPLAY_OF, VERSION, Feed, OpenDump, Tap
+from .._native import FOLLOWS, REPLAY_OF, VERSION, DumpError, Feed, OpenDump, Tap, check_free
 from . import process
 from .config import Config, ConfigError, selects
+from .follow import Golden
 from .switch import Switch
 from .warm_up import WarmUp
 
@@ -70,6 +71,13 @@ class Session:
             raise ConfigError(
                 f'{config.replay}: it holds summaries, and a replay needs tensors; record with task="tensor"'
             )
+        self.golden = Golden(config.follow) if config.follow else None
+        # `probe run` has set the folder aside already.
+        if "PROBE_LAUNCH" not in os.environ and "PROBE_RUN_ID" not in os.environ:
+            try:
+                check_free(config.dump_path, config.if_exists)
+            except DumpError as error:
+                raise ConfigError(str(error)) from None
 
     @property
     def root(self) -> Path:
@@ -137,11 +145,20 @@ class Session:
             self._finish_step(keep)
             self.update()
 
+    def record_run(self, model: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+        with self.shielded():
+            if self._hooks and self.recording:
+                self._hooks.record_run(model, inputs, outputs)
+
     def save(self, value: Any, name: str) -> None:
+        self.save_all({name: value})
+
+    def save_all(self, values: Mapping[str, Any]) -> None:
         with self.shielded():
             is_captured = bool(self.tap and self.tap.capturing)
             if (is_captured or self._is_wanted()) and self._open({}) and self.tap:
-                self.tap.save(self.step, name, value)
+                for name, value in values.items():
+                    self.tap.save(self.step, name, value)
                 if self.steps_by_itself or not self._started:
                     self.ship()
 
@@ -163,6 +180,8 @@ class Session:
         self._ended = self._closed = True
         if tap and hooks:
             self._switch.stop()
+            if self.golden and not self.golden.was_asked:
+                say(f"{self.golden.path} was not followed: only Transformers' `generate` and vLLM can follow a run")
             try:
                 if not tap.close(_PATIENCE_SECONDS):
                     say(f"{self.root} has taken no data for {_PATIENCE_SECONDS:.0f} s, so the dump lacks its tail")
@@ -186,7 +205,7 @@ class Session:
         """Opens the dump at first use, when the process knows its rank."""
         if self._hooks or self._ended:
             return self._hooks
-        from .hooks import Opening, is_of_paddle
+        from .hooks import Opening, is_of_onnx_runtime, is_of_paddle
 
         config = self.config
         rank, world_size = self.rank or process.rank_and_world_size()
@@ -198,7 +217,11 @@ class Session:
         manifest, peers = json.dumps(self._manifest(rank, world_size)), json.dumps(process.peers(world_size))
         share = config.max_bytes and config.max_bytes // max(world_size, 1)
         opening = Opening(config, manifest, peers, share, self)
-        if any(map(is_of_paddle, models.values())) or ("paddle" in sys.modules and "torch" not in sys.modules):
+        if any(map(is_of_onnx_runtime, models.values())):
+            from .._onnx.hooks import OnnxHooks
+
+            self._hooks = OnnxHooks(opening)
+        elif any(map(is_of_paddle, models.values())) or ("paddle" in sys.modules and "torch" not in sys.modules):
             from .._paddle import PaddleHooks
 
             self._hooks = PaddleHooks(opening)
@@ -218,6 +241,7 @@ class Session:
     def _manifest(self, rank: int, world_size: int) -> dict[str, Any]:
         config = self.config
         replay = {REPLAY_OF: self._target.run()[0]} if self._target else {}
+        follows = {FOLLOWS: self.golden.run} if self.golden else {}
         return {
             "rank": rank,
             "world_size": world_size,
@@ -228,7 +252,7 @@ class Session:
             "modules": config.modules or config.list or config.scope,
             "keep_last": config.keep_last,
             "command": process.command_line(sys.argv),
-            "settings": {"probe": VERSION, "python": sys.version.split()[0], **replay},
+            "settings": {"probe": VERSION, "python": sys.version.split()[0], **replay, **follows},
         }
 
     def before_root(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:

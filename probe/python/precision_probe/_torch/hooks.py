@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._messages import say
-from .._native import LAYERS_ONLY
+from .._native import BACKWARD_LEFT_OUT, LAYERS_ONLY
 from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
-from . import beams, forward, graphs, settings, tree
+from . import backward, beams, forward, generation, graphs, settings, tree
 from .adapter import TorchAdapter
 from .arena import is_capturing
 from .calls import interceptor
 from .captures import GraphRecorder
 from .compiled import CompiledTaps
+from .gradients import GradientRecorder
 from .operators import OperatorMode
 from .replay import Replay
 from .weights import WeightRecorder
@@ -47,6 +49,13 @@ class TorchHooks(Hooks):
         graphs.listeners.append(self._graphs)
         self._steps = opening.steps
         beams.add_listener(self._save_beam_parents)
+        self._sampler = generation.SamplerRecorder(self.tap, config, opening.steps, self._is_recorded)
+        generation.recorders.append(self._sampler)
+        self._gradients = GradientRecorder(self.tap, config, opening.steps) if config.backward else None
+        if self._gradients:
+            backward.add_recorder(self._gradients)
+        backward.watch()
+        backward.listeners.append(self._backward_pass)
 
     def prepare_step(self, step: int) -> None:
         super().prepare_step(step)
@@ -90,8 +99,25 @@ class TorchHooks(Hooks):
         if self._graphs in graphs.listeners:
             graphs.listeners.remove(self._graphs)
         beams.remove_listener(self._save_beam_parents)
+        if self._sampler in generation.recorders:
+            generation.recorders.remove(self._sampler)
+            backward.listeners.remove(self._backward_pass)
+        if self._gradients:
+            backward.remove_recorder(self._gradients)
         self._compiled.release()
         super().release()
+
+    def _is_recorded(self, model: nn.Module) -> bool:
+        """A wrapper may be recorded in the place of the model that generates, and so may a part of that."""
+        roots = self._models.values()
+        return any(model in root.modules() or root in model.modules() for root in roots)
+
+    @contextlib.contextmanager
+    def _backward_pass(self) -> Iterator[None]:
+        with self._gradients.backward_pass() if self._gradients else contextlib.nullcontext():
+            yield
+        if self.tap.recording and self._models and not (self._gradients and self._gradients.has_recorded):
+            self._note({BACKWARD_LEFT_OUT: "not recorded"})
 
     def _save_beam_parents(self, parents: torch.Tensor) -> None:
         if self.tap.recording and self._models:
@@ -99,6 +125,7 @@ class TorchHooks(Hooks):
 
     def _attach(self) -> None:
         self._scan()
+        generation.watch()
         modules = dict(tree.named_modules(self._models))
         if not self._selected:
             examples = [path for path in modules if path][:4]
@@ -139,6 +166,8 @@ class TorchHooks(Hooks):
         new = {path: module for path, module in selected.items() if self._selected.get(path) is not module}
         self._selected = selected
         self._unweighed.update(new)
+        if self._gradients:
+            self._gradients.follow(selected)
         layers = Layers(self._models)
         watching = [self._watching(path, module, layers) for path, module in modules.items()]
         spares_weights = self._mode and not self._config.keep_weights

@@ -1,0 +1,42 @@
+//! How far the output moves, in words.
+
+use super::Explanation;
+use crate::base::Number;
+use crate::base::words::{counted, rounded};
+use crate::judge::{Impact, Kind};
+
+pub fn sentence(impact: &Impact) -> String {
+    let estimate = if impact.estimated { ", as an estimate from summaries" } else { "" };
+    let (Some(Number(mean)), Some(Number(worst)), Some(agreement)) =
+        (impact.kl_mean, impact.kl_max, impact.top1_agreement)
+    else {
+        let [mean, least] = [impact.cosine_mean, impact.cosine_min].map(Option::unwrap_or_default);
+        let count = counted(impact.tokens, "embedding");
+        return format!(
+            "Impact over {count}{estimate}: their cosine is {mean:.6} on average, and {least:.6} at worst."
+        );
+    };
+    let count = counted(impact.tokens, "token");
+    if worst == 0.0 {
+        return format!("Impact over {count}{estimate}: none, since their probabilities are the same.");
+    }
+    let agreeing = (agreement * impact.tokens as f64).round() as usize;
+    let agreeing = if agreeing == impact.tokens { "all".into() } else { agreeing.to_string() };
+    let taken = impact.logprob_difference_mean.map(|Number(difference)| {
+        format!("; the log-probability of the tokens taken moves by {} on average", rounded(difference))
+    });
+    format!(
+        "Impact over {count}{estimate}: the KL is {} on average and {} at worst; the top token agrees in {agreeing} of them{}.",
+        rounded(mean),
+        rounded(worst),
+        taken.unwrap_or_default()
+    )
+}
+
+/// For a mean KL that is over the user's limit, where no op is at fault.
+pub fn explain(impact: &Impact, limit: f64) -> Option<Explanation> {
+    let (worst, mean) = (impact.worst.as_ref()?, rounded(impact.kl_mean?.0));
+    let sentence = format!("no op is at fault, but the mean KL of the output is {mean}, and --max-kl allows {limit}");
+    let token = worst.request.clone().zip(worst.position);
+    Some(Explanation::plain(sentence, worst.place.clone(), Kind::Impact, token))
+}

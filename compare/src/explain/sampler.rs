@@ -1,0 +1,35 @@
+//! A sampler's faults, in words.
+
+use super::Explanation;
+use crate::base::words::{counted, number, rounded, share};
+use crate::judge::Kind;
+use crate::measure::sampler::{Breach, SamplerFault};
+
+pub fn clause(token: usize, breach: Breach, redact: bool) -> String {
+    let token = if redact { "a token".into() } else { format!("token {token}") };
+    let why = match breach {
+        Breach::Masked => "which is masked".into(),
+        Breach::NotBest { better } => {
+            format!("although it is set to be greedy and has {}", counted(better, "better one"))
+        }
+        Breach::OutsideTopK { better, top_k } => {
+            format!("which is number {} by its logit, although top_k is {top_k}", better + 1)
+        }
+        Breach::OutsideTopP { mass, top_p } => {
+            format!("although top_p is {} and better tokens hold {} of the probability", number(top_p), share(mass))
+        }
+        Breach::MaskedAlone(run) => return format!("only the sampler of {run} masks {token}, which is a likely one"),
+        Breach::Processed { after, before } => {
+            let (before, after) = (rounded(before), rounded(after));
+            return format!(
+                "the samplers process the logits differently: that of {token} differs by {before} as the model gives it, and by {after} after penalties and the temperature"
+            );
+        }
+    };
+    format!("the sampler takes {token}, {why}")
+}
+
+pub fn explain(fault: &SamplerFault, redact: bool) -> Explanation {
+    let sentence = clause(fault.token, fault.breach, redact);
+    Explanation::plain(sentence, fault.place.clone(), Kind::Sampler, fault.position.clone())
+}

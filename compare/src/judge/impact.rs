@@ -1,0 +1,122 @@
+//! How far the output moves over the whole run. Its serialised form is `impact` in JSON.
+
+use std::collections::BTreeMap;
+
+use probe_core::value::Name;
+use rustc_hash::FxHashSet;
+use serde::Serialize;
+
+use super::{JudgedRank, steps};
+use crate::align::Alignment;
+use crate::base::Number;
+use crate::base::place::Place;
+use crate::measure::impact::TokenImpact;
+
+/// Longer texts have several positions in one entry.
+const MOST_POSITIONS: usize = 1024;
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Impact {
+    /// How many tokens' logits both runs hold, or how many embeddings.
+    pub tokens: usize,
+    /// From summaries, which give a KL that is too low if anything.
+    pub estimated: bool,
+    /// These are of logits. KL(golden ‖ target) is in nats.
+    pub kl_mean: Option<Number>,
+    pub kl_max: Option<Number>,
+    pub worst: Option<Worst>,
+    pub top1_agreement: Option<f64>,
+    /// Of the size of the difference, over the tokens that were taken next.
+    pub logprob_difference_mean: Option<Number>,
+    pub logprob_difference_max: Option<Number>,
+    pub by_position: Vec<AtPosition>,
+    /// These two are of embeddings.
+    pub cosine_mean: Option<f64>,
+    pub cosine_min: Option<f64>,
+}
+
+/// The logits with the largest KL.
+#[derive(Clone, Debug, Serialize)]
+pub struct Worst {
+    #[serde(flatten)]
+    pub place: Place,
+    pub request: Option<Name>,
+    pub position: Option<u32>,
+}
+
+/// Over all requests.
+#[derive(Clone, Debug, Serialize)]
+pub struct AtPosition {
+    pub position: usize,
+    pub kl_mean: Number,
+    pub kl_max: Number,
+    pub top1_agreement: f64,
+}
+
+fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let (count, sum) = values.fold((0, 0.0), |(count, sum), value| (count + 1, sum + value));
+    (count > 0).then(|| sum / f64::from(count))
+}
+
+fn agreement<'a>(tokens: impl Iterator<Item = &'a TokenImpact>) -> Option<f64> {
+    mean(tokens.map(|token| u8::from(token.best.are_equal()).into()))
+}
+
+/// Rows whose tokens are not known are numbered as they come.
+fn by_position(tokens: &[&TokenImpact]) -> Vec<AtPosition> {
+    let positions = || tokens.iter().enumerate().map(|(index, it)| it.token.map_or(index, |it| it.position as usize));
+    let span = positions().max().unwrap_or(0) - positions().min().unwrap_or(0) + 1;
+    let mut groups = BTreeMap::<usize, Vec<&TokenImpact>>::new();
+    for (position, token) in positions().zip(tokens) {
+        groups.entry(position - position % span.div_ceil(MOST_POSITIONS)).or_default().push(token);
+    }
+    let entry = |(position, group): (usize, Vec<&TokenImpact>)| AtPosition {
+        position,
+        kl_mean: Number(mean(group.iter().map(|token| token.kl)).unwrap_or(0.0)),
+        kl_max: Number(group.iter().map(|token| token.kl).fold(0.0, f64::max)),
+        top1_agreement: agreement(group.iter().copied()).unwrap_or(1.0),
+    };
+    groups.into_iter().map(entry).collect()
+}
+
+impl Impact {
+    pub(super) fn of(alignment: &Alignment, ranks: &[JudgedRank]) -> Option<Self> {
+        let measured = || steps(ranks).filter_map(|view| Some((view.measured, view.measured.impact.as_ref()?)));
+        let estimated = measured().any(|(_, impact)| impact.is_estimate);
+        // Several ranks may hold the logits of one token, and so may several steps of a run that has no cache.
+        let mut seen = FxHashSet::default();
+        let all = measured().flat_map(|(step, impact)| impact.tokens.iter().map(move |it| (step, impact.pair, it)));
+        let all: Vec<_> = all.filter(|(step, _, it)| seen.insert(it.token.ok_or((step.step, it.row)))).collect();
+        let Some(&(step, pair, worst)) = all.iter().rev().max_by(|a, b| a.2.kl.total_cmp(&b.2.kl)) else {
+            let mut seen = FxHashSet::default();
+            let once = measured().filter(|(step, _)| seen.insert(step.step));
+            let cosines: Vec<f64> = once.flat_map(|(_, impact)| &impact.cosines).copied().collect();
+            return Some(Self {
+                tokens: cosines.len(),
+                estimated,
+                cosine_mean: Some(mean(cosines.iter().copied())?),
+                cosine_min: cosines.into_iter().reduce(f64::min),
+                ..Self::default()
+            });
+        };
+        let tokens: Vec<&TokenImpact> = all.iter().map(|&(_, _, token)| token).collect();
+        let differences = || tokens.iter().filter_map(|token| Some(f64::from(token.logprob_difference?.abs())));
+        let requests = &alignment.pairing().tokens.target.requests;
+        Some(Self {
+            tokens: tokens.len(),
+            estimated,
+            kl_mean: mean(tokens.iter().map(|token| token.kl)).map(Number),
+            kl_max: Some(Number(worst.kl)),
+            worst: Some(Worst {
+                place: step.place_of(pair),
+                request: worst.token.map(|token| requests[token.request as usize].name.clone()),
+                position: worst.token.map(|token| token.position),
+            }),
+            top1_agreement: agreement(tokens.iter().copied()),
+            logprob_difference_mean: mean(differences()).map(Number),
+            logprob_difference_max: differences().reduce(f64::max).map(Number),
+            by_position: by_position(&tokens),
+            ..Self::default()
+        })
+    }
+}

@@ -1,0 +1,184 @@
+//! How far a step's output moves: the distribution of each token's logits, or the direction of each embedding.
+
+use probe_core::dump::{Bytes, Side, Source};
+use probe_core::error::Result;
+use probe_core::logits::{likeliest_in_row, log_softmax};
+use probe_core::value::{Content, Layout, Tensor};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use super::forks::typical_error;
+use super::metrics::Basis;
+use super::rows::RowError;
+use super::step::MeasuredStep;
+use crate::align::{Plan, RowToken};
+use crate::base::precision::Precision;
+use crate::base::{Both, Run};
+use crate::semantics::logits::{are_embeddings, are_logits};
+use crate::semantics::tokens::Token;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct StepImpact {
+    /// The pair that holds the logits or the embeddings.
+    pub pair: usize,
+    /// A run kept only a summary of them.
+    pub is_estimate: bool,
+    pub tokens: Vec<TokenImpact>,
+    pub cosines: Vec<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct TokenImpact {
+    pub token: Option<Token>,
+    pub row: u32,
+    /// KL(golden ‖ target), in nats.
+    pub kl: f64,
+    pub best: Both<u32>,
+    /// Where those differ: by how many typical errors of a logit they lead each other, in both runs together.
+    pub lead: f32,
+    /// Of the token that was taken next: the target's log-probability less the golden run's.
+    pub logprob_difference: Option<f32>,
+}
+
+/// One run's logits, as far as it kept them.
+struct Stored<'a> {
+    layout: &'a Layout,
+    bytes: Bytes<'a>,
+    is_whole: bool,
+}
+
+/// Log-probabilities.
+enum Distribution {
+    Whole(Vec<f64>),
+    /// The likeliest tokens, in that order.
+    Likeliest(Vec<(usize, f64)>),
+}
+
+impl<'a> Stored<'a> {
+    fn of(source: &'a dyn Source, tensor: &'a Tensor) -> Result<Option<Self>> {
+        let (blob, is_whole) = match (&tensor.content, &tensor.likeliest) {
+            (Content::Elements(blob), _) => (blob, true),
+            (_, Some(blob)) => (&**blob, false),
+            _ => return Ok(None),
+        };
+        Ok(Some(Self { layout: &tensor.layout, bytes: source.bytes(blob)?, is_whole }))
+    }
+
+    /// With the rounding of the largest logit.
+    fn row(&self, row: usize) -> (Distribution, f64) {
+        let rounding = Precision::of_float(&self.layout.dtype).unwrap_or_default().rounding();
+        if !self.is_whole {
+            return (Distribution::Likeliest(likeliest_in_row(&self.bytes, self.layout, row)), rounding);
+        }
+        let mut values = vec![0.0; self.layout.width()];
+        self.layout.dtype.decode(&self.bytes[row * values.len() * self.layout.dtype.size()..], &mut values);
+        let largest = values.iter().copied().fold(0.0, f64::max);
+        log_softmax(&mut values);
+        (Distribution::Whole(values), rounding * largest)
+    }
+}
+
+impl Distribution {
+    fn of_token(&self, token: usize) -> Option<f64> {
+        match self {
+            Self::Whole(all) => all.get(token).copied(),
+            Self::Likeliest(some) => some.iter().find(|(known, _)| *known == token).map(|&(_, logprob)| logprob),
+        }
+    }
+
+    /// The first of those that are equal, as `argmax` has it.
+    fn best(&self) -> usize {
+        match self {
+            Self::Whole(all) => (0..all.len()).fold(0, |best, token| if all[token] > all[best] { token } else { best }),
+            Self::Likeliest(some) => some[0].0,
+        }
+    }
+}
+
+/// The log-probabilities that both runs know. All other tokens count as one, so the KL can only come out too low.
+fn in_common(rows: Both<Distribution>) -> Both<Vec<f64>> {
+    let (Both { target: Distribution::Likeliest(some), .. } | Both { golden: Distribution::Likeliest(some), .. }) =
+        &rows
+    else {
+        return rows.map(|row| if let Distribution::Whole(all) = row { all } else { Vec::new() });
+    };
+    let known: Vec<_> =
+        some.iter().filter_map(|&(token, _)| rows.as_ref().map(|it| it.of_token(token)).complete()).collect();
+    Both::from_fn(|run| {
+        let rest = 1.0 - known.iter().map(|both| both[run].exp()).sum::<f64>();
+        known.iter().map(|both| both[run]).chain([rest.max(f32::EPSILON.into()).ln()]).collect()
+    })
+}
+
+fn kl(Both { target, golden }: &Both<Vec<f64>>) -> f64 {
+    let possible = golden.iter().zip(target).filter(|(golden, _)| **golden != f64::NEG_INFINITY);
+    let sum: f64 = possible.map(|(golden, target)| golden.exp() * (golden - target)).sum();
+    if sum.is_nan() { f64::INFINITY } else { sum.max(0.0) }
+}
+
+fn of_row(stored: Both<&Stored<'_>>, rows: Both<usize>, token: Option<Token>, next_id: Option<usize>) -> TokenImpact {
+    let read = Both::from_fn(|run| stored[run].row(rows[run]));
+    let rounding = read.target.1.max(read.golden.1);
+    let distributions = read.map(|(distribution, _)| distribution);
+    let best = distributions.as_ref().map(Distribution::best);
+    let difference = |id: usize| Some(distributions.target.of_token(id)? - distributions.golden.of_token(id)?);
+    let lead =
+        difference(best.target).zip(difference(best.golden)).map_or(f64::INFINITY, |(ours, theirs)| ours - theirs);
+    let logprob_difference = next_id.and_then(difference).map(|difference| difference as f32);
+    let common = in_common(distributions);
+    let lead = if best.are_equal() { 0.0 } else { lead / typical_error(common.as_ref().map(Vec::as_slice), rounding) };
+    let (row, best) = (rows.target as u32, best.map(|best| best as u32));
+    TokenImpact { token, row, kl: kl(&common), best, lead: lead as f32, logprob_difference }
+}
+
+fn of_logits(plan: &Plan, pair: usize) -> Result<Option<StepImpact>> {
+    let Some(tensor) = plan.tensor(pair, Run::Target) else { return Ok(None) };
+    let Some(target) = Stored::of(&*plan.ranks.target.source, tensor)? else { return Ok(None) };
+    let padding = plan.paddings.rows(plan.entries[pair].call, &tensor.layout);
+    let mut impact = StepImpact { pair, ..StepImpact::default() };
+    for part in plan.golden_rows(pair) {
+        let Some(golden) = Stored::of(part.source, part.tensor)? else { continue };
+        let stored = Both::new(&target, &golden);
+        let measure = |&(row, golden_row): &(usize, usize)| {
+            let rows = Both::new(row, golden_row);
+            match plan.tokens.of_row(&tensor.layout, row) {
+                RowToken::Shared { token, next_id } => Some(of_row(stored, rows, Some(token), next_id)),
+                RowToken::Unknown if padding.as_ref().is_none_or(|it| !it[row]) => {
+                    Some(of_row(stored, rows, None, None))
+                }
+                RowToken::Unknown | RowToken::Unshared => None,
+            }
+        };
+        impact.tokens.par_extend(part.rows.par_iter().filter_map(measure));
+        impact.is_estimate |= !stored.all(|stored| stored.is_whole);
+    }
+    Ok((!impact.tokens.is_empty()).then_some(impact))
+}
+
+fn of_embeddings(step: &MeasuredStep, pair: usize) -> Option<StepImpact> {
+    let metrics = step.difference(pair).metrics().filter(|metrics| metrics.basis != Basis::Statistics)?;
+    // Written around the difference, which keeps its digits when the cosine is all but one.
+    let cosine = |row: &RowError| {
+        let (target, golden) = (f64::from(row.size_in_target), f64::from(row.size));
+        let across = (f64::from(row.error) * golden).powi(2) - (target - golden).powi(2);
+        if target * golden > 0.0 { (1.0 - across / (2.0 * target * golden)).clamp(-1.0, 1.0) } else { 0.0 }
+    };
+    let cosines: Vec<f64> = metrics.by_row.present().map(cosine).collect();
+    let is_estimate = metrics.basis == Basis::Sketch;
+    (!cosines.is_empty()).then_some(StepImpact { pair, is_estimate, tokens: Vec::new(), cosines })
+}
+
+/// By the last logits of the step that both runs have, or else by its last embeddings.
+pub(super) fn measure(plan: &Plan, step: &MeasuredStep, vocabulary: u64) -> Result<Option<StepImpact>> {
+    let results = || {
+        let outputs = (0..plan.entries.len()).rev().filter(|&pair| plan.entries[pair].side == Side::Outputs);
+        outputs.filter_map(|pair| Some((pair, plan.entries[pair].call, plan.slot(pair, Run::Target)?)))
+    };
+    for (pair, ..) in results().filter(|&(_, call, slot)| are_logits(&plan.steps.target, call, slot, vocabulary)) {
+        if let Some(impact) = of_logits(plan, pair)? {
+            return Ok(Some(impact));
+        }
+    }
+    let mut embeddings = results().filter(|&(_, call, slot)| are_embeddings(&plan.steps.target, call, slot));
+    Ok(embeddings.find_map(|(pair, ..)| of_embeddings(step, pair)))
+}
