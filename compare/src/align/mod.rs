@@ -150,7 +150,8 @@ impl Alignment {
             if is_by_token || is_reshaped {
                 let inferred = if options.only_confirmed { inferred.confirmed } else { inferred.mapping };
                 let recipes = Recipes { given: given.unwrap_or_default(), inferred };
-                if let Some(file) = options.mapping {
+                // A replay of some layers keeps the mapping of the whole model.
+                if let Some(file) = options.mapping.filter(|file| !file.starts_with(&runs.dumps.golden.path)) {
                     recipes.check_given_names(runs, file)?;
                 }
                 alignment.recipes = Some(recipes);

@@ -1,5 +1,7 @@
 //! Numbers and lists as they read in a sentence.
 
+use std::borrow::Cow;
+
 use probe_core::value::{Layout, Stats, Value};
 
 /// A relative error: a percentage where that is easy to read.
@@ -133,4 +135,9 @@ pub fn redacted_value(value: &Value) -> String {
 /// An exception's type, without its message.
 pub fn redacted_error(error: &str) -> &str {
     error.split(':').next().unwrap_or_default()
+}
+
+/// As it must be typed in a command.
+pub fn shell_word(text: &str) -> Cow<'_, str> {
+    shlex::try_quote(text).unwrap_or(text.into())
 }

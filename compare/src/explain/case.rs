@@ -15,7 +15,9 @@ use crate::measure::metrics::Basis;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
 use crate::measure::weights::WeightPair;
-use crate::semantics::{paths, slots};
+use crate::semantics::findings::{Cause, Findings};
+use crate::semantics::roles::Role;
+use crate::semantics::{paths, rope, slots};
 
 /// A finding within this many times its limit is told as a narrow one, and one beyond the second as a wide one.
 const NARROW_EXCESS: f32 = 1.5;
@@ -95,7 +97,7 @@ impl Case<'_> {
         of_rounding.and_then(Assessment::excess).is_some_and(|excess| excess < NARROW_EXCESS)
     }
 
-    fn token(&self) -> Option<(Name, u32)> {
+    pub fn token(&self) -> Option<(Name, u32)> {
         let pair = self.finding.pair?;
         let (layout, metrics) = (self.layout(pair)?, self.step.difference(pair).metrics()?);
         let row = match metrics.elements {
@@ -107,11 +109,37 @@ impl Case<'_> {
         Some((tokens.requests[token.request as usize].name.clone(), token.position))
     }
 
+    /// By the outermost call that lies in one, since a module that layers share has the first layer's path.
+    pub fn layer(&self) -> Option<&str> {
+        let lineage = self.step.lineage(self.finding.culprit());
+        lineage.filter_map(|call| paths::layer_of(&self.step.calls[call as usize].name)).last()
+    }
+
+    pub fn is_in_attention(&self) -> bool {
+        let module = self.step.module_of(self.finding.culprit());
+        module.is_some_and(|module| module.role == Role::Attention || rope::rotates(&module.name, &module.class))
+    }
+
+    /// The mistake that the reference of a replay has found here.
+    fn cause(&self) -> Result<Option<Symptom>> {
+        let module = self.step.module_of(self.finding.culprit()).map(|module| &module.name);
+        let is_here = |cause: &Cause| match cause.in_attention {
+            true => self.is_in_attention() && self.layer() == paths::layer_of(&cause.module),
+            false => module.is_some_and(|module| *module == cause.module),
+        };
+        let causes = Findings::beside(self.alignment.dumps().golden)?.causes;
+        Ok(causes.into_iter().find(is_here).map(Symptom::of_cause))
+    }
+
     fn symptom(&self) -> Result<Option<Symptom>> {
         let is_float = |&pair: &usize| matches!(self.step.difference(pair), Difference::Floats(_));
         let (Some(pair), None) = (self.finding.pair.filter(is_float), self.finding.weight) else { return Ok(None) };
+        if let Some(cause) = self.cause()? {
+            return Ok(Some(cause));
+        }
         let Some(views) = self.plan.views(pair)? else { return Ok(None) };
-        Ok(symptom::describe(&views)?.filter(|found| !(self.redact && found.shows_values())))
+        let ranks = self.alignment.dumps().target.ranks[0].manifest.world_size;
+        Ok(symptom::describe(&views, ranks)?.filter(|found| !(self.redact && found.shows_values())))
     }
 
     fn named(&self, call: u32) -> String {

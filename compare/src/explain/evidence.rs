@@ -14,7 +14,7 @@ use crate::base::words::{self, number, share, some_of};
 use crate::judge::{Kind, Signal, layers_at_fault};
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::values::Difference;
-use crate::semantics::runs;
+use crate::semantics::{paths, runs};
 
 const MOST_INPUTS: usize = 4;
 
@@ -34,6 +34,7 @@ impl Case<'_> {
             ("bits", self.float_bits(pair)),
             ("source", self.source()),
             ("to confirm", self.confirmation()),
+            ("for the cause", self.way_to_the_cause(pair)),
         ];
         lines.extend(advice.into_iter().filter_map(|(label, line)| Some((label, line?))));
         lines.extend(self.zoom().into_iter().map(|line| ("to zoom in", line)));
@@ -107,10 +108,11 @@ impl Case<'_> {
             }
         }
         // The weights of fused and split modules have no partners, and that says nothing.
-        let (Some(module), false) = (self.step.module_of(owner), self.alignment.is_reshaped()) else { return lines };
+        let has_other_weights = self.alignment.is_reshaped() || self.view.rank.is_replay;
+        let (Some(module), false) = (self.step.module_of(owner), has_other_weights) else { return lines };
         for weight in self.view.rank.weights.iter().filter(|weight| weight.module == module.name) {
             let only = Run::BOTH.into_iter().find(|run| weight.layouts[run.other()].is_none());
-            lines.extend(only.map(|run| format!("only {run} has the weight {}", weight.name)));
+            lines.extend(only.map(|run| format!("only {run} has {}", weight.path())));
         }
         lines
     }
@@ -168,9 +170,24 @@ impl Case<'_> {
             if self.view.rank.is_replay || self.step.calls[self.finding.call as usize].phase == Phase::Backward {
                 return "see whether another prompt shows it too".into();
             }
-            let target = self.alignment.dumps().target.path.display();
-            format!("`probe replay {target} --model NAME_OR_DIR` judges each op without the error upstream")
+            format!("`{}` judges that layer without the error upstream", self.replay_command())
         })
+    }
+
+    /// Attention has many ways to go wrong, and a replay tries them.
+    fn way_to_the_cause(&self, pair: usize) -> Option<String> {
+        let has_elements = self.step.difference(pair).metrics().is_some_and(|it| it.basis == Basis::Elements);
+        let is_forward = self.step.call_of(pair).phase == Phase::Forward;
+        let can_tell = self.is_in_attention() && has_elements && is_forward && self.finding.kind == Kind::Value;
+        (can_tell && !self.view.rank.is_replay && !self.is_narrow())
+            .then(|| format!("`{}` tries the usual mistakes", self.replay_command()))
+    }
+
+    fn replay_command(&self) -> String {
+        let layer = self.layer().and_then(paths::layer_number).map(|layer| format!(" --layers {layer}"));
+        let request = self.token().filter(|_| self.alignment.is_by_token());
+        let request = request.map(|(request, _)| format!(" --request {}", words::shell_word(&request)));
+        runs::replay_command(self.alignment.dumps()) + &layer.unwrap_or_default() + &request.unwrap_or_default()
     }
 }
 

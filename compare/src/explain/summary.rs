@@ -2,7 +2,7 @@
 
 use super::Explanation;
 use crate::align::Alignment;
-use crate::base::words::{counted, grouped, share};
+use crate::base::words::{counted, grouped, share, some_of};
 use crate::judge::{self, Coverage, JudgedRank, Power, Ruling, Signal, Term, Verdict};
 use crate::semantics::runs;
 
@@ -22,6 +22,11 @@ pub fn sentence(
         }
         (_, _, None) => {
             let sentence = of_match(ranks, &ruling.census.coverage, ruling.power.as_ref());
+            let golden = alignment.dumps().golden;
+            if runs::is_replay_of_some_layers(golden) {
+                let layers = some_of(&golden.ranks[0].manifest.modules, 2);
+                return sentence.replacen("match", &format!("match in {layers} alone,"), 1);
+            }
             if alignment.dumps().any(runs::left_backward_out) {
                 let rest = sentence.trim_end_matches('.').replacen("match", "match in the forward pass,", 1);
                 return format!("{rest}; the backward pass was not recorded, so no gradient was compared.");
@@ -31,12 +36,13 @@ pub fn sentence(
     }
 }
 
-fn of_divergence(alignment: &Alignment, Explanation { sentence, place, token, .. }: &Explanation) -> String {
+fn of_divergence(alignment: &Alignment, Explanation { sentence, place, token, looks_like, .. }: &Explanation) -> String {
     let mut when = place.when(alignment.dumps().target.ranks.len() > 1 || place.rank > 0);
     if let (Some((request, position)), true) = (token, alignment.is_by_token()) {
         when += &format!(" (request {request}, position {position})");
     }
-    format!("diverged at {when}: {sentence}.")
+    let cause = looks_like.as_ref().filter(|it| it.is_cause()).map(|cause| format!("; {}", cause.text));
+    format!("diverged at {when}: {sentence}{}.", cause.unwrap_or_default())
 }
 
 fn of_match(ranks: &[JudgedRank], coverage: &Coverage, power: Option<&Power>) -> String {

@@ -53,7 +53,9 @@ impl Walk<'_> {
 /// `None` where the law of the forward pass holds for a gradient too.
 pub(super) fn law_of<'a>(walk: &Walk<'_>, pair: usize, role: Role) -> Option<Law<'a>> {
     let scope = walk.scope(walk.maker_of(pair));
-    if scope.forward.is_some_and(|forward| forward.has_kink) {
+    // A parameter's gradient is a sum over tokens, in which those that went to other experts cannot be set aside.
+    let sums_rerouted = walk.step.pairs[pair].gradient_of.is_some() && walk.has_flips;
+    if sums_rerouted || scope.forward.is_some_and(|forward| forward.has_kink) {
         Some(Law::HiddenRouting)
     } else if walk.step.pairs[pair].gradient_of.is_some() {
         Some(Law::Mixing)

@@ -111,12 +111,15 @@ impl RankJudge<'_> {
             Role::Sum if metrics.scale > 0.0 => largest_input / metrics.scale,
             _ => 1.0,
         };
+        let module = maker.and_then(|maker| step.module_of(maker));
+        let simulated = module.and_then(|module| self.settings.quantisation.get(&module.name[..]));
+        let quantisation = precisions.quantised.map_or(0.0, |precision| precision.rounding() as f32);
         Circumstances {
             law,
             scope: (!self.rank.is_replay || scope.has_choice).then_some(scope),
             elsewhere,
             rounding,
-            quantisation: precisions.quantised.map_or(0.0, |precision| precision.rounding() as f32),
+            quantisation: simulated.map_or(quantisation, |error| error.hypot(rounding)),
             amplification: amplification.max(1.0),
             usual_size: 0.0,
         }

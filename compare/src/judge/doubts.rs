@@ -220,7 +220,8 @@ fn unchecked_result(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doub
 
 fn unseen_layers(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt> {
     let mut is_seen = BTreeMap::<&str, bool>::new();
-    for view in steps(ranks).filter(|_| alignment.is_rearranged()) {
+    let wants_all = !runs::is_replay_of_some_layers(alignment.dumps().golden);
+    for view in steps(ranks).filter(|_| alignment.is_rearranged() && wants_all) {
         for (pair, assessment) in
             view.measured.pairs.iter().zip(&view.judged.assessments).filter(|(pair, _)| pair.is_output)
         {
@@ -294,7 +295,7 @@ fn too_noisy(&Grounds { alignment, ranks, power, has_finding, .. }: &Grounds<'_>
     let next = if runs::is_replay(dumps.golden) {
         "run the target in float32".into()
     } else {
-        format!("probe replay {} --model NAME_OR_DIR", dumps.target.path.display())
+        runs::replay_command(dumps)
     };
     let clause = gross_result.or(weak_place).filter(|_| !has_finding);
     clause.map(|clause| doubt(DoubtKind::TooNoisy, clause, next)).into_iter().collect()

@@ -27,6 +27,7 @@ mod walk;
 pub mod weights;
 mod work;
 
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 pub use allowance::Term;
@@ -57,6 +58,8 @@ pub struct Settings {
     /// The last that covers a name counts.
     pub thresholds: Vec<Threshold>,
     pub(crate) noise: Option<Noise>,
+    /// What a replay has found healthy quantisation to cost, by module.
+    pub(crate) quantisation: FxHashMap<String, f32>,
     /// The first bit that differs is a finding.
     pub is_exact: bool,
     /// A larger mean KL is a finding.

@@ -50,7 +50,8 @@ pub fn rule<'a>(
     let finding = first_finding(ranks);
     let sampler = sampler.filter(|fault| finding.is_none_or(|(view, _)| fault.place.step < view.measured.step));
     let diverged_at = sampler.as_ref().map(|fault| fault.place.step).or(finding.map(|(view, _)| view.measured.step));
-    let impact = Impact::of(alignment, ranks);
+    // A replay goes on from the target's values, so its logits say nothing of the error before them.
+    let impact = Impact::of(alignment, ranks).filter(|_| !ranks.iter().any(|rank| rank.is_replay));
     let over_limit = settings.max_kl.filter(|&limit| impact.iter().filter_map(|it| it.kl_mean).any(|kl| kl.0 > limit));
     let forks: Vec<Fork> = forks.into_iter().map(|fork| Fork::judged(fork, diverged_at)).collect();
     let is_faulty = |fork: &Fork| {

@@ -25,6 +25,8 @@ pub(super) struct Walk<'a> {
     pub distinct_tokens: Option<usize>,
     pub has_modules: bool,
     pub has_bare_modules: bool,
+    /// Some token chose other experts or keys in this step.
+    pub has_flips: bool,
     /// Each module's calls, in a step that has a backward pass.
     pub forward_calls: FxHashMap<&'a Name, Vec<usize>>,
 }
@@ -34,6 +36,11 @@ fn distinct_tokens(step: &MeasuredStep) -> Option<usize> {
     let rows = &step.difference((0..step.pairs.len()).find(is_embedding)?).metrics()?.by_row;
     let sizes: FxHashSet<u32> = rows.present().map(|row| row.size.to_bits()).collect();
     (rows.is_by_token && !sizes.is_empty()).then_some(sizes.len())
+}
+
+fn has_flips(step: &MeasuredStep) -> bool {
+    let choices = (0..step.pairs.len()).filter_map(|pair| step.difference(pair).metrics()?.choice.as_ref());
+    choices.flat_map(|choice| choice.replaced.iter().flatten()).any(|&share| share > 0.0)
 }
 
 impl<'a> Walk<'a> {
@@ -48,6 +55,7 @@ impl<'a> Walk<'a> {
             distinct_tokens: distinct_tokens(step),
             has_modules: step.calls.iter().any(|call| call.kind != CallKind::Saved),
             has_bare_modules: step.calls.iter().any(|call| call.is_bare),
+            has_flips: has_flips(step),
             forward_calls: FxHashMap::default(),
         };
         if step.calls.iter().any(|call| call.phase == Phase::Backward) {

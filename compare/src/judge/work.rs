@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::align::Alignment;
 use crate::base::words::{counted, numbered, some_of};
 use crate::base::{Both, Run};
+use crate::semantics::runs;
 use crate::semantics::tokens::{Request, StepRows, Unit};
 
 /// Clauses.
@@ -60,7 +61,8 @@ fn chosen_steps(alignment: &Alignment) -> impl Iterator<Item = &StepRows> {
 
 /// Under `is_exact`, one run may serve more requests than the other, as a batch does beside one request alone.
 pub fn absences(alignment: &Alignment, is_exact: bool) -> Absences {
-    let mut absences = Absences { may_lack_requests: is_exact, ..Absences::default() };
+    let may_lack_requests = is_exact || runs::has_chosen_requests(alignment.dumps().golden);
+    let mut absences = Absences { may_lack_requests, ..Absences::default() };
     if alignment.pairing().is_within_one_run {
         return absences;
     }

@@ -14,7 +14,7 @@ use super::step::MeasuredStep;
 use crate::align::{Plan, RowToken};
 use crate::base::precision::Precision;
 use crate::base::{Both, Run};
-use crate::semantics::logits::{are_embeddings, are_logits};
+use crate::semantics::logits::{are_embeddings, are_logits, names_embeddings, names_logits};
 use crate::semantics::tokens::Token;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -174,11 +174,20 @@ pub(super) fn measure(plan: &Plan, step: &MeasuredStep, vocabulary: u64) -> Resu
         let outputs = (0..plan.entries.len()).rev().filter(|&pair| plan.entries[pair].side == Side::Outputs);
         outputs.filter_map(|pair| Some((pair, plan.entries[pair].call, plan.slot(pair, Run::Target)?)))
     };
-    for (pair, ..) in results().filter(|&(_, call, slot)| are_logits(&plan.steps.target, call, slot, vocabulary)) {
+    // An exported graph names its outputs after their nodes, and then the golden run's name tells.
+    let in_golden = |pair: usize, call: usize, is_named: fn(&str) -> bool| {
+        plan.steps.target.calls[call].parent.is_none() && plan.golden_name(pair).is_some_and(is_named)
+    };
+    let logits = results().filter(|&(pair, call, slot)| {
+        are_logits(&plan.steps.target, call, slot, vocabulary) || in_golden(pair, call, names_logits)
+    });
+    for (pair, ..) in logits {
         if let Some(impact) = of_logits(plan, pair)? {
             return Ok(Some(impact));
         }
     }
-    let mut embeddings = results().filter(|&(_, call, slot)| are_embeddings(&plan.steps.target, call, slot));
+    let mut embeddings = results().filter(|&(pair, call, slot)| {
+        are_embeddings(&plan.steps.target, call, slot) || in_golden(pair, call, names_embeddings)
+    });
     Ok(embeddings.find_map(|(pair, ..)| of_embeddings(step, pair)))
 }

@@ -17,7 +17,7 @@ use crate::measure::step::MeasuredStep;
 use crate::measure::{forks, sampler};
 use crate::remote::OnTheirNodes;
 use crate::report::{Comparison, Report};
-use crate::semantics::runs;
+use crate::semantics::{findings, runs};
 use crate::{import, replay};
 use schedule::Schedule;
 
@@ -50,10 +50,14 @@ pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>)
     let idle_lines = options.renames.idle_lines(dumps.as_ref())?;
     options.renames.apply(&mut dumps)?;
     replay::check_pair(dumps.as_ref())?;
+    if options.max_kl.is_some() && runs::is_replay(&dumps.golden) {
+        return Err(Error::Request("--max-kl needs a golden run; a replay goes on from the target's values".into()));
+    }
     let settings = Settings {
         precision: options.precision,
         thresholds: options.thresholds.clone(),
         noise: options.noise.as_ref().map(|path| learn_noise(path, &dumps, progress)).transpose()?,
+        quantisation: findings::quantisation(&dumps.golden)?,
         is_exact: options.is_exact,
         max_kl: options.max_kl,
     };

@@ -10,6 +10,7 @@ use probe_core::value::{Layout, Name, Value};
 use crate::align::{self, Alignment, Plan};
 use crate::base::{Both, Error, Result, Run};
 use crate::semantics::listing::Here;
+use crate::semantics::paths;
 
 /// A plain run of the reference, lined up with the target. So here the target's values are the plans' golden ones.
 pub struct Feed(Alignment);
@@ -97,6 +98,11 @@ impl Fed {
 }
 
 impl FedTensor {
+    /// The target's module whose code made it, if that goes by another name.
+    pub fn maker(&self) -> Option<&str> {
+        self.plan.golden_name(self.entry).map(paths::maker_of_value)
+    }
+
     /// In row-major order. `None` if a file of the dump is cut short.
     pub fn elements(&self) -> Result<Option<Vec<u8>>> {
         Ok(self.plan.golden_elements(self.entry)?)

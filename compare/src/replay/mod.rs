@@ -3,6 +3,7 @@
 mod feed;
 pub mod follow;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use probe_core::dump::Dump;
@@ -10,12 +11,13 @@ use probe_core::format::manifest::selects;
 
 pub use feed::{Fed, FedCall, FedTensor, Feed};
 
+use crate::base::words::some_of;
 use crate::base::{Both, Error, Result};
 use crate::judge::weights::{Standing, standing};
 use crate::judge::{JudgedRank, Kind, Settings, first_finding};
-use crate::semantics::history;
+use crate::semantics::{findings, history};
 use crate::semantics::listing::Here;
-pub use crate::semantics::runs::NOT_REPLAYED;
+pub use crate::semantics::runs::{CHOSEN_REQUESTS, NOT_REPLAYED, quantised_modules};
 use crate::semantics::runs::{is_replay, replayed_run};
 use crate::semantics::tokens::{UNKNOWN, Unit};
 
@@ -73,16 +75,22 @@ pub(crate) fn check_model_and_inputs(
     }
 }
 
-/// The tokens that each request in these steps was fed.
-pub fn sequences(dump: &Dump, steps: &[(u64, u64)]) -> Result<Vec<Vec<i64>>> {
+/// The tokens that each request in these steps was fed. With `names`, only those requests count.
+pub fn sequences(dump: &Dump, steps: &[(u64, u64)], names: &[String]) -> Result<Vec<Vec<i64>>> {
     let tokens = history::tokens_of(dump, &Here)?;
+    let known = || tokens.requests.iter().map(|request| &request.name);
+    if let Some(name) = names.iter().find(|name| !known().any(|known| known == *name)) {
+        let (path, known) = (dump.path.display(), some_of(known(), 5));
+        return Err(Error::Request(format!("{path}: it has no request {name}; it has {known}")));
+    }
     let rows = tokens
         .steps
         .iter()
         .filter(|(step, _)| selects(steps, step.number))
         .flat_map(|(_, rows)| rows.rows(Unit::Token));
-    let mut ends = std::collections::BTreeMap::new();
+    let mut ends = BTreeMap::new();
     rows.flatten().for_each(|token| _ = ends.insert(token.request, token.position as usize));
+    ends.retain(|&request, _| names.is_empty() || names.iter().any(|it| *it == tokens.requests[request as usize].name));
     let fed = ends.into_iter().filter_map(|(request, last)| tokens.requests[request as usize].tokens.get(..=last));
     let sequences: Vec<_> = fed.filter(|ids| !ids.contains(&UNKNOWN)).map(<[_]>::to_vec).collect();
     if sequences.is_empty() {
@@ -95,6 +103,12 @@ pub fn sequences(dump: &Dump, steps: &[(u64, u64)]) -> Result<Vec<Vec<i64>>> {
     Ok(sequences)
 }
 
-pub fn keep_mapping(replay: &Path, mapping: &str) -> std::io::Result<()> {
-    std::fs::write(replay.join(MAPPING_FILE), mapping)
+/// Both are the texts of files.
+pub fn keep_beside(replay: &Path, mapping: Option<&str>, findings: &str) -> std::io::Result<()> {
+    mapping.map(|mapping| std::fs::write(replay.join(MAPPING_FILE), mapping)).transpose()?;
+    std::fs::write(replay.join(findings::FILE), findings)
+}
+
+pub fn keep_quantisation(replay: &Path, errors: &BTreeMap<String, f32>) -> std::io::Result<()> {
+    std::fs::write(replay.join(findings::QUANTISATION_FILE), serde_json::to_string(errors)?)
 }

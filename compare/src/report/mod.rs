@@ -16,6 +16,7 @@ use figures::Figures;
 
 use crate::align::Alignment;
 use crate::base::place::Place;
+use crate::base::words::{counted, rounded, share};
 use crate::base::{Both, Number, Result};
 use crate::explain::symptom::Symptom;
 use crate::explain::{self, Explanation, Line, Note};
@@ -23,6 +24,8 @@ use crate::judge::{
     Cause, Coverage, Doubt, Finding, Fork, Impact, JudgedRank, Kind, Power, Ruling, Settings, StepView, Verdict,
     first_difference,
 };
+use crate::semantics::findings::Findings;
+pub use crate::semantics::findings::Harm;
 use crate::semantics::runs;
 
 /// A report, and every measurement and assessment behind it.
@@ -47,6 +50,8 @@ pub struct Report {
     pub power: Option<Power>,
     /// Of a replay: each op at fault, the worst first.
     pub faults: Vec<Fault>,
+    /// Of a replay that has weighed it: the modules whose own error moves the output, the worst first.
+    pub harm: Vec<Harm>,
     pub forks: Vec<Fork>,
     /// The recipes that are more than a value's own name.
     pub mapping: BTreeMap<String, String>,
@@ -128,6 +133,7 @@ impl Report {
             doubts: ruling.doubts,
             power,
             faults: faults::of_replay(alignment, ranks, redact)?,
+            harm: Findings::beside(alignment.dumps().golden)?.harm,
             forks: ruling.forks,
             mapping: mapping.surprises().map(|(name, recipe)| (name.clone(), recipe.to_string())).collect(),
             gaps: in_steps.chain(outside_steps).fold(0, u64::saturating_add),
@@ -135,6 +141,20 @@ impl Report {
             notes,
             differing_settings: differing_settings(alignment.dumps()),
             is_redacted: redact,
+        })
+    }
+
+    /// Introduces the most harmful modules, of which `shown` follow.
+    pub fn harm_sentence(&self, shown: usize) -> Option<String> {
+        let total = |harm: &[Harm]| harm.iter().map(|module| module.kl).sum::<f64>();
+        let (worst, all) = (&self.harm[..shown.min(self.harm.len())], total(&self.harm));
+        (all > 0.0).then(|| {
+            let (count, modules, part) = (worst.len(), counted(self.harm.len(), "module"), share(total(worst) / all));
+            format!(
+                "The errors of {modules} add up to a KL of about {}, and these {count} cause {part} of it. \
+                 Keep the first in higher precision.",
+                rounded(all)
+            )
         })
     }
 

@@ -30,3 +30,12 @@ pub fn are_embeddings(step: &Step, call: usize, slot: &Slot) -> bool {
         || [&own.site.name, &slot.name].into_iter().any(|name| slots::names_embeddings(name));
     is_named_so && own.parent.is_none()
 }
+
+/// These two are for the name of a value, as in `:output.logits`.
+pub fn names_logits(value: &str) -> bool {
+    paths::last_part(value) == "logits"
+}
+
+pub fn names_embeddings(value: &str) -> bool {
+    EMBEDDINGS.contains(&paths::last_part(value))
+}

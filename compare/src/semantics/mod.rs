@@ -1,6 +1,7 @@
 //! The only reader of names: what ops and slots are for, which layer they lie in, and which rows are tokens.
 
 pub(crate) mod axes;
+pub(crate) mod findings;
 pub(crate) mod gradients;
 pub(crate) mod history;
 pub(crate) mod indexes;

@@ -37,7 +37,11 @@ pub fn layer_of(path: &str) -> Option<&str> {
     numbers(path).next().map(|(place, _)| &path[..place.end])
 }
 
-/// The same for the name of a value, as in `model.layers.7:output.0`.
+pub(crate) fn layer_number(path: &str) -> Option<u32> {
+    numbers(path).next().map(|(_, number)| number)
+}
+
+/// The same as `layer_of` for the name of a value, as in `model.layers.7:output.0`.
 pub(crate) fn layer_of_value(name: &str) -> Option<&str> {
     layer_of(module_of_value(name))
 }
@@ -48,6 +52,12 @@ pub(crate) fn module_of_value(name: &str) -> &str {
 
 pub(crate) fn is_of_output(value: &str) -> bool {
     value.contains(":output")
+}
+
+/// An input is the work of the module around the one that is handed it.
+pub(crate) fn maker_of_value(name: &str) -> &str {
+    let module = module_of_value(name);
+    if is_of_output(name) { module } else { outwards(module).nth(1).unwrap_or(module) }
 }
 
 /// A column of the heat map: a layer, a numbered module such as `stage2`, or a module outside any.

@@ -5,12 +5,16 @@ use probe_core::format::record::CallKind;
 
 use super::paths::Named;
 
+pub fn rotates(path: &str, class: &str) -> bool {
+    let words = format!("{} {class}", super::paths::last_part(path)).to_ascii_lowercase();
+    ["rotary", "rope"].iter().any(|word| words.contains(word))
+}
+
 /// For a result of a module that rotates, the input that it is the rotation of.
 pub fn unrotated(named: &Named, value: usize) -> Option<usize> {
     let own = &named.values[value];
     let site = &named.step.calls[own.call].site;
-    let words = format!("{} {}", super::paths::last_part(&site.name), site.class).to_ascii_lowercase();
-    let rotates = site.kind == CallKind::Module && ["rotary", "rope"].iter().any(|word| words.contains(word));
+    let rotates = site.kind == CallKind::Module && rotates(&site.name, &site.class);
     if !rotates || own.side != Side::Outputs {
         return None;
     }

@@ -1,15 +1,22 @@
 //! What a run's manifest says about it.
 
+use std::collections::BTreeMap;
+
 use probe_core::dump::{Dump, Rank};
 use probe_core::format::manifest::{
     BACKWARD_LEFT_OUT, BYPASSED, FOLLOWS, LAYERS_ONLY, LOST_BECAUSE, REPLAY_OF, WHOLE_UP_TO,
 };
 
+use crate::base::Both;
+use crate::base::words::shell_word;
 use crate::base::precision::Precision;
 use crate::import;
 
 /// In a replay of operators, the setting that says which were not run again for lack of their inputs.
 pub const NOT_REPLAYED: &str = "not replayed";
+/// In a replay, the setting that names the only requests that were asked for.
+pub const CHOSEN_REQUESTS: &str = "chosen requests";
+const CHECKPOINT: &str = "checkpoint";
 
 fn setting<'a>(rank: &'a Rank, name: &str) -> Option<&'a str> {
     rank.manifest.settings.get(name).map(String::as_str)
@@ -32,6 +39,27 @@ pub fn not_replayed(dump: &Dump) -> Option<&str> {
     setting(&dump.ranks[0], NOT_REPLAYED)
 }
 
+pub fn has_chosen_requests(dump: &Dump) -> bool {
+    setting(&dump.ranks[0], CHOSEN_REQUESTS).is_some()
+}
+
+pub fn is_replay_of_some_layers(dump: &Dump) -> bool {
+    is_replay(dump) && dump.ranks[0].manifest.leaves_modules_out()
+}
+
+/// Each with the name of its precision.
+pub fn quantised_modules(dump: &Dump) -> BTreeMap<String, String> {
+    let weights = dump.ranks.iter().flat_map(|rank| &rank.weights);
+    let mut coarsest = BTreeMap::new();
+    for weight in weights.filter(|weight| !weight.buffer || super::paths::is_stored_weight(&weight.name)) {
+        if let Some(precision) = Precision::of_weight(&weight.tensor.layout).filter(|it| it.is_quantized()) {
+            let known = coarsest.entry(&weight.module).or_insert(precision);
+            *known = precision.max(*known);
+        }
+    }
+    coarsest.into_iter().map(|(module, precision)| (module.to_string(), precision.to_string())).collect()
+}
+
 /// Whether it takes another run's tokens in the place of its own.
 pub fn follows(dump: &Dump) -> bool {
     setting(&dump.ranks[0], FOLLOWS).is_some()
@@ -48,6 +76,12 @@ pub fn has_operators(rank: &Rank) -> bool {
 /// A checkpoint or a folder of tensors, in which every tensor is a result in its own right.
 pub fn is_plain_files(dump: &Dump) -> bool {
     matches!(import::origin(dump), Some(import::CHECKPOINT | import::LOOSE_FILES))
+}
+
+/// The command that replays the target, with the checkpoint that either run names.
+pub fn replay_command(dumps: Both<&Dump>) -> String {
+    let model = dumps.into_iter().find_map(|dump| setting(&dump.ranks[0], CHECKPOINT)).unwrap_or("NAME_OR_DIR");
+    format!("probe replay {} --model {}", shell_word(&dumps.target.path.to_string_lossy()), shell_word(model))
 }
 
 pub fn model_class(rank: &Rank) -> Option<&str> {
@@ -76,7 +110,7 @@ pub fn may_hide_tf32(rank: &Rank) -> bool {
     setting(rank, "fp32_matmul").is_none()
 }
 
-/// Settings that say what a dump lacks, and nothing about how its model ran.
+/// Settings that say what a dump lacks or where its weights lay, and nothing about how its model ran.
 pub fn is_about_the_recording(setting: &str) -> bool {
-    [BACKWARD_LEFT_OUT, BYPASSED, FOLLOWS, LOST_BECAUSE, LAYERS_ONLY, WHOLE_UP_TO].contains(&setting)
+    [BACKWARD_LEFT_OUT, BYPASSED, CHECKPOINT, FOLLOWS, LOST_BECAUSE, LAYERS_ONLY, WHOLE_UP_TO].contains(&setting)
 }

@@ -19,6 +19,7 @@ use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE, header};
 use crate::{Console, Exit, files, msprobe, ray};
 
 const MOST_FAULTS: usize = 10;
+const BAR_WIDTH: f64 = 20.0;
 
 /// Name the first op where the target run diverges from the golden run
 #[derive(clap::Args)]
@@ -195,6 +196,7 @@ pub(crate) fn page(report: &Report) -> Page {
         report.faults.iter().take(MOST_FAULTS).for_each(|fault| page.line(&format!("  {}", fault.line())));
         page.gap();
     }
+    harm(&mut page, report);
     if !report.doubts.is_empty() {
         notes(&[NoteKind::Doubt]).for_each(|note| page.line(&note.text));
         page.labelled(&report.next_steps().into_iter().map(|next| ("to settle it", next.into())).collect::<Vec<_>>());
@@ -211,4 +213,15 @@ pub(crate) fn page(report: &Report) -> Page {
         page.line(&format!("Settings that differ: {}.", settings.collect::<Vec<_>>().join("; ")));
     }
     page
+}
+
+fn harm(page: &mut Page, report: &Report) {
+    let Some(sentence) = report.harm_sentence(MOST_FAULTS) else { return };
+    page.line(&sentence);
+    let rows = report.harm.iter().take(MOST_FAULTS).map(|harm| {
+        let bar = "#".repeat((BAR_WIDTH * (harm.kl / report.harm[0].kl).min(1.0)).ceil() as usize);
+        (PLAIN, vec![harm.module.clone(), words::share(harm.error), words::rounded(harm.kl), bar])
+    });
+    page.table([header(&["module", "own error", "KL", ""])].into_iter().chain(rows));
+    page.gap();
 }

@@ -21,6 +21,18 @@ pub struct Arguments {
     /// A Transformers model. Without it, the dump's operators are run again one by one
     #[arg(long, value_name = "NAME_OR_DIR")]
     model: Option<String>,
+    /// Only these layers of the model, as in 3,10-12
+    #[arg(long, requires = "model", value_delimiter = ',', value_parser = crate::selection::range)]
+    layers: Vec<(u64, u64)>,
+    /// Only this request, by the name that a verdict gives it. May be repeated
+    #[arg(long, requires = "model", value_name = "NAME")]
+    request: Vec<String>,
+    /// Run the model on this device of PyTorch's, such as cuda:1
+    #[arg(long, requires = "model", default_value = "cpu")]
+    device: String,
+    /// Rank the modules by how far their own error moves the output [default: if the target is quantised]
+    #[arg(long, requires = "model", conflicts_with = "layers")]
+    harm: bool,
     /// Keep the replay's own dump in this folder
     #[arg(long, value_name = "DIR")]
     dump_path: Option<PathBuf>,
@@ -34,7 +46,7 @@ pub struct Arguments {
 }
 
 pub fn run(
-    Arguments { dump, model, dump_path, python, judging, results }: Arguments,
+    Arguments { dump, model, layers, request, device, harm, dump_path, python, judging, results }: Arguments,
     own_python: Option<OsString>,
     console: Console<'_>,
 ) -> Result<Exit> {
@@ -42,11 +54,13 @@ pub fn run(
     let (target, scratch) = (import::open(&dump)?, tempfile::Builder::new().prefix("probe-replay-").tempdir()?);
     let python = python.or(own_python).unwrap_or_else(|| "python3".into());
     let (wanted, answer) = (dump_path.unwrap_or(scratch.path().join("replay")), scratch.path().join("answer"));
+    let job =
+        serde_json::json!({"steps": judging.step, "layers": layers, "requests": request, "device": device, "harm": harm});
     let mut command = Command::new(&python);
     command
         .args(["-m", "precision_probe._replay"])
         .args([&dump, &wanted, scratch.path()])
-        .arg(serde_json::to_string(&judging.step)?)
+        .arg(job.to_string())
         .args(&model);
     let status = command
         .env_remove("PROBE_DUMP_PATH")

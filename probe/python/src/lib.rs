@@ -47,10 +47,12 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(read::check_free, module)?)?;
     module.add_function(wrap_pyfunction!(read::run_command, module)?)?;
     module.add_function(wrap_pyfunction!(read::answer, module)?)?;
+    module.add("CHOSEN_REQUESTS", probe_compare::replay::CHOSEN_REQUESTS)?;
     module.add("NOT_REPLAYED", probe_compare::replay::NOT_REPLAYED)?;
     module.add_function(wrap_pyfunction!(replay::sequences, module)?)?;
     module.add_class::<replay::Feed>()?;
     module.add_class::<replay::FedTensor>()?;
-    module.add_function(wrap_pyfunction!(replay::keep_mapping, module)?)?;
+    module.add_function(wrap_pyfunction!(replay::keep_beside_replay, module)?)?;
+    module.add_function(wrap_pyfunction!(replay::keep_quantisation, module)?)?;
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Opening, loading and comparing dumps from Python.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -136,6 +137,19 @@ impl OpenDump {
 
     fn setting(&self, name: &str) -> Option<String> {
         self.0.ranks[0].manifest.settings.get(name).cloned()
+    }
+
+    /// The first rank's, each with its shape and its norm.
+    fn weights(&self) -> Vec<(String, Vec<usize>, Option<f64>)> {
+        let listed = self.0.ranks[0].weights.iter().map(|weight| {
+            let (path, tensor) = (format!("{}.{}", weight.module, weight.name), &weight.tensor);
+            (path, tensor.layout.shape.to_vec(), tensor.stats.map(|stats| stats.norm))
+        });
+        listed.collect()
+    }
+
+    fn quantised(&self) -> BTreeMap<String, String> {
+        probe_compare::replay::quantised_modules(&self.0)
     }
 
     fn calls(this: &Bound<'_, Self>, step: u64, rank: u32) -> PyResult<Vec<StoredCall>> {

@@ -1,5 +1,6 @@
 //! What `probe replay` needs to know of a dump before it can run the reference.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use probe_compare::replay::{self, Fed};
@@ -12,9 +13,9 @@ use pyo3::types::PyByteArray;
 use crate::read::{OpenDump, StoredCall, on_own_threads, raise, site_in_python};
 
 #[pyfunction]
-pub fn sequences(dump: &Bound<'_, OpenDump>, steps: Vec<(u64, u64)>) -> PyResult<Vec<Vec<i64>>> {
+pub fn sequences(dump: &Bound<'_, OpenDump>, steps: Vec<(u64, u64)>, requests: Vec<String>) -> PyResult<Vec<Vec<i64>>> {
     let (py, dump) = (dump.py(), &dump.get().0);
-    on_own_threads(py, || replay::sequences(dump, &steps))?.map_err(raise)
+    on_own_threads(py, || replay::sequences(dump, &steps, &requests))?.map_err(raise)
 }
 
 /// The target's values under the reference's names. It answers as an open dump does.
@@ -41,6 +42,10 @@ impl Feed {
     fn run(&self) -> (String, bool) {
         let manifest = &self.feed.replayed().ranks[0].manifest;
         (manifest.run.clone(), manifest.task == Task::Tensor)
+    }
+
+    fn quantised(&self) -> BTreeMap<String, String> {
+        replay::quantised_modules(self.feed.replayed())
     }
 
     /// The reference has one rank.
@@ -83,12 +88,23 @@ impl FedTensor {
         self.0.rows.clone()
     }
 
+    /// The target's module whose code made it, if that goes by another name.
+    #[getter]
+    fn maker(&self) -> Option<&str> {
+        self.0.maker()
+    }
+
     fn elements<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyByteArray>>> {
         Ok(self.0.elements().map_err(raise)?.map(|bytes| PyByteArray::new(py, &bytes)))
     }
 }
 
 #[pyfunction]
-pub fn keep_mapping(replay: PathBuf, mapping: &str) -> std::io::Result<()> {
-    replay::keep_mapping(&replay, mapping)
+pub fn keep_beside_replay(replay: PathBuf, mapping: Option<&str>, findings: &str) -> std::io::Result<()> {
+    replay::keep_beside(&replay, mapping, findings)
+}
+
+#[pyfunction]
+pub fn keep_quantisation(replay: PathBuf, errors: BTreeMap<String, f32>) -> std::io::Result<()> {
+    replay::keep_quantisation(&replay, &errors)
 }

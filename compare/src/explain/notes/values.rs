@@ -56,6 +56,7 @@ pub fn not_comparable(ranks: &[JudgedRank]) -> Option<String> {
 }
 
 /// Where modules were fused or split, most weights have no partner, and a list of them would say nothing.
+/// A replay tries each weight by its product, whatever form it is stored in.
 fn weights(ranks: &[JudgedRank], settings: &Settings, is_reshaped: bool) -> Vec<String> {
     let groups: [(&[Standing], &str); 2] =
         [(&[Standing::Different, Standing::Suspect], "differ"), (&[Standing::Unknown], "could not be compared")];
@@ -63,7 +64,8 @@ fn weights(ranks: &[JudgedRank], settings: &Settings, is_reshaped: bool) -> Vec<
         let all = ranks
             .iter()
             .flat_map(|rank| &rank.weights)
-            .filter(|weight| !is_reshaped || weight.layouts.golden.is_some());
+            .filter(|weight| !is_reshaped || weight.layouts.golden.is_some())
+            .filter(|weight| !ranks[0].is_replay || standing(weight, settings) != Standing::Unknown);
         let names =
             some_of(all.filter(|weight| wanted.contains(&standing(weight, settings))).map(|weight| weight.path()), 3);
         (!names.is_empty()).then(|| format!("Weights or buffers that {what}: {names}."))

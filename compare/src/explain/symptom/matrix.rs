@@ -21,12 +21,14 @@ pub struct Pair<'a> {
     pub golden: Array2<f64>,
     /// One over each golden row's squared norm, so that one huge token cannot decide everything.
     pub weights: Array1<f64>,
+    /// That the target ran on.
+    pub ranks: u32,
     error: f64,
 }
 
 impl<'a> Pair<'a> {
     /// `None` if there is too little to go by, or a value is not finite.
-    pub fn new(views: &'a Views<'_>, bytes: Both<&'a [u8]>) -> Option<Self> {
+    pub fn new(views: &'a Views<'_>, bytes: Both<&'a [u8]>, ranks: u32) -> Option<Self> {
         let layout = views.runs.target.layout();
         let (count, width) = (layout.rows(), layout.width());
         let rows: Vec<usize> = (0..count).filter(|&row| !views.is_padding(row)).collect();
@@ -48,6 +50,7 @@ impl<'a> Pair<'a> {
             target,
             golden,
             weights,
+            ranks,
             error: 0.0,
         };
         pair.error = pair.distance(pair.target.view(), pair.golden.view());

@@ -9,9 +9,10 @@ use probe_core::value::Layout;
 use serde::Serialize;
 
 use crate::align::{View, Views};
+use crate::semantics::findings::Cause;
 use matrix::Pair;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Gain,
@@ -29,6 +30,9 @@ pub enum Kind {
     Clipped,
     Coarser,
     Reinterpreted,
+    /// A mistake that a replay has tried, by the name that it gives.
+    #[serde(untagged)]
+    Cause(String),
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -40,6 +44,14 @@ pub struct Symptom {
 impl Symptom {
     fn new(kind: Kind, text: impl Into<String>) -> Option<Self> {
         Some(Self { kind, text: text.into() })
+    }
+
+    pub(super) fn of_cause(Cause { kind, text, .. }: Cause) -> Self {
+        Self { kind: Kind::Cause(kind), text }
+    }
+
+    pub fn is_cause(&self) -> bool {
+        matches!(self.kind, Kind::Cause(_))
     }
 
     /// Whether its text gives away values of the tensor.
@@ -63,13 +75,14 @@ const GUESSES: [fn(&Pair<'_>) -> Option<Symptom>; 11] = [
     values::uneven_gain,
 ];
 
-pub fn describe(views: &Views<'_>) -> Result<Option<Symptom>> {
+/// `ranks` is how many the target ran on.
+pub fn describe(views: &Views<'_>, ranks: u32) -> Result<Option<Symptom>> {
     let layouts = views.runs.as_ref().map(View::layout);
     let is_in_reach = layouts.all(|layout| layout.dtype.is_float() && layout.elements() <= matrix::MOST_ELEMENTS);
     if !is_in_reach || !layouts.map(Layout::elements).are_equal() {
         return Ok(None);
     }
     let Some(bytes) = views.runs.as_ref().map(View::elements).transpose()?.complete() else { return Ok(None) };
-    let pair = Pair::new(views, bytes.as_ref().map(|bytes| &bytes[..]));
+    let pair = Pair::new(views, bytes.as_ref().map(|bytes| &bytes[..]), ranks);
     Ok(pair.and_then(|pair| GUESSES.iter().find_map(|guess| guess(&pair))))
 }

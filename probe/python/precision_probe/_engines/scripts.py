@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from types import FrameType, ModuleType
@@ -69,21 +70,26 @@ def hook(framework: ModuleType) -> None:
         _record_predictors(framework.inference.Predictor)
 
 
+def _is_running(function: Any) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is None or any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
 def _find_models(base: type, members: Callable[[Any], Any], is_compiling: Callable[[], bool]) -> None:
     finder, thread, wrapped = _Finder(base, members), _Thread(), base.__call__
 
     def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or thread.in_model:
             return wrapped(module, *args, **kwargs)
-        outermost = base.__call__
         try:
             finder.meet(module, sys._getframe(1))
         except Exception as error:
             say(f"{type(module).__name__} is not recorded: {error}")
         thread.in_model = True
         try:
-            # The first model puts the recorder's own wrapper around this one, and this call has to pass through it.
-            return (wrapped if base.__call__ is outermost else base.__call__)(module, *args, **kwargs)
+            # The first model puts the recorder's own wrapper around this one. That call has yet to pass through it,
+            # and so has a later one by a `model.__call__` that was looked up before, as `generate` does.
+            return (wrapped if _is_running(base.__call__) else base.__call__)(module, *args, **kwargs)
         finally:
             thread.in_model = False
 

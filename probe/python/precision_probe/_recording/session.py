@@ -22,6 +22,7 @@ from .switch import Switch
 from .warm_up import WarmUp
 
 if TYPE_CHECKING:
+    from .._torch.replaced import Observer
     from .._torch.replay import Replay
     from .hooks import ForwardPass, Hooks, Models
 
@@ -51,6 +52,7 @@ class Session:
         self.passes: tuple[int, int] | None = None
         """The first and the last forward pass of each step that is to be recorded."""
         self.before_pass: Callable[[], None] | None = None
+        self.on_replaced: Sequence[Observer] = ()
         self.tap: Tap | None = None
         self.steps_by_itself = steps_by_itself
         self._outermost: set[int] = set()
@@ -100,9 +102,8 @@ class Session:
         if self._target and models and not self._replay:
             from .._torch import replay, tree
 
-            replaying = replay.Replay(
-                self._target, str(self.config.replay), (self.rank or process.rank_and_world_size())[0]
-            )
+            rank = (self.rank or process.rank_and_world_size())[0]
+            replaying = replay.Replay(self._target, str(self.config.replay), rank, self.on_replaced)
             replaying.check(dict(tree.named_modules(models)))
             self._replay = replaying
         self._has_model |= bool(models)
@@ -175,6 +176,9 @@ class Session:
         with self.shielded():
             self._finish_step(keep=True)
             self.wait_for_weights()
+            if self._replay and self.tap:
+                self.flush()
+                self._replay.finish(self.root)
         tap, hooks, self._root = self.tap, self._hooks, self.root
         self._forget()
         self._ended = self._closed = True

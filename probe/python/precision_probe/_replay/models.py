@@ -1,82 +1,133 @@
-"""Replays a dump's requests through a Transformers model, in float32 on the CPU.
-
-Each request is one pass with no cache, however the target batched it. A plain run comes first, to learn which of the
-target's tensors stands for which of the reference's.
-"""
+"""Replays a dump through a Transformers model in float32, with one weight in memory at a time."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+import tqdm
 
 from .. import _native
-from .._native import Feed, OpenDump, StoredTensor
-from .._reading.dump import Tensor as RecordedTensor
-from .._recording.config import Config, ConfigError, Ranges
+from .._native import CHOSEN_REQUESTS, Feed, OpenDump
+from .._recording.config import Config, ConfigError, selects
 from .._recording.session import Session
+from . import checkpoint, inputs, layers
+from .causes import Causes
+from .harm import Harm
+from .inputs import Pass
+from .job import Job
+
+_LAYERS_TO_LEARN_FROM = 4
+"""Which of the target's tensors stands for which of the reference's is learnt from the first layers."""
 
 
-def replay(target: OpenDump, config: Config, steps: Ranges, name: str, scratch: Path) -> Path:
-    _refuse_other_inputs(target, config)
-    sequences, model = _native.sequences(target, steps), _load(name, target)
-    rows = model.get_input_embeddings().num_embeddings
-    if outside := [token for tokens in sequences for token in tokens if not 0 <= token < rows]:
-        raise ConfigError(
-            f"{config.replay}: it is of another model: {name} has {rows} tokens, and no token {outside[0]}"
-        )
-    plain = _run(model, sequences, Session(dataclasses.replace(config, dump_path=scratch / "plain", replay=None)))
-    feed = Feed(target, OpenDump(plain), steps)
-    folder = _run(model, sequences, Session(config, target=feed))
-    if feed.mapping:
-        _native.keep_mapping(folder, feed.mapping)
+def replay(target: OpenDump, config: Config, job: Job, name: str) -> Path:
+    model = checkpoint.load(name, target, job.device)
+    checkpoint.check(model, name, target, job.dump)
+    chosen = _chosen_layers(model, job, name)
+    config = dataclasses.replace(config, modules=tuple(chosen))
+    causes, harm = Causes(model), Harm(model, job.scratch)
+    weighs_harm = job.harm or (bool(target.quantised()) and not chosen)
+    feed = None
+    if inputs.are_more_than_tokens(model, target):
+        passes, weighs_harm = _recorded_calls(model, target, job), False
+    else:
+        passes = _requests(model, target, job, name)
+        feed = _line_up(model, passes, target, dataclasses.replace(config, modules=()), job, chosen)
+    session = Session(config, target=feed or target)
+    session.on_replaced = [causes.see, harm.see] if weighs_harm else [causes.see]
+    with causes.watching_attention(), layers.only(model, chosen) if chosen else contextlib.nullcontext():
+        folder = _run(model, passes, session, job, "replaying", harm.weigh)
+    if job.harm and not harm.ranking():
+        raise ConfigError(f"{job.dump}: --harm needs a model that takes tokens alone and gives logits, and some error")
+    findings = {"causes": list(causes.found.values()), "harm": harm.ranking()}
+    _native.keep_beside_replay(folder, feed.mapping if feed else None, json.dumps(findings))
     return folder
 
 
-def _refuse_other_inputs(target: OpenDump, config: Config) -> None:
-    rank, steps = target.steps()[0]
-    for _, _, inputs, _ in target.calls(steps[0], rank)[:1] if steps else ():
-        for slot, value in inputs:
-            is_extra = slot in ("kwargs.token_type_ids", "kwargs.pixel_values", "kwargs.inputs_embeds")
-            if (
-                is_extra
-                and isinstance(value, StoredTensor)
-                and value.has_elements
-                and RecordedTensor(value).numpy().any()
-            ):
-                raise ConfigError(
-                    f"{config.replay}: its model was also given {slot}; replay it from your own program, with replay="
-                )
+def _chosen_layers(model: Any, job: Job, name: str) -> list[str]:
+    """Empty for all."""
+    paths = list(layers.of(model))
+    chosen = [path for path in paths if job.layers and selects(job.layers, layers.number(path))]
+    if job.layers and not chosen:
+        last = max(map(layers.number, paths), default=0)
+        raise ConfigError(f"{name}: it has none of these layers; its own are 0 to {last}")
+    return chosen
 
 
-def _load(name: str, target: OpenDump) -> Any:
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+def _requests(model: Any, target: OpenDump, job: Job, name: str) -> dict[int, Pass]:
+    sequences, rows = _native.sequences(target, job.steps, job.requests), model.get_input_embeddings().num_embeddings
+    if outside := [token for tokens in sequences for token in tokens if not 0 <= token < rows]:
+        raise ConfigError(f"{job.dump}: it is of another model: {name} has {rows} tokens, and no token {outside[0]}")
+    return {step: inputs.of_tokens(model, tokens) for step, tokens in enumerate(sequences)}
+
+
+def _recorded_calls(model: Any, target: OpenDump, job: Job) -> dict[int, Pass]:
+    """The steps before those that are wanted run too, since they fill the cache."""
+    if job.requests:
+        raise ConfigError(f"{job.dump}: its model takes more than tokens, so it is replayed by steps; use --step")
+    calls = inputs.RecordedCalls(model, target, str(job.dump))
+    last = max((step for step in calls.steps if selects(job.steps, step)), default=0)
+    return {step: functools.partial(calls.run, step) for step in calls.steps if step <= last}
+
+
+def _line_up(
+    model: Any, passes: Mapping[int, Pass], target: OpenDump, config: Config, job: Job, chosen: list[str]
+) -> Feed:
+    """A plain run shows which of the target's tensors stands for which of the reference's."""
+    first = [path for path in layers.of(model) if layers.number(path) < _LAYERS_TO_LEARN_FROM]
+    session = Session(dataclasses.replace(config, dump_path=job.scratch / "plain", replay=None))
+    with layers.only(model, first + chosen) if chosen else contextlib.nullcontext():
+        plain = _run(model, passes, session, job, "lining up")
+    return Feed(target, OpenDump(plain), job.steps)
+
+
+def _run(
+    model: Any,
+    passes: Mapping[int, Pass],
+    session: Session,
+    job: Job,
+    doing: str,
+    after_pass: Callable[[Pass], None] | None = None,
+) -> Path:
     try:
-        config = transformers.AutoConfig.from_pretrained(name)
-        # The class that the target ran, if it is of this family; or else the checkpoint's own.
-        kinds = (
-            getattr(transformers, kind or "", None) for kind in (target.setting("model"), *(config.architectures or ()))
-        )
-        kind: Any = next(
-            (kind for kind in kinds if getattr(kind, "config_class", None) is type(config)), transformers.AutoModel
-        )
-        return kind.from_pretrained(name, dtype=torch.float32).eval()
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"{name}: Transformers cannot load it: {str(error).splitlines()[0]}") from None
-
-
-def _run(model: Any, sequences: list[list[int]], session: Session) -> Path:
-    try:
-        with torch.no_grad():
-            for tokens in sequences:
+        with torch.no_grad(), _progress(model, doing, len(passes)) as count:
+            for session.step, run in passes.items():
                 session.start({"": model})
-                model(input_ids=torch.tensor([tokens]))
+                if job.requests and session.tap:
+                    session.tap.setting(CHOSEN_REQUESTS, ", ".join(job.requests))
+                with count(), contextlib.suppress(layers.Done):
+                    run()
                 session.stop()
-                session.next_step()
+                if after_pass:
+                    after_pass(run)
     finally:
         session.close()
     return session.root
+
+
+@contextlib.contextmanager
+def _progress(model: Any, doing: str, passes: int) -> Iterator[Callable[[], Any]]:
+    """A bar that counts the layers of each pass that is run inside what this gives."""
+    modules = list(layers.of(model).values())
+    is_hidden = not sys.stderr.isatty()
+    with tqdm.tqdm(desc=doing, total=passes * len(modules), unit=" layers", disable=is_hidden, leave=False) as bar:
+
+        def count(*_: Any) -> None:
+            bar.update()
+
+        @contextlib.contextmanager
+        def counting() -> Iterator[None]:
+            with contextlib.ExitStack() as hooks:
+                for module in modules:
+                    hooks.enter_context(module.register_forward_hook(count))
+                yield
+
+        yield counting

@@ -137,7 +137,7 @@ class TorchHooks(Hooks):
                 hooked = {path: module for path, module in hooked.items() if not layers.is_inside_one(path)}
             self._compiled.attach(modules, hooked)
         if self._replay:
-            self._replay.follow(self._selected)
+            self._replay.follow(modules)
         devices = {parameter.device for model in self._models.values() for parameter in model.parameters()}
         self._devices |= devices
         self._note(settings.of_model(next(iter(self._models.values())), devices))

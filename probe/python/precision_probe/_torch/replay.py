@@ -6,23 +6,38 @@ So each difference that is recorded was made by one module, or by one stretch of
 from __future__ import annotations
 
 import copy
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._native import FedTensor, Feed, OpenDump, StoredTensor, Tap, call_module
+from .._native import FedTensor, Feed, OpenDump, StoredTensor, Tap, call_module, keep_quantisation
 from .._reading.dump import Tensor as RecordedTensor
 from .._recording.config import ConfigError
 from .calls import interceptor
+from .quantisation import Quantisation
+from .replaced import Observer, Replaced
 
 _Values = dict[str, Any]
 
 
+class _Side(NamedTuple):
+    """The inputs of one of the target's calls, or its outputs."""
+
+    path: str
+    call: int
+    recorded: _Values
+    may_overwrite: bool
+
+
 class Replay:
-    def __init__(self, target: OpenDump | Feed, name: str, rank: int) -> None:
+    def __init__(self, target: OpenDump | Feed, name: str, rank: int, observers: Sequence[Observer] = ()) -> None:
+        self._observers = list(observers)
+        self._quantisation: Quantisation | None = None
         self._target = target
         self._name = name
         ranks = dict(target.steps())
@@ -33,9 +48,8 @@ class Replay:
         self._paths: dict[int, str] = {}
         self._calls: dict[str, list[tuple[_Values, _Values]]] = {}
         self._made: Counter[str] = Counter()
-        self._weights: set[int] = set()
-        self._handed_out: dict[int, Tensor] = {}
-        """By the address of their storage, which holding them keeps theirs."""
+        self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """The memory of the weights, and of all that has been recorded already."""
 
     def check(self, modules: Mapping[str, nn.Module]) -> None:
         """Raises unless the target ran these modules."""
@@ -54,10 +68,18 @@ class Replay:
         weights = (
             weight for module in modules.values() for weight in (*module.parameters(False), *module.buffers(False))
         )
-        self._weights = set(map(_storage, weights))
+        for weight in weights:
+            self._meet(weight)
+        if not self._quantisation and (precisions := self._target.quantised()):
+            self._quantisation = Quantisation(modules, precisions)
+            self._observers.append(self._quantisation.see)
+
+    def finish(self, folder: Path) -> None:
+        if self._quantisation:
+            keep_quantisation(folder, self._quantisation.expected())
 
     def begin_step(self, step: int) -> None:
-        self._calls, self._made, self._handed_out = defaultdict(list), Counter(), {}
+        self._calls, self._made = defaultdict(list), Counter()
         for (kind, path, _, _), _, inputs, outputs in self._target.calls(step, self._rank):
             if kind == "module":
                 self._calls[path].append((dict(inputs), dict(outputs)))
@@ -74,46 +96,51 @@ class Replay:
         kwargs: dict[str, Any],
     ) -> Any:
         path = self._paths.get(id(module))
-        if path is None or self._made[path] >= len(self._calls[path]):
+        if path is None:
             return call_module(taps, module, call, args, kwargs)
-        inputs, outputs = self._calls[path][self._made[path]]
-        self._made[path] += 1
         # What the program itself hands over is never written to.
-        is_inner = taps[0].depth() > 0
+        is_inner, results = taps[0].depth() > 0, _Side(path, 0, {}, False)
 
+        # An outermost call may begin a step, so the target's call is looked up only after that.
         def run(*args: Any, **kwargs: Any) -> Any:
-            return call(
-                *self._replace("input", args, inputs, is_inner), **self._replace("kwargs", kwargs, inputs, is_inner)
-            )
+            nonlocal results
+            number = self._made[path]
+            if not taps[0].recording or number >= len(self._calls[path]):
+                return call(*args, **kwargs)
+            self._made[path] += 1
+            inputs, outputs = self._calls[path][number]
+            given, results = _Side(path, number, inputs, is_inner), _Side(path, number, outputs, False)
+            return call(*self._replace("input", args, given), **self._replace("kwargs", kwargs, given))
 
-        return self._replace("output", call_module(taps, module, run, args, kwargs), outputs, False)
+        result = call_module(taps, module, run, args, kwargs)
+        return self._replace("output", result, results)
 
-    def _replace(self, slot: str, value: Any, recorded: _Values, may_overwrite: bool) -> Any:
+    def _replace(self, slot: str, value: Any, side: _Side) -> Any:
         if isinstance(value, Tensor):
-            return self._tensor(value, recorded.get("output.0" if slot == "output" else slot), may_overwrite)
+            return self._tensor(slot, value, side)
         if isinstance(value, float):
-            return theirs if isinstance(theirs := recorded.get(slot), float) else value
+            return theirs if isinstance(theirs := side.recorded.get(slot), float) else value
         if isinstance(value, (tuple, list)):
-            items = [self._replace(f"{slot}.{at}", item, recorded, may_overwrite) for at, item in enumerate(value)]
+            items = [self._replace(f"{slot}.{at}", item, side) for at, item in enumerate(value)]
             if all(new is old for new, old in zip(items, value)):
                 return value
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         if isinstance(value, dict):
             replaced = value
             for key, item in value.items():
-                if (new := self._replace(f"{slot}.{key}", item, recorded, may_overwrite)) is not item:
+                if (new := self._replace(f"{slot}.{key}", item, side)) is not item:
                     replaced = copy.copy(value) if replaced is value else replaced
                     replaced[key] = new
             return replaced
         return value
 
-    def _tensor(self, ours: Tensor, stored: Any, may_overwrite: bool) -> Tensor:
-        is_known = _storage(ours) in self._handed_out or _storage(ours) in self._weights
-        self._handed_out[_storage(ours)] = ours
+    def _tensor(self, slot: str, ours: Tensor, side: _Side) -> Tensor:
+        is_new = self._meet(ours)
+        stored = side.recorded.get("output.0" if slot == "output" else slot)
         theirs = _load(stored)
         if theirs is None or theirs.is_floating_point() != ours.is_floating_point():
             return ours
-        theirs = theirs.to(ours.device, ours.dtype)
+        dtype, theirs = theirs.dtype, theirs.to(ours.device, ours.dtype)
         if isinstance(stored, FedTensor) and (rows := stored.rows):
             # The target did not compute the other rows, so those stay the reference's own.
             patched = ours.detach().reshape(-1, theirs.numel() // len(rows)).clone()
@@ -122,12 +149,31 @@ class Replay:
         if theirs.numel() != ours.numel() or theirs.shape[-1:] != ours.shape[-1:]:
             return ours
         theirs = theirs.reshape(ours.shape)
+        if self._observers:
+            maker = side.path if slot.startswith("output") else self._caller_of(side.path)
+            if isinstance(stored, FedTensor) and stored.maker is not None:
+                maker = stored.maker
+            for observer in self._observers:
+                observer(Replaced(side.path, side.call, slot, ours, theirs, dtype, maker))
         # The parent may hold on to what it has just made, as to a residual, and must go on from the target's too.
-        if may_overwrite and not is_known and ours.is_floating_point() and ours.is_contiguous():
+        if side.may_overwrite and is_new and ours.is_floating_point() and ours.is_contiguous():
             ours.detach().copy_(theirs)
             return ours
-        self._handed_out[_storage(theirs)] = theirs
+        self._meet(theirs)
         return theirs
+
+    def _caller_of(self, path: str) -> str:
+        """A list of modules is never called."""
+        while (path := path.rpartition(".")[0]) and not self._made[path]:
+            pass
+        return path
+
+    def _meet(self, tensor: Tensor) -> bool:
+        """Returns whether its memory is new."""
+        if tensor.layout != torch.strided or tensor.untyped_storage() in self._known:
+            return False
+        self._known.add(tensor.untyped_storage())
+        return True
 
 
 def _load(stored: object) -> Tensor | None:
@@ -136,7 +182,3 @@ def _load(stored: object) -> Tensor | None:
     if isinstance(stored, FedTensor) and (data := stored.elements()):
         return torch.frombuffer(data, dtype=getattr(torch, stored.dtype)).reshape(stored.shape)
     return None
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0

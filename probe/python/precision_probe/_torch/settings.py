@@ -37,6 +37,7 @@ def of_model(model: torch.nn.Module, devices: Collection[torch.device]) -> dict[
     )
     found = {
         "model": type(model).__name__,
+        "checkpoint": _lookup(config, "_name_or_path"),
         "devices": ", ".join(sorted({_device_name(device) for device in devices})),
         "attention": _lookup(config, "_attn_implementation"),
         "quantization": method,

@@ -13,6 +13,7 @@ from .._native import Tap, record_weight
 from .._recording.hooks import Weight
 from . import tree
 from .arena import has_private_format
+from .deferred import Deferred
 from .forward import version_of
 from .rows import row_blocks
 
@@ -33,6 +34,9 @@ class WeightRecorder:
         with torch._C.DisableTorchFunction():
             # Buffers may hold running state, so they are the first to be read before the model runs.
             for weight in sorted(_weights_of(modules), key=lambda weight: not weight.is_buffer):
+                if isinstance(weight.tensor, Deferred):
+                    self._add_deferred(weight)
+                    continue
                 host_tensor = _plain_host_tensor(weight.tensor)
                 if host_tensor is None:
                     # To read a weight in a private format, the device would need room for all of it again.
@@ -47,6 +51,12 @@ class WeightRecorder:
             thread = threading.Thread(target=self._record, args=(deque(later),), name="probe-weights", daemon=True)
             thread.start()
             self._threads.append(thread)
+
+    def _add_deferred(self, weight: Weight) -> None:
+        """A stack of experts is left out, since only those that are chosen are to be read."""
+        if weight.tensor.ndim != 3 or weight.tensor.nbytes <= _BLOCK_BYTES:
+            loaded = weight.tensor.load().cpu()
+            record_weight(self._tap, weight._replace(tensor=loaded), row_blocks(loaded, _BLOCK_BYTES // loaded.itemsize))
 
     def wait(self) -> None:
         while self._threads:

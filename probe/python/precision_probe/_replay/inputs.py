@@ -1,0 +1,96 @@
+"""What the reference is called with, step by step."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+
+from .._native import OpenDump, StoredTensor
+from .._reading.dump import Tensor as RecordedTensor
+from .._recording.config import ConfigError
+
+Pass = Callable[[], Any]
+"""Runs the model once, and returns its output."""
+
+_OF_TOKENS = ("input.0", "input_ids", "attention_mask", "position_ids", "cache_position", "labels")
+"""The inputs that a list of tokens stands for."""
+
+
+def of_tokens(model: Any, tokens: list[int]) -> Pass:
+    """One pass with no cache, however the target batched the request."""
+    options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+    return lambda: model(input_ids=torch.tensor([tokens], device=model.device), **options)
+
+
+def are_more_than_tokens(model: Any, target: OpenDump) -> bool:
+    """Whether the target is this same class, and was also given pictures, segments or a text to encode."""
+    rank, steps = target.steps()[0]
+    if target.setting("model") != type(model).__name__ or not steps:
+        return False
+    outermost = (inputs for _, parent, inputs, _ in target.calls(steps[0], rank) if parent is None)
+    tensors = (item for inputs in outermost for item in inputs if isinstance(item[1], StoredTensor))
+    return model.config.is_encoder_decoder or any(
+        slot.removeprefix("kwargs.") not in _OF_TOKENS and stored.has_elements and RecordedTensor(stored).numpy().any()
+        for slot, stored in tensors
+    )
+
+
+class RecordedCalls:
+    """Makes the target's own outermost calls again. A dump holds no cache, so the reference keeps its own."""
+
+    def __init__(self, model: nn.Module, target: OpenDump, name: str) -> None:
+        self._model, self._target, self._name = model, target, name
+        self._rank, self.steps = target.steps()[0]
+        self._cache: Any = None
+
+    def run(self, step: int) -> Any:
+        result, has_encoded = None, False
+        for (kind, path, _, _), parent, inputs, outputs in self._target.calls(step, self._rank):
+            if path == "beam_parents" and self._cache is not None:
+                self._cache.reorder_cache(self._value(dict(inputs + outputs).popitem()[1]))
+            if kind != "module" or parent is not None:
+                continue
+            args, kwargs = self._arguments(inputs)
+            if self._cache is not None and not has_encoded and _continues(args, kwargs):
+                kwargs["past_key_values"] = self._cache
+            result = self._model.get_submodule(path)(*args, **kwargs)
+            self._cache, has_encoded = getattr(result, "past_key_values", None), bool(path)
+        return result
+
+    def _arguments(self, inputs: list[tuple[str, Any]]) -> tuple[list[Any], dict[str, Any]]:
+        arguments: dict[str, Any] = {"input": {}, "kwargs": {}}
+        for slot, value in inputs:
+            # An object that a dump cannot hold is there as the name of its class.
+            if not (isinstance(value, str) and value.startswith("<")):
+                *outer, last = slot.split(".")
+                container = arguments
+                for key in outer:
+                    container = container.setdefault(key, {})
+                container[last] = self._value(value)
+        kwargs = arguments["kwargs"]
+        if isinstance(encoded := kwargs.get("encoder_outputs"), dict):
+            kwargs["encoder_outputs"] = BaseModelOutput(next(iter(encoded.values())))
+        return list(arguments["input"].values()), kwargs
+
+    def _value(self, value: Any) -> Any:
+        if not isinstance(value, StoredTensor):
+            return value
+        if not value.has_elements:
+            raise ConfigError(f'{self._name}: it lacks an input of its model; record with on_full="block"')
+        tensor = RecordedTensor(value).torch().to(self._model.device)  # type: ignore[arg-type]
+        return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _continues(args: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call has only the end of its text."""
+    if "encoder_outputs" in kwargs:
+        return True
+    ids, mask = args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask")
+    if not isinstance(ids, Tensor):
+        return False
+    return mask.shape[-1] > ids.shape[-1] if isinstance(mask, Tensor) else ids.shape[-1] == 1
