@@ -13,7 +13,7 @@ fi
 [ -x .venv/bin/python ] || python3 -m venv .venv
 source .venv/bin/activate
 [ -x .venv/bin/uv ] || pip install --quiet uv
-uv pip install --quiet --group dev
+uv pip install --quiet --compile-bytecode --group dev
 export HF_HUB_DISABLE_TELEMETRY=1
 
 cargo fmt --all --check

@@ -138,7 +138,8 @@ impl Case<'_> {
             return Ok(Some(cause));
         }
         let Some(views) = self.plan.views(pair)? else { return Ok(None) };
-        let ranks = self.alignment.dumps().target.ranks[0].manifest.world_size;
+        let ranks = &self.alignment.dumps().target.ranks;
+        let ranks = ranks[0].manifest.world_size.max(ranks.len() as u32);
         Ok(symptom::describe(&views, ranks)?.filter(|found| !(self.redact && found.shows_values())))
     }
 

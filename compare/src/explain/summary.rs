@@ -36,7 +36,10 @@ pub fn sentence(
     }
 }
 
-fn of_divergence(alignment: &Alignment, Explanation { sentence, place, token, looks_like, .. }: &Explanation) -> String {
+fn of_divergence(
+    alignment: &Alignment,
+    Explanation { sentence, place, token, looks_like, .. }: &Explanation,
+) -> String {
     let mut when = place.when(alignment.dumps().target.ranks.len() > 1 || place.rank > 0);
     if let (Some((request, position)), true) = (token, alignment.is_by_token()) {
         when += &format!(" (request {request}, position {position})");

@@ -9,9 +9,10 @@ use super::scope::{Level, Scope};
 use super::walk::Walk;
 use super::{backward, softmax, sum};
 use crate::base::precision::Precision;
-use crate::base::tuning::{MIXING_LIMIT, UNRECORDED_ROUNDINGS};
+use crate::base::tuning::{HIDDEN_ROUNDINGS, MIXING_LIMIT, UNRECORDED_ROUNDINGS};
 use crate::measure::Derivation;
 use crate::measure::metrics::{Basis, Metrics};
+use crate::semantics::paths;
 use crate::semantics::roles::Role;
 
 impl RankJudge<'_> {
@@ -112,6 +113,11 @@ impl RankJudge<'_> {
             _ => 1.0,
         };
         let module = maker.and_then(|maker| step.module_of(maker));
+        let of_attention = module.filter(|_| role == Role::Attention).and_then(|module| paths::layer_of(&module.name));
+        let amplification = match of_attention.and_then(|layer| self.settings.attention.get(layer)) {
+            Some(error) => amplification.min(error / (HIDDEN_ROUNDINGS * rounding)),
+            None => amplification,
+        };
         let simulated = module.and_then(|module| self.settings.quantisation.get(&module.name[..]));
         let quantisation = precisions.quantised.map_or(0.0, |precision| precision.rounding() as f32);
         Circumstances {

@@ -292,11 +292,8 @@ fn too_noisy(&Grounds { alignment, ranks, power, has_finding, .. }: &Grounds<'_>
     let gross_result = error_of_results(ranks)
         .filter(|&(_, error)| error > GROSS_ERROR)
         .map(|(result, error)| format!("{result} is off by {}, although no single op stands out", share(error)));
-    let next = if runs::is_replay(dumps.golden) {
-        "run the target in float32".into()
-    } else {
-        runs::replay_command(dumps)
-    };
+    let next =
+        if runs::is_replay(dumps.golden) { "run the target in float32".into() } else { runs::replay_command(dumps) };
     let clause = gross_result.or(weak_place).filter(|_| !has_finding);
     clause.map(|clause| doubt(DoubtKind::TooNoisy, clause, next)).into_iter().collect()
 }

@@ -60,6 +60,8 @@ pub struct Settings {
     pub(crate) noise: Option<Noise>,
     /// What a replay has found healthy quantisation to cost, by module.
     pub(crate) quantisation: FxHashMap<String, f32>,
+    /// By layer: what rounding does to its attention, where a replay has shown that a mistake does the rest.
+    pub(crate) attention: FxHashMap<String, f32>,
     /// The first bit that differs is a finding.
     pub is_exact: bool,
     /// A larger mean KL is a finding.

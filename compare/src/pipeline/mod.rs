@@ -58,6 +58,7 @@ pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>)
         thresholds: options.thresholds.clone(),
         noise: options.noise.as_ref().map(|path| learn_noise(path, &dumps, progress)).transpose()?,
         quantisation: findings::quantisation(&dumps.golden)?,
+        attention: findings::Findings::beside(&dumps.golden)?.roundings_of_attention(),
         is_exact: options.is_exact,
         max_kl: options.max_kl,
     };

@@ -15,11 +15,11 @@ use crate::base::words::some_of;
 use crate::base::{Both, Error, Result};
 use crate::judge::weights::{Standing, standing};
 use crate::judge::{JudgedRank, Kind, Settings, first_finding};
-use crate::semantics::{findings, history};
 use crate::semantics::listing::Here;
 pub use crate::semantics::runs::{CHOSEN_REQUESTS, NOT_REPLAYED, quantised_modules};
 use crate::semantics::runs::{is_replay, replayed_run};
 use crate::semantics::tokens::{UNKNOWN, Unit};
+use crate::semantics::{findings, history};
 
 const MAPPING_FILE: &str = "mapping.yaml";
 

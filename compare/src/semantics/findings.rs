@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::runs;
+use super::{paths, runs};
 use crate::base::{Error, Result};
 
 pub const FILE: &str = "findings.json";
@@ -28,6 +28,8 @@ pub struct Cause {
     pub in_attention: bool,
     pub kind: String,
     pub text: String,
+    /// In attention: the error that rounding alone makes.
+    pub rounding: f32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,6 +44,12 @@ pub struct Harm {
 impl Findings {
     pub fn beside(replay: &Dump) -> Result<Self> {
         read(replay, FILE)
+    }
+
+    /// By layer, where a mistake was found in its attention.
+    pub fn roundings_of_attention(&self) -> FxHashMap<String, f32> {
+        let in_attention = self.causes.iter().filter(|cause| cause.in_attention);
+        in_attention.filter_map(|cause| Some((paths::layer_of(&cause.module)?.into(), cause.rounding))).collect()
     }
 }
 

@@ -8,8 +8,8 @@ use probe_core::format::manifest::{
 };
 
 use crate::base::Both;
-use crate::base::words::shell_word;
 use crate::base::precision::Precision;
+use crate::base::words::shell_word;
 use crate::import;
 
 /// In a replay of operators, the setting that says which were not run again for lack of their inputs.

@@ -54,8 +54,7 @@ pub fn run(
     let (target, scratch) = (import::open(&dump)?, tempfile::Builder::new().prefix("probe-replay-").tempdir()?);
     let python = python.or(own_python).unwrap_or_else(|| "python3".into());
     let (wanted, answer) = (dump_path.unwrap_or(scratch.path().join("replay")), scratch.path().join("answer"));
-    let job =
-        serde_json::json!({"steps": judging.step, "layers": layers, "requests": request, "device": device, "harm": harm});
+    let job = serde_json::json!({"steps": judging.step, "layers": layers, "requests": request, "device": device, "harm": harm});
     let mut command = Command::new(&python);
     command
         .args(["-m", "precision_probe._replay"])

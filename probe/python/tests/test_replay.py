@@ -5,7 +5,8 @@ import sys
 
 import pytest
 import torch
-from precision_probe import ConfigError, compare
+from precision_probe import ConfigError, compare, record
+from test_run import launch
 from toy_engine import llama, serve
 from toys import IDS, Function, Stack, change_output, run
 
@@ -32,6 +33,24 @@ def test_every_independent_fault_is_listed_the_worst_first_and_nothing_else(tmp_
     ran = probe("compare", "target", "replay", "--html", "report.html")
     assert faults(ran.json) == [f"model.layers.{path}" for path in ("3.mlp.act_fn", "1.self_attn", "0.mlp.up_proj")]
     assert ran.json["first_divergence"]["module"] == "model.layers.0.mlp.up_proj" and "3 independent faults" in ran.out
+
+
+def test_a_replay_keeps_step_with_a_model_that_decodes(tmp_path):
+    def generate(model, path, **options):
+        with record(model, path, **options):
+            model.generate(IDS, max_new_tokens=4, do_sample=False, eos_token_id=None, pad_token_id=0)
+
+    generate(llama(torch.bfloat16), tmp_path / "target")
+    generate(llama(), tmp_path / "replay", replay=tmp_path / "target")
+    script = """
+        from toy_engine import llama
+        from toys import IDS
+        llama().generate(IDS, max_new_tokens=4, do_sample=False, eos_token_id=None, pad_token_id=0)
+    """
+    launch(tmp_path, script, "--replay", "target")
+    for replay in ("replay", "dump"):
+        report = compare(tmp_path / "target", tmp_path / replay)
+        assert report and report.to_dict()["coverage"]["steps"] == 4 and report.impact is None, report
 
 
 def test_a_replay_of_the_wrong_thing_says_which(tmp_path, probe):
@@ -122,8 +141,7 @@ def with_(x, index, value):
 
 
 SYMPTOMS = [
-    (lambda x: 2 * x, "gain", "gain of 2, as if"),
-    (lambda x: x / 4, "gain", "over 4 ranks"),
+    (lambda x: 2 * x, "gain", "gain of 2"),
     (lambda x: x + 0.5, "offset", "offset of 0.5"),
     (lambda x: x + torch.randn(64), "channel_offset", "bias"),
     (lambda x: x * (1 + torch.rand(64)), "channel_gain", "each channel"),
@@ -150,3 +168,12 @@ def test_what_an_error_looks_like(tmp_path, fault, kind, text):
     target = run(Function(lambda x: fault(x.float()).bfloat16()), tmp_path / "target", x.bfloat16())
     looks = compare(target, run(Function(torch.clone), tmp_path / "golden", x)).first_divergence["looks_like"]
     assert (looks["kind"] == kind and text in looks["text"]) if kind else looks is None, looks
+    assert not looks or "ranks" not in looks["text"]
+
+
+@pytest.mark.parametrize(("gain", "text"), [(2, "a sum over 2 ranks"), (0.5, "over 2 ranks took the mean")])
+def test_a_gain_points_to_a_sum_over_ranks_in_a_run_that_has_several(tmp_path, gain, text):
+    serve(tmp_path / "golden", PROMPTS)
+    plant = lambda engine, _: change_output(engine.blocks[1].mixer.out, lambda out: gain * out)  # noqa: E731
+    serve(tmp_path / "target", PROMPTS, plant=plant, ranks=2)
+    assert text in compare(tmp_path / "target", tmp_path / "golden").first_divergence["looks_like"]["text"]

@@ -54,7 +54,8 @@ pub fn gain(pair: &Pair<'_>) -> Option<Symptom> {
     if !pair.is_little(left_over / gain.abs().min(1.0)) || is_uneven(0) || is_uneven(1) {
         return None;
     }
-    let is_near = |whole: f64| (2.0..=pair.ranks.into()).contains(&whole.round()) && (whole / whole.round() - 1.0).abs() < 0.02;
+    let is_near =
+        |whole: f64| (2.0..=pair.ranks.into()).contains(&whole.round()) && (whole / whole.round() - 1.0).abs() < 0.02;
     let hint = match () {
         () if is_near(gain) => format!(", as if a sum over {} ranks were taken twice", gain.round()),
         () if is_near(1.0 / gain) => format!(", as if an all-reduce over {} ranks took the mean", (1.0 / gain).round()),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling
 
 from .._native import OpenDump, StoredTensor
 from .._reading.dump import Tensor as RecordedTensor
@@ -72,10 +73,9 @@ class RecordedCalls:
                 for key in outer:
                     container = container.setdefault(key, {})
                 container[last] = self._value(value)
-        kwargs = arguments["kwargs"]
-        if isinstance(encoded := kwargs.get("encoder_outputs"), dict):
-            kwargs["encoder_outputs"] = BaseModelOutput(next(iter(encoded.values())))
-        return list(arguments["input"].values()), kwargs
+        return list(map(_rebuilt, arguments["input"].values())), {
+            name: _rebuilt(value) for name, value in arguments["kwargs"].items()
+        }
 
     def _value(self, value: Any) -> Any:
         if not isinstance(value, StoredTensor):
@@ -84,6 +84,19 @@ class RecordedCalls:
             raise ConfigError(f'{self._name}: it lacks an input of its model; record with on_full="block"')
         tensor = RecordedTensor(value).torch().to(self._model.device)  # type: ignore[arg-type]
         return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _rebuilt(value: Any) -> Any:
+    """A dump keeps the keys of a container, and not its class. Those of an encoder's result tell what that was."""
+    if not isinstance(value, dict):
+        return value
+    items = {key: _rebuilt(item) for key, item in value.items()}
+    if all(key.isdigit() for key in items):
+        return tuple(items.values())
+    for kind in (BaseModelOutput, BaseModelOutputWithPooling):
+        if items.keys() <= {field.name for field in dataclasses.fields(kind)}:
+            return kind(**items)
+    return items
 
 
 def _continues(args: list[Any], kwargs: dict[str, Any]) -> bool:

@@ -56,7 +56,9 @@ class WeightRecorder:
         """A stack of experts is left out, since only those that are chosen are to be read."""
         if weight.tensor.ndim != 3 or weight.tensor.nbytes <= _BLOCK_BYTES:
             loaded = weight.tensor.load().cpu()
-            record_weight(self._tap, weight._replace(tensor=loaded), row_blocks(loaded, _BLOCK_BYTES // loaded.itemsize))
+            record_weight(
+                self._tap, weight._replace(tensor=loaded), row_blocks(loaded, _BLOCK_BYTES // loaded.itemsize)
+            )
 
     def wait(self) -> None:
         while self._threads:

@@ -16,8 +16,8 @@ from ..._torch.replaced import Replaced
 from . import attention, modules
 from .kernel import Attention
 
-_MOST_SEARCHES = 4
-"""A search takes up to some seconds. After this many that found nothing, only the causes found so far are tried."""
+_MOST_SEARCHES = 6
+"""A search takes seconds. After this many in vain, errors that are not much larger get only the last cause tried."""
 
 
 class Causes:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from ..._torch.replaced import Replaced
@@ -12,6 +14,7 @@ from .kernel import Attention
 
 _ROWS_LOOKED_AT = 256
 _ROWS_FITTED = 16
+_LEAST_SHARE = 0.2
 
 _ROUNDS: tuple[tuple[Guesser, ...], ...] = (
     (
@@ -26,32 +29,36 @@ _ROUNDS: tuple[tuple[Guesser, ...], ...] = (
 
 class Search:
     def __init__(self, most_failures: int) -> None:
-        self._failures_left = most_failures
-        self._known: list[Guesser] = []
+        self._most_failures = most_failures
+        self._failures: list[float] = []
+        """The errors for which no cause was found."""
+        self._last: tuple[Guess, Guesser] | None = None
 
     def cause(self, attention: Attention, value: Replaced) -> Cause | None:
         case = _case(attention, value)
-        if case is None:
-            return None
-        best = None
+        cause = case and self._search(case)
+        return cause._replace(rounding=case.rounding(case.attention)) if case and cause else None
+
+    def _search(self, case: Case) -> Cause | None:
         # A kernel makes the same mistake in every layer.
-        for guessers in (self._known, *(_ROUNDS if self._failures_left else ())):
-            fitting = [
-                (left, guess, guesser)
-                for guesser in guessers
-                for guess in guesser(case)
-                if (left := case.left_over(guess)) is not None
-            ]
-            if fitting:
-                best = _clear_winner(fitting)
-                break
-        if best is None:
-            self._failures_left = max(self._failures_left - 1, 0)
+        if self._last:
+            last, guesser = self._last
+            if any(guess.cause == last.cause for _, guess, _ in _fitting(case, [guesser])):
+                return last.cause
+        if sum(2 * error > case.whole_error for error in self._failures) >= self._most_failures:
             return None
-        guess, guesser = best
-        if guesser in _ROUNDS[0] and guesser not in self._known:
-            self._known.append(guesser)
-        return guess.cause
+        fitting = next(filter(None, (_fitting(case, guessers) for guessers in _ROUNDS)), None)
+        best = fitting and _clear_winner(fitting)
+        if not best:
+            self._failures.append(case.whole_error)
+            return None
+        self._last = best
+        return best[0].cause
+
+
+def _fitting(case: Case, guessers: Sequence[Guesser]) -> list[tuple[float, Guess, Guesser]]:
+    tried = ((case.left_over(guess), guess, guesser) for guesser in guessers for guess in guesser(case))
+    return [(left, guess, guesser) for left, guess, guesser in tried if left is not None]
 
 
 def _clear_winner(fitting: list[tuple[float, Guess, Guesser]]) -> tuple[Guess, Guesser] | None:
@@ -75,6 +82,8 @@ def _case(attention: Attention, value: Replaced) -> Case | None:
     wrong = rows[errors[rows] > fit.ROUNDINGS * roundings.clamp_min(roundings.square().mean().sqrt())]
     if not len(wrong):
         return None
+    # Among many healthy rows, one is that far off by luck.
+    wrong = wrong[errors[wrong] > _LEAST_SHARE * errors[wrong].square().mean().sqrt()]
     fitted = _spread(wrong, _ROWS_FITTED)
     return Case(attention.of_rows(fitted), theirs[fitted], value.dtype, int(attention.positions[wrong[0]]))
 

@@ -40,20 +40,20 @@ class Case:
         return fit.error(attention.result(), self.theirs)
 
     @functools.cached_property
-    def _whole_error(self) -> float:
+    def whole_error(self) -> float:
         return self.error(self.attention)
+
+    def rounding(self, attention: Attention, cache_dtype: torch.dtype | None = None) -> float:
+        exact = attention.result()
+        if cache_dtype:
+            attention = attention.but(k=fit.rounded(attention.k, cache_dtype), v=fit.rounded(attention.v, cache_dtype))
+        return fit.error(attention.rounded(self._dtype), exact)
 
     def left_over(self, guess: Guess) -> float | None:
         """None if that is more than rounding."""
-        attention = guess.attention
-        exact = attention.result()
-        left = fit.error(exact if guess.result is None else guess.result, self.theirs)
-        if left > fit.LEFT_OVER * self._whole_error:
-            return None
-        if guess.cache_dtype:
-            k, v = (fit.rounded(tensor, guess.cache_dtype) for tensor in (attention.k, attention.v))
-            attention = attention.but(k=k, v=v)
-        return left if left <= fit.ROUNDINGS * fit.error(attention.rounded(self._dtype), exact) else None
+        left = fit.error(guess.attention.result() if guess.result is None else guess.result, self.theirs)
+        is_little = left <= fit.LEFT_OVER * self.whole_error
+        return left if is_little and left <= fit.ROUNDINGS * self.rounding(guess.attention, guess.cache_dtype) else None
 
 
 Guesser = Callable[[Case], Iterator[Guess]]

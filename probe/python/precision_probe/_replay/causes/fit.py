@@ -20,6 +20,8 @@ CLEAR_LEAD = 1.3
 class Cause(NamedTuple):
     kind: str
     text: str
+    rounding: float = 0
+    """In attention: the error that rounding alone makes."""
 
 
 def row_errors(guess: Tensor, theirs: Tensor) -> Tensor:

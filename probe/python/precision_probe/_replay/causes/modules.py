@@ -54,7 +54,9 @@ def cause(modules: Mapping[str, nn.Module], given: Tensor | None, value: Replace
     ranked = sorted((left_over(result), found) for found, result in guesses)
     if not ranked or ranked[0][0] > min(rounding, fit.LEFT_OVER * whole):
         return None
-    is_clear = len(ranked) == 1 or ranked[1][0] > fit.CLEAR_LEAD * ranked[0][0] or ranked[0][1].kind == ranked[1][1].kind
+    is_clear = (
+        len(ranked) == 1 or ranked[1][0] > fit.CLEAR_LEAD * ranked[0][0] or ranked[0][1].kind == ranked[1][1].kind
+    )
     return ranked[0][1] if is_clear else None
 
 
