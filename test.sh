@@ -28,4 +28,5 @@ mypy
 
 cargo test --workspace --locked
 maturin develop --release --uv --locked
-pytest "$@"
+# Each worker takes one core, and a file's tests share their models.
+OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

@@ -12,7 +12,8 @@ const MOST_LINES: usize = 12;
 fn main() -> Result<()> {
     let mut arguments = std::env::args_os().skip(1).map(PathBuf::from);
     let paths = Both::from_fn(|_| arguments.next()).complete().ok_or(Error::Request("name two dumps".into()))?;
-    let comparison = compare(paths.map(|path| import::open(&path)).transpose()?, &Options::default(), &|_, _| ())?;
+    let options = Options { keeps_every_step: true, ..Options::default() };
+    let comparison = compare(paths.map(|path| import::open(&path)).transpose()?, &options, &|_, _| ())?;
     let report = &comparison.report;
     println!("{}", report.summary);
     println!(
@@ -20,12 +21,14 @@ fn main() -> Result<()> {
         serde_json::json!({ "verdict": report.verdict, "first": report.first_divergence.as_ref().map(|it| &it.place), "power": report.power })
     );
 
-    let values = judge::pairs(&comparison.ranks).filter(|(view, pair)| view.measured.original(*pair) == *pair);
+    let steps = judge::every_step(&comparison.ranks).collect::<Result<Vec<_>>>()?;
+    let values = steps.iter().flat_map(|(_, view)| (0..view.measured.pairs.len()).map(move |pair| (view, pair)));
+    let values = values.filter(|(view, pair)| view.measured.original(*pair) == *pair);
     let mut nearest: Vec<_> =
         values.filter_map(|(view, pair)| Some((view.judged.assessments[pair].excess()?, view, pair))).collect();
     nearest.sort_by(|(a, ..), (b, ..)| b.total_cmp(a));
     for (excess, view, pair) in nearest.into_iter().take(MOST_LINES) {
-        let (step, assessment) = (view.measured, view.judged.assessments[pair]);
+        let (step, assessment) = (&view.measured, view.judged.assessments[pair]);
         let place = format!("step {} {} {}", step.step, step.call_of(pair).label(), step.pairs[pair].slot);
         println!(
             "{excess:.2}\t{}\t{place}\t{} of {}",

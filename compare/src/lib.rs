@@ -29,5 +29,5 @@ pub mod export;
 mod pipeline;
 
 pub use base::{Both, Error, Result, Run};
-pub use pipeline::{Options, compare};
+pub use pipeline::{Options, compare, open};
 pub use report::Comparison;

@@ -31,7 +31,7 @@ function unpack(packed) {
 async function request(key) {
   if (!isServed) {
     if (key in source.parts) return unpack(source.parts[key]);
-    throw new Error(`This was left out to keep the file small. To see it, run: ${viewCommand()}`);
+    throw new Error(`This was left out to keep the file small. To see it, ${viewAdvice().replaceAll("`", "")}`);
   }
   const response = await fetch(key).catch(() => Promise.reject(new Error("probe view is no longer running.")));
   if (!response.ok) throw new Error(await response.text());
@@ -39,7 +39,8 @@ async function request(key) {
 }
 
 /** @type {() => string} */
-const viewCommand = () => `probe view ${overview.dumps.map((/** @type {Plain} */ dump) => dump.path).join(" ")}`;
+const viewAdvice = () =>
+  overview.view_command ? `run \`${overview.view_command}\`` : "replay with `--dump-path replay`, and run `probe view` on both dumps.";
 
 /** @type {(kind: string, at: Address, number: number, convert?: (part: any) => any) => Promise<any>} */
 function load(kind, at, number, convert = (part) => part) {

@@ -7,7 +7,7 @@
 const byId = (id) => document.getElementById(id);
 
 /** @type {(children: Child[]) => (Node | string)[]} */
-const present = (children) => /** @type {any[]} */ (children).flat(3).filter((child) => child || child === "0");
+const present = (children) => /** @type {any[]} */ (children).flat(Infinity).filter((child) => child || child === "0");
 
 /** @type {(tag: string, properties?: Record<string, any>, ...children: Child[]) => any} */
 function element(tag, properties = {}, ...children) {

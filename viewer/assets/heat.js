@@ -1,6 +1,7 @@
 // The heat map of steps by layers, for each rank.
 
 const HEAT_HEIGHT = 200;
+const MARK_ROOM = 18;
 
 /** @type {() => void} */
 function showHeat() {
@@ -21,18 +22,32 @@ function showHeat() {
 /** @type {(ends: (string | number)[], between: string) => string} */
 const span = ([first, last], between) => (first === last ? `${first}` : `${first}${between}${last}`);
 
+/** Where cells are smaller than a mark, the earliest finding stands for its neighbours. @type {(heat: Plain, rowHeight: number) => Set<number>} */
+function markedCells(heat, rowHeight) {
+  const width = heat.columns.length;
+  const [down, across] = [MARK_ROOM / (rowHeight + 1), (MARK_ROOM * width) / Math.max(byId("heat").clientWidth - 80, 1)];
+  /** @type {number[]} */
+  const marked = [];
+  heat.cells.forEach((/** @type {Plain | null} */ cell, /** @type {number} */ at) => {
+    const isNear = (/** @type {number} */ other) => Math.floor(at / width) - Math.floor(other / width) < down && Math.abs((at % width) - (other % width)) < across;
+    if (cell?.is_finding && !marked.some(isNear)) marked.push(at);
+  });
+  return new Set(marked);
+}
+
 /** @type {(heat: Plain, scale: Scale, rowHeight: number, hasAxis: boolean) => HTMLElement} */
 function rankHeat(heat, scale, rowHeight, hasAxis) {
   const width = heat.columns.length;
+  const marked = markedCells(heat, rowHeight);
   const cell = (/** @type {Plain | null} */ found, /** @type {number} */ at) => {
     if (!found) return element("i");
     const level = readLevel(found.level);
     const text = `${span(heat.columns[at % width], " to ")}, step ${span(heat.rows[Math.floor(at / width)], "–")}\nup to ${levelText(level)}`;
     const known = overview.findings.find((/** @type {Link} */ link) => found.is_finding && isSameStep(link.at, found.at) && link.at.value === found.at.value);
     return linkTo(known?.at ?? found.at, {
-      class: found.is_finding ? "found" : undefined,
+      class: marked.has(at) ? "found" : undefined,
       style: `background: ${css(scale.colour(level))}`,
-      tabindex: found.is_finding ? 0 : -1,
+      tabindex: marked.has(at) ? 0 : -1,
       "aria-label": text,
       onmousemove: (/** @type {MouseEvent} */ event) => tip(text.replace("up to differs", "differs outright").replace("up to NaN", "NaN"), event.clientX, event.clientY),
       onmouseleave: () => tip(),

@@ -55,11 +55,18 @@ function showPosition(at) {
     // A list of thousands would take longer to build than the rest of the page.
     const near = numbers.filter((number, index) => Math.abs(number - at[name]) <= 200 || index % Math.ceil(numbers.length / 200) === 0);
     const options = near.map((number) => element("option", { selected: number === at[name] ? "" : undefined }, String(number)));
-    const onchange = (/** @type {any} */ event) => go({ rank: at.rank, step: at.step, [name]: Number(event.target.value) }, false);
+    const onchange = (/** @type {any} */ event) => moveOpenOp({ [name]: Number(event.target.value) });
     return element("label", {}, `${name} `, element("select", { id: name, onchange }, options));
   };
   const steps = ranks.find((heat) => heat.rank === at.rank)?.steps ?? [];
   fill(byId("picker"), picker("step", steps), ranks.length > 1 && picker("rank", ranks.map((heat) => heat.rank)));
+}
+
+/** Opens the op of the same name in another step or rank. @type {(change: {step?: number, rank?: number}) => Promise<void>} */
+async function moveOpenOp(change) {
+  const at = tree.step ? { ...current, ...change } : { rank: current.rank, step: current.step, ...change };
+  history.pushState(null, "", fragmentOf(at, tree.step));
+  await show(await addressInFragment());
 }
 
 /** @type {(by: number) => void} */
@@ -72,6 +79,7 @@ function visitFinding(by) {
 
 /** Canvases keep the colours and width that they were drawn with. @type {() => void} */
 function redraw() {
+  showOutcome();
   showHeat();
   if (!tree.step) return;
   showChart(tree.step);
@@ -88,7 +96,10 @@ function switchTheme() {
 /** @type {(event: KeyboardEvent) => void} */
 function onKey(event) {
   const target = /** @type {HTMLElement} */ (event.target);
-  if (event.key === "Escape") target.blur();
+  if (event.key === "Escape") {
+    target.blur();
+    showWholeTree();
+  }
   if (event.ctrlKey || event.metaKey || event.altKey || target.matches("input, select")) return;
   const action = { n: () => visitFinding(1), p: () => visitFinding(-1), t: switchTheme, "/": () => byId("search").focus() }[event.key];
   if (!action) return;
@@ -111,6 +122,7 @@ async function start() {
   fill(byId("chart-title"), `${what} along execution order `, quiet("log scale"));
   fill(byId("heat-title"), `${what} by step and layer`);
   byId("glance").hidden = byId("explorer").hidden = !overview.start;
+  showOutcome();
   showHeat();
   byId("previous").onclick = () => visitFinding(-1);
   byId("next").onclick = () => visitFinding(1);
@@ -120,7 +132,13 @@ async function start() {
   Object.assign(byId("tree"), { onscroll: drawRows, onkeydown: onTreeKey });
   addEventListener("keydown", onKey);
   addEventListener("popstate", followFragment);
-  addEventListener("resize", redraw);
+  // A phone's keyboard changes the height alone, and must not take away the field that it is for.
+  let width = innerWidth;
+  addEventListener("resize", () => {
+    if (width === innerWidth) return drawRows();
+    width = innerWidth;
+    redraw();
+  });
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
   await followFragment();
   document.body.dataset.ready = "";

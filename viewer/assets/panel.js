@@ -24,7 +24,8 @@ async function showPanel(step, at) {
   };
   const button = (/** @type {Plain} */ card) => {
     const onclick = () => {
-      history.replaceState(null, "", fragmentOf({ ...at, value: card.value }, step));
+      at.value = card.value;
+      history.replaceState(null, "", fragmentOf(at, step));
       choose(card);
     };
     return buttons.set(card, element("button", { class: "card", onclick }, cardLines(card))).get(card);
@@ -41,7 +42,7 @@ async function showPanel(step, at) {
   );
   /** @type {Plain[]} */
   const cards = [...panel.outputs, ...panel.inputs];
-  const chosen = cards.find((card) => card.value === at.value) ?? cards.find((card) => isFinding(card.mark)) ?? cards.find((card) => card.picture !== null);
+  const chosen = [...cards, ...panel.weights].find((card) => card.value === at.value) ?? cards.find((card) => isFinding(card.mark)) ?? cards.find((card) => card.picture !== null);
   detail.hidden = !chosen;
   if (chosen) await choose(chosen);
 }
@@ -73,7 +74,7 @@ async function showDetail(box, at, card, allRoles) {
   if (!heading.isConnected) return;
   if (picture instanceof Error) return box.append(element("div", { class: "wide" }, notice(picture.message)));
 
-  const hasElements = Boolean(picture.histogram || (picture.map && !picture.map.is_sketch)) && !overview.is_redacted;
+  const hasElements = picture.has_elements && !overview.is_redacted;
   const reader = isServed && hasElements ? sliceReader(at, roles) : null;
   const plot = picture.histogram && element("div", { id: "histogram" });
   const why = overview.is_redacted ? "Values are left out of this report." : 'This tensor\'s elements are not in the dump. Record with task="tensor" for histograms and the worst elements.';

@@ -13,6 +13,8 @@ function fragmentOf(at, step) {
   if (call) words.set("op", call.name);
   if (call?.repeat) words.set("call", String(call.repeat));
   if (call && step.values[at.value]) words.set("slot", slotName(step, at));
+  // The names of a step that has not been read yet are not known.
+  if (!step && Number.isInteger(at.call)) words.set("at", Number.isInteger(at.value) ? `${at.call}.${at.value}` : String(at.call));
   return `#${words}`;
 }
 
@@ -22,6 +24,8 @@ async function addressInFragment() {
   if (!overview.start || !["op", "step", "rank"].some((name) => words.has(name))) return null;
   const at = { rank: Number(words.get("rank") ?? overview.start.rank), step: Number(words.get("step") ?? overview.start.step) };
   const [op, step] = [words.get("op"), await loadStep(at).catch(() => null)];
+  const [numbered, numberedValue] = (words.get("at") ?? "").split(".").map((number) => parseInt(number));
+  if (op === null && step?.calls[numbered]) return { ...at, call: numbered, value: step.values[numberedValue] ? numberedValue : null };
   if (!step || op === null) return at;
   const find = (/** @type {(name: string) => boolean} */ fits) =>
     step.calls.findIndex((call) => fits(call.name) && call.repeat === Number(words.get("call") ?? 0));
@@ -36,6 +40,7 @@ async function addressInFragment() {
 /** @type {(at: Address, properties: Record<string, any>, ...children: Child[]) => HTMLElement} */
 function linkTo(at, properties, ...children) {
   const follow = (/** @type {MouseEvent} */ event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     go(at, true);
   };

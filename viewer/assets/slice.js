@@ -2,20 +2,27 @@
 
 /** Elements further apart than this share of the golden one are shaded. */
 const APART = 0.1;
+/** What was typed last, and for which value. It outlives the panel, which is drawn anew at times. */
+const typed = { place: "", text: "", wasRead: false };
 
 /** @type {(at: Address, roles: string[]) => {box: HTMLElement, pick: (index: string) => void}} */
 function sliceReader(at, roles) {
   const input = element("input", { class: "mono", placeholder: "0, 3:8, -16:", "aria-label": "Slice", size: 30 });
   const result = element("div", { class: "slice" });
+  const place = `${at.rank}/${at.step}/${at.value}`;
+  input.oninput = () => Object.assign(typed, { place, text: input.value, wasRead: false });
   const read = async () => {
     const index = input.value;
-    const shown = await request(`slice/${at.rank}/${at.step}/${at.value}?${new URLSearchParams({ index })}`).then(sliceTable, (error) => notice(error.message));
+    Object.assign(typed, { place, text: index, wasRead: true });
+    const shown = await request(`slice/${place}?${new URLSearchParams({ index })}`).then(sliceTable, (error) => notice(error.message));
     if (index === input.value) fill(result, shown);
   };
   const submit = (/** @type {Event} */ event) => {
     event.preventDefault();
     read();
   };
+  if (typed.place === place) input.value = typed.text;
+  if (typed.place === place && typed.wasRead) read();
   const hint = `as in NumPy, or click the map${roles.length > 1 ? "; the target stands above the golden run, shaded where 10% apart" : ""}`;
   const form = element("form", { onsubmit: submit }, input, " ", element("button", {}, "Read"));
   const pick = (/** @type {string} */ index) => {

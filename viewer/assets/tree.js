@@ -48,6 +48,23 @@ function narrowRows() {
   drawRows();
 }
 
+/** @type {() => void} */
+function showWholeTree() {
+  /** @type {HTMLInputElement} */ (byId("search")).value = "";
+  tree.filters.clear();
+  showFilters();
+  showTree(tree.step, tree.selected);
+}
+
+/** Without the parts that it shares with another name. @type {(name: string, other?: string) => string} */
+function ownPart(name, other = "") {
+  const [parts, others] = [name.split("."), other.split(".")];
+  const first = parts.findIndex((part, at) => part !== others[at]);
+  if (first <= 0) return name;
+  // A number alone says too little, unless it is all that a list's member adds.
+  return parts.slice(first < others.length && /^\d+$/.test(parts[first]) ? first - 1 : first).join(".");
+}
+
 /** Each row is a call and its depth. A search or a filter gives a flat list. @type {() => void} */
 function listRows() {
   const [calls, wanted] = [tree.step?.calls ?? [], query()];
@@ -81,7 +98,10 @@ function drawRows() {
 function treeRow(index, depth, place) {
   const { name, class: kind, parent, mark, level, children } = tree.step.calls[index];
   const around = tree.step.calls[parent]?.name;
-  const [isInside, folds] = [name.startsWith(`${around}.`), children.length > 0 && !isNarrowed()];
+  const folds = children.length > 0 && !isNarrowed();
+  // msprobe begins every name alike, and a module's own is not the start of its children's.
+  const isInside = name.startsWith(`${around}.`) || /^(Module|Cell)\./.test(name);
+  const shown = isInside && !isNarrowed() ? ownPart(name, around) : name.replace(/^(Module|Cell)\./, "");
   const fold = (/** @type {Event} */ event) => {
     event.stopPropagation();
     foldRow(index, !tree.open.has(index));
@@ -100,7 +120,7 @@ function treeRow(index, depth, place) {
       onclick: () => selectRow(index),
     },
     !isNarrowed() && element("span", { class: "fold", onclick: folds ? fold : null }, folds && (tree.open.has(index) ? "▾" : "▸")),
-    element("span", { class: "name", style: isFinding(mark) ? `${markStyle(mark)}; font-weight: 600` : undefined }, isInside && !isNarrowed() ? name.slice(around.length + 1) : name, " ", quiet(aside)),
+    element("span", { class: "name", style: isFinding(mark) ? `${markStyle(mark)}; font-weight: 600` : undefined }, shown, " ", quiet(aside)),
     element("span", { class: "level", style: markStyle(mark) }, levelText(level)),
     element("span", { class: "sign", style: markStyle(mark), title: MARKS[mark].word }, MARKS[mark].sign),
   );

@@ -50,7 +50,8 @@ fn layers_of(outline: &Outline, rank: u32, step: u64) -> Vec<(Name, Cell)> {
     let (mut layers, mut places) = (Vec::<(Name, Cell)>::new(), FxHashMap::default());
     for (index, value) in outline.values.iter().enumerate() {
         let is_finding = value.mark >= Mark::OnPath;
-        let is_new = value.is_tensor && value.original as usize == index;
+        // All tensors that are nothing but NaN have the same bytes.
+        let is_new = value.is_tensor && (value.original as usize == index || value.level == Some(f32::INFINITY));
         let Some(size) = value.level.or(is_finding.then_some(0.0)).filter(|_| is_new || is_finding) else { continue };
         let call = &outline.calls[value.call as usize];
         let layer = outline.module_of(value.call).unwrap_or(call);

@@ -4,6 +4,7 @@
 
 mod file;
 mod heat;
+mod links;
 mod opened;
 mod outline;
 mod overview;
@@ -12,6 +13,7 @@ mod panel;
 mod server;
 mod site;
 mod table;
+mod weights;
 
 pub use file::html;
 pub use server::Server;

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use probe_compare::align::{Plan, View, Views};
 use probe_compare::explain::inspect::Subject;
+use probe_compare::judge::ArchivedStep;
 use probe_compare::{Result, Run};
 use probe_core::dump::{Call, Rank, Step};
 use probe_core::value::Value;
@@ -15,6 +16,10 @@ pub struct Opened {
     pub step: u64,
     pub outline: Outline,
     pub recorded: Recorded,
+    /// In a comparison, unless the golden run has nothing for this step.
+    pub judged: Option<ArchivedStep>,
+    /// For each call, its values in the outline.
+    pub values_by_call: Vec<Vec<usize>>,
 }
 
 pub enum Recorded {

@@ -1,6 +1,6 @@
 //! One step as the page sees it, whether it comes from a comparison or from one dump.
 
-use probe_compare::judge::{Status, StepView};
+use probe_compare::judge::{ArchivedStep, Status};
 use probe_compare::measure::values::Difference;
 use probe_core::dump::{Side, Step};
 use probe_core::format::record::{CallKind, label};
@@ -76,7 +76,7 @@ impl Call {
 }
 
 impl Outline {
-    pub fn of_comparison(StepView { measured, judged, .. }: StepView<'_>) -> Self {
+    pub fn of_comparison(ArchivedStep { measured, judged }: &ArchivedStep) -> Self {
         let calls = measured.calls.iter().map(|call| Call {
             kind: call.kind,
             name: call.name.clone(),
@@ -147,6 +147,12 @@ impl Outline {
         let mut outline = Self { calls: calls.collect(), values };
         outline.mark_calls();
         outline
+    }
+
+    /// For a step of the target alone, such as one after a fork.
+    pub fn mark_as_not_compared(&mut self) {
+        self.calls.iter_mut().for_each(|call| call.mark = Mark::NotCompared);
+        self.values.iter_mut().for_each(|value| (value.mark, value.level) = (Mark::NotCompared, None));
     }
 
     /// An input is not the call's own work, so of the inputs only what is missing shows on it.

@@ -2,22 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use probe_compare::align::Skip;
 use probe_compare::base::place::Spot;
+use probe_compare::base::words::share;
 use probe_compare::diagnose::check::Checkup;
 use probe_compare::diagnose::trace::{Hop, Trace};
 use probe_compare::explain::{NoteKind, coverage_sentence};
-use probe_compare::judge::{self, Finding, Status, StepView, Verdict};
-use probe_compare::report::SettingDifference;
+use probe_compare::judge::{Doubt, Impact, Verdict};
+use probe_compare::report::{Harm, SettingDifference};
 use probe_compare::{Comparison, Result};
 use probe_core::format::manifest::Task;
 use serde::Serialize;
 
 use crate::heat::Heat;
+use crate::links::{Link, MOST_FINDINGS, Omission, findings, first_call_of, link_to_place, omissions};
 use crate::site::{Address, Site, Study, locate};
 
-const MOST_FINDINGS: usize = 500;
-const MOST_EXAMPLES: usize = 3;
+const NOTES_UP_TOP: usize = 2;
+const MOST_HARMFUL: usize = 20;
 
 #[derive(Clone, Copy, Default, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,7 +37,17 @@ pub struct Overview {
     word: &'static str,
     pub summary: String,
     evidence: Vec<(&'static str, String)>,
+    /// What belongs right under the verdict, and all else.
+    cautions: Vec<String>,
     notes: Vec<String>,
+    doubts: Vec<Doubt>,
+    power: Option<Sharpness>,
+    impact: Option<Impact>,
+    harm: Vec<Harmful>,
+    harm_sentence: Option<String>,
+    /// Of a replay: every op at fault.
+    faults: Vec<Link>,
+    view_command: Option<String>,
     dumps: Vec<DumpFacts>,
     settings: Vec<SettingDifference>,
     coverage: Option<String>,
@@ -59,16 +70,17 @@ struct DumpFacts {
 }
 
 #[derive(Serialize)]
-pub struct Link {
-    text: String,
-    pub at: Address,
+struct Sharpness {
+    typical: String,
+    weakest: String,
+    at: Option<Link>,
 }
 
 #[derive(Serialize)]
-struct Omission {
-    reason: &'static str,
-    count: u64,
-    examples: Vec<Link>,
+struct Harmful {
+    #[serde(flatten)]
+    harm: Harm,
+    at: Option<Address>,
 }
 
 #[derive(Serialize)]
@@ -95,70 +107,57 @@ impl Overview {
             dumps: dumps.collect(),
             heat: Heat::of_ranks(site)?,
             is_redacted: site.is_redacted,
+            view_command: site.view_command(),
             ..Self::default()
         };
         match &site.study {
-            Study::Comparison(comparison) => overview.add_comparison(comparison),
+            Study::Comparison(comparison) => overview.add_comparison(comparison)?,
             Study::Check(checkup) => overview.add_checkup(site, checkup),
             Study::Trace(trace) => overview.add_trace(site, trace),
         }
         let is_recorded = |at: &Address| site.ranks(at.rank).is_ok_and(|ranks| ranks[0].has_step(at.step));
         let first_step =
             |heat: &Heat| Some(Address { rank: heat.rank, step: *heat.steps.first()?, call: None, value: None });
-        overview.start = (overview.findings.iter().map(|link| link.at).find(is_recorded))
+        let lost = overview.omissions.iter().filter(|omission| omission.is_lost).flat_map(|it| &it.examples);
+        overview.start = (overview.findings.iter().chain(lost).map(|link| link.at).find(is_recorded))
             .or_else(|| Heat::worst(&overview.heat))
             .or_else(|| overview.heat.iter().find_map(first_step));
         Ok(overview)
     }
 
-    fn add_comparison(&mut self, Comparison { report, ranks, .. }: &Comparison) {
+    fn add_comparison(&mut self, Comparison { report, ranks, .. }: &Comparison) -> Result<()> {
         (self.command, self.summary) = ("compare", report.summary.clone());
-        // The table of omissions says what was not comparable, with links.
-        let notes = report.notes.iter().filter(|note| note.kind != NoteKind::NotComparable);
-        self.notes = notes.map(|note| note.text.clone()).collect();
+        let notes = |kinds: &[NoteKind]| {
+            report.notes.iter().filter(|note| kinds.contains(&note.kind)).map(|note| note.text.clone()).collect()
+        };
+        // The doubts and the omissions have tables of their own.
+        (self.cautions, self.notes) = (notes(&[NoteKind::Caution]), notes(&[NoteKind::Remark, NoteKind::LiningUp]));
         (self.tone, self.word) = match report.verdict {
             Verdict::Match => (Tone::Good, "match"),
             Verdict::Diverged => (Tone::Bad, "diverged"),
             Verdict::Inconclusive => (Tone::Unsure, "inconclusive"),
         };
         self.evidence = report.first_divergence.iter().flat_map(|divergence| divergence.evidence.clone()).collect();
-        self.evidence
-            .extend(report.faults.iter().filter(|_| report.faults.len() > 1).map(|fault| ("faults", fault.line())));
-        self.evidence.extend(report.next_steps().into_iter().map(|next| ("to settle it", next.into())));
         (self.settings, self.coverage) = (report.differing_settings.clone(), Some(coverage_sentence(&report.coverage)));
-
-        let link = |(view, finding): (StepView<'_>, &Finding)| {
-            let (step, call) = (view.measured, finding.culprit());
-            let at = Address {
-                rank: step.rank,
-                step: step.step,
-                call: Some(call),
-                value: finding.pair.map(|pair| pair as u32),
-            };
-            Link { text: step.calls[call as usize].label().to_string(), at }
-        };
-        let mut all: Vec<_> =
-            judge::steps(ranks).flat_map(|view| view.judged.findings.iter().map(move |f| (view, f))).collect();
-        all.sort_by_key(|(view, _)| view.measured.step);
-        self.findings.extend(judge::first_finding(ranks).map(link));
-        let first = self.findings.first().map(|first| first.at);
-        self.findings.extend(all.into_iter().map(link).filter(|link| Some(link.at) != first).take(MOST_FINDINGS - 1));
-
-        let mut omissions = BTreeMap::<Skip, Omission>::new();
-        for StepView { measured: step, judged, .. } in judge::steps(ranks) {
-            for (index, pair) in step.pairs.iter().enumerate().filter(|(_, pair)| pair.is_tensor) {
-                let Status::Skipped(why) = judged.assessments[index].status else { continue };
-                let omission =
-                    omissions.entry(why).or_insert(Omission { reason: why.reason(), count: 0, examples: vec![] });
-                omission.count += 1;
-                if omission.examples.len() < MOST_EXAMPLES {
-                    let at =
-                        Address { rank: step.rank, step: step.step, call: Some(pair.call), value: Some(index as u32) };
-                    omission.examples.push(Link { text: format!("{} {}", step.call_of(index).label(), pair.slot), at });
-                }
-            }
+        (self.doubts, self.impact) = (report.doubts.clone(), report.impact.clone());
+        self.power = report.power.as_ref().map(|power| Sharpness {
+            typical: share(power.typical),
+            weakest: share(power.weakest),
+            at: link_to_place(ranks, &power.weakest_at),
+        });
+        self.harm_sentence = report.harm_sentence(MOST_HARMFUL);
+        let harmful = |harm: &Harm| Harmful { harm: harm.clone(), at: first_call_of(ranks, &harm.module) };
+        self.harm = report.harm.iter().take(MOST_HARMFUL).map(harmful).collect();
+        for fault in report.faults.iter().filter(|_| report.faults.len() > 1) {
+            self.faults
+                .extend(link_to_place(ranks, &fault.first.place).map(|link| Link { text: fault.line(), ..link }));
         }
-        self.omissions = omissions.into_values().collect();
+        // Between runs that are too unlike, whatever differs first is no culprit.
+        if report.verdict == Verdict::Diverged {
+            self.findings = findings(ranks)?;
+        }
+        self.omissions = omissions(ranks);
+        Ok(())
     }
 
     fn add_checkup(&mut self, site: &Site, checkup: &Checkup) {
@@ -168,6 +167,7 @@ impl Overview {
             (true, true) => (Tone::Good, "nothing wrong"),
             (true, false) => (Tone::Unsure, "inconclusive"),
         };
+        self.cautions = self.notes.iter().take(NOTES_UP_TOP).cloned().collect();
         let dump = site.dumps[0].path.display().to_string();
         self.evidence =
             checkup.findings.iter().take(1).flat_map(|root| root.evidence(checkup.has_ranks, &dump)).collect();
@@ -183,6 +183,7 @@ impl Overview {
             (None, false) => (Tone::Unsure, "found"),
             (None, true) => (Tone::Unsure, "not found"),
         };
+        self.cautions = self.notes.iter().take(NOTES_UP_TOP).cloned().collect();
         self.evidence.extend(trace.readings_sentence().map(|text| ("bits", text)));
         let elsewhere = |hop: &Hop| ("unrelated", format!("{} also gives {}", hop.spot, hop.value));
         self.evidence.extend(trace.candidates.iter().map(elsewhere));

@@ -1,21 +1,23 @@
 //! What an op's panel says of its inputs, weights and outputs.
 
 use probe_compare::Result;
-use probe_compare::base::words::{counted, grouped, number, redacted_error, redacted_value, share, special_values};
+use probe_compare::base::words::{counted, number, redacted_error, redacted_value, share, special_values};
 use probe_compare::judge::weights::{Standing, standing};
 use probe_compare::judge::{Settings, Status, StepView};
 use probe_compare::measure::metrics::{Basis, Metrics};
 use probe_compare::measure::values::Difference;
+use probe_compare::measure::weights::WeightPair;
 use probe_compare::semantics::paths;
 use probe_core::dump::{Rank, Side};
 use probe_core::format::record::{CallKind, Outcome};
-use probe_core::value::{Name, Tensor, Value};
+use probe_core::value::{Content, Name, Tensor, Value};
 use serde::Serialize;
 
 use crate::opened::Opened;
 use crate::outline::Mark;
 use crate::site::Site;
 use crate::table::short_level;
+use crate::weights::Weights;
 
 /// How many calls' panels are made and sent together. The page knows this number too.
 pub const CALLS_IN_A_RUN: usize = 64;
@@ -52,12 +54,16 @@ struct Described {
 
 pub fn panels(site: &Site, opened: &Opened, run: usize) -> Result<Vec<Panel>> {
     let (outline, ranks) = (&opened.outline, site.ranks(opened.rank)?);
-    let writer = Writer { opened, view: site.view(opened.rank, opened.step), ranks, is_redacted: site.is_redacted };
+    let judged_rank = site.judged_rank(opened.rank);
+    let view = opened.judged.as_ref().zip(judged_rank).map(|(step, rank)| step.view(rank));
+    let pairs = judged_rank.map_or(&[][..], |rank| &rank.weights);
+    let writer =
+        Writer { opened, view, ranks, weights: &*site.weights(opened.rank)?, pairs, is_redacted: site.is_redacted };
     let first = run.saturating_mul(CALLS_IN_A_RUN).min(outline.calls.len());
     let calls = first..(first + CALLS_IN_A_RUN).min(outline.calls.len());
     let mut panels: Vec<Panel> = calls.clone().map(|call| writer.panel(call as u32)).collect();
-    for (index, value) in outline.values.iter().enumerate().filter(|(_, value)| calls.contains(&(value.call as usize)))
-    {
+    for &index in opened.values_by_call[calls.clone()].iter().flatten() {
+        let value = &outline.values[index];
         let panel = &mut panels[value.call as usize - first];
         let cards = if value.side == Side::Inputs { &mut panel.inputs } else { &mut panel.outputs };
         cards.push(writer.card(index, value.slot.to_string())?);
@@ -77,6 +83,9 @@ struct Writer<'a> {
     opened: &'a Opened,
     view: Option<StepView<'a>>,
     ranks: Vec<&'a Rank>,
+    weights: &'a Weights,
+    /// One for each of those, in a comparison.
+    pairs: &'a [WeightPair],
     is_redacted: bool,
 }
 
@@ -96,34 +105,28 @@ impl Writer<'_> {
     }
 
     fn weights(&self, module: &Name) -> Vec<Card> {
-        let card = |name: &Name, mark: Mark, sides, difference: Option<&Difference>| {
-            let level = short_level(difference.and_then(Difference::metrics).map(|metrics| metrics.relative_l2 as f32));
-            let facts = self.facts(difference);
-            Card { label: name.to_string(), value: None, picture: None, mark: mark as u8, level, sides, facts }
-        };
-        let Some(view) = self.view else {
-            let own = self.ranks[0].weights.iter().filter(|weight| weight.module == *module);
-            return own
-                .map(|weight| card(&weight.name, Mark::Plain, vec![Some(self.described_tensor(&weight.tensor))], None))
-                .collect();
-        };
-        let own = view.rank.weights.iter().filter(|weight| weight.module == *module);
-        own.map(|weight| {
-            let mark = match standing(weight, &Settings::default()) {
-                Standing::Same if weight.difference.is_identical() => Mark::Identical,
+        let card = |&index: &usize| {
+            let (listed, pair) = (&self.weights.all[index], self.pairs.get(index));
+            let mark = pair.map_or(Mark::Plain, |pair| match standing(pair, &Settings::default()) {
+                Standing::Same if pair.difference.is_identical() => Mark::Identical,
                 Standing::Same => Mark::Rounding,
                 Standing::Unknown => Mark::NotCompared,
                 Standing::Suspect | Standing::Different => Mark::Finding,
-            };
-            let modules = [Some(module), weight.golden_module.as_ref()];
-            let of_rank = |(rank, module): (&&Rank, Option<&Name>)| {
-                let found =
-                    rank.weights.iter().find(|other| Some(&other.module) == module && other.name == weight.name)?;
-                Some(self.described_tensor(&found.tensor))
-            };
-            card(&weight.name, mark, self.ranks.iter().zip(modules).map(of_rank).collect(), Some(&weight.difference))
-        })
-        .collect()
+            });
+            let (difference, tensors) = (pair.map(|pair| &pair.difference), listed.tensors(&self.ranks));
+            let has_elements = tensors.iter().flatten().any(|tensor| matches!(tensor.content, Content::Elements(_)));
+            let value = self.opened.outline.values.len() + index;
+            Card {
+                label: listed.name.to_string(),
+                value: Some(value),
+                picture: has_elements.then_some(value as u32),
+                mark: mark as u8,
+                level: short_level(difference.and_then(Difference::metrics).map(|metrics| metrics.relative_l2 as f32)),
+                sides: tensors.into_iter().map(|tensor| Some(self.described_tensor(tensor?))).collect(),
+                facts: self.facts(difference),
+            }
+        };
+        self.weights.by_module.get(module).into_iter().flatten().map(card).collect()
     }
 
     fn card(&self, index: usize, label: String) -> Result<Card> {
@@ -161,7 +164,7 @@ impl Writer<'_> {
 
     fn facts(&self, difference: Option<&Difference>) -> Vec<(&'static str, String)> {
         match difference.filter(|difference| !difference.is_identical()) {
-            Some(Difference::Floats(metrics)) => float_facts(metrics),
+            Some(Difference::Floats(metrics)) => float_facts(metrics, self.is_redacted),
             Some(Difference::Integers(metrics)) => {
                 metrics.elements.iter().map(|elements| ("differing", counted(elements.differing, "element"))).collect()
             }
@@ -189,19 +192,20 @@ impl Writer<'_> {
     }
 }
 
-fn float_facts(metrics: &Metrics) -> Vec<(&'static str, String)> {
+fn float_facts(metrics: &Metrics, is_redacted: bool) -> Vec<(&'static str, String)> {
+    if metrics.special_mismatches > 0 {
+        return vec![("NaN or infinite in one run", counted(metrics.special_mismatches, "element"))];
+    }
     let mut facts = vec![("relative L2", share(metrics.relative_l2)), ("cosine", number(metrics.cosine))];
     facts.extend((metrics.rows > 1).then(|| ("worst row", share(metrics.signals.worst_row))));
     if let Some(elements) = metrics.elements {
         let [tight, loose] = [elements.within_1_permille, elements.within_5_permille].map(|part| part * 100.0);
-        facts.extend([
-            ("max absolute error", number(elements.max_absolute)),
-            ("max relative error", share(elements.max_relative)),
-            ("within 0.1%, 0.5%", format!("{tight:.1}%, {loose:.1}% of elements")),
-        ]);
-    }
-    if metrics.special_mismatches > 0 {
-        facts.insert(0, ("non-finite on one side", grouped(metrics.special_mismatches)));
+        // Where one run has zero, the largest error is an element of the other.
+        if !is_redacted {
+            facts.push(("max absolute error", number(elements.max_absolute)));
+            facts.push(("max relative error", share(elements.max_relative)));
+        }
+        facts.push(("within 0.1%, 0.5%", format!("{tight:.1}%, {loose:.1}% of elements")));
     }
     facts.extend((metrics.basis == Basis::Sketch).then(|| ("basis", "estimated from sketches".into())));
     facts

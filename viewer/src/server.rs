@@ -51,7 +51,12 @@ impl Server {
 
     /// Calls `ready`, and then serves until the process ends. The outer result is for the dumps.
     pub fn run(self, site: Site, ready: impl FnOnce()) -> probe_compare::Result<io::Result<()>> {
-        let page: Arc<str> = assemble(&Overview::new(&site)?, None).into();
+        let mut overview = Overview::new(&site)?;
+        // A step that was not compared, such as one after a fork, can still be read.
+        for heat in &mut overview.heat {
+            heat.steps.clone_from(&site.ranks(heat.rank)?[0].steps);
+        }
+        let page: Arc<str> = assemble(&overview, None).into();
         let routes = Router::new()
             .route(&format!("/{}/", self.secret), get(move || async move { Html(page.to_string()) }))
             .route(&format!("/{}/{{kind}}/{{rank}}/{{step}}/{{number}}", self.secret), get(part))

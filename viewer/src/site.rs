@@ -3,10 +3,11 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use probe_compare::base::place::Spot;
+use probe_compare::base::words::shell_word;
 use probe_compare::diagnose::check::Checkup;
 use probe_compare::diagnose::trace::Trace;
-use probe_compare::explain::inspect::{self, Picture};
-use probe_compare::judge::StepView;
+use probe_compare::explain::inspect::{self, Picture, Subject};
+use probe_compare::judge::{ArchivedStep, JudgedRank};
 use probe_compare::{Comparison, Error, Result};
 use probe_core::dump::{Dump, Rank};
 use serde::Serialize;
@@ -15,6 +16,7 @@ use crate::opened::{Opened, Recorded};
 use crate::outline::{Mark, Outline};
 use crate::panel;
 use crate::table::Table;
+use crate::weights::Weights;
 
 #[expect(clippy::large_enum_variant, reason = "there is one in a process")]
 pub enum Study {
@@ -58,6 +60,9 @@ pub struct Site {
     pub(crate) is_redacted: bool,
     /// A reader mostly stays within one step.
     latest: Mutex<Option<Arc<Opened>>>,
+    latest_weights: Mutex<Option<(u32, Arc<Weights>)>>,
+    /// What `probe view` needs beside the dumps to give this verdict. `None` if one of them is not kept.
+    view_flags: Option<Vec<String>>,
 }
 
 fn absent(what: String) -> Error {
@@ -71,7 +76,24 @@ impl Site {
     }
 
     pub fn new(dumps: Vec<Dump>, study: Study, is_redacted: bool) -> Self {
-        Self { dumps, study, is_redacted, latest: Mutex::default() }
+        Self {
+            dumps,
+            study,
+            is_redacted,
+            latest: Mutex::default(),
+            latest_weights: Mutex::default(),
+            view_flags: Some(Vec::new()),
+        }
+    }
+
+    pub fn with_view_flags(self, view_flags: Option<Vec<String>>) -> Self {
+        Self { view_flags, ..self }
+    }
+
+    pub(crate) fn view_command(&self) -> Option<String> {
+        let dumps = self.dumps.iter().map(|dump| dump.path.display().to_string());
+        let words = dumps.chain(self.view_flags.clone()?).chain(self.is_redacted.then(|| "--redact".into()));
+        Some(words.fold("probe view".into(), |command, word| format!("{command} {}", shell_word(&word))))
     }
 
     /// Each rank's steps.
@@ -79,7 +101,7 @@ impl Site {
         match &self.study {
             Study::Comparison(comparison) => {
                 let ranks = comparison.ranks.iter();
-                ranks.map(|rank| (rank.rank, rank.steps.iter().map(|step| step.step).collect())).collect()
+                ranks.map(|rank| (rank.rank, rank.tally.steps.clone())).collect()
             }
             _ => self.dumps[0].ranks.iter().map(|rank| (rank.number(), rank.steps.clone())).collect(),
         }
@@ -94,11 +116,22 @@ impl Site {
         found.ok_or_else(|| absent(format!("rank {number}")))
     }
 
-    pub(crate) fn view(&self, rank: u32, step: u64) -> Option<StepView<'_>> {
+    pub(crate) fn judged_rank(&self, rank: u32) -> Option<&JudgedRank> {
         let Study::Comparison(comparison) = &self.study else { return None };
-        let rank = comparison.ranks.iter().find(|judged| judged.rank == rank)?;
-        let index = rank.steps.binary_search_by_key(&step, |measured| measured.step).ok()?;
-        Some(StepView { rank, measured: &rank.steps[index], judged: &rank.judged[index] })
+        comparison.ranks.iter().find(|judged| judged.rank == rank)
+    }
+
+    fn judged_step(&self, rank: u32, step: u64) -> Result<Option<ArchivedStep>> {
+        self.judged_rank(rank).map_or(Ok(None), |rank| rank.step(step))
+    }
+
+    pub(crate) fn weights(&self, rank: u32) -> Result<Arc<Weights>> {
+        let mut latest = self.latest_weights.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, weights)) = latest.as_ref().filter(|(known, _)| *known == rank) {
+            return Ok(weights.clone());
+        }
+        let weights = Weights::new(&self.ranks(rank)?, self.judged_rank(rank).map(|judged| &judged.weights[..]));
+        Ok(latest.insert((rank, Arc::new(weights))).1.clone())
     }
 
     /// The places that a check or a trace names, in its order.
@@ -111,14 +144,21 @@ impl Site {
     }
 
     pub(crate) fn outline(&self, rank: u32, step: u64) -> Result<Outline> {
-        let ranks = self.ranks(rank)?;
-        if let Some(view) = self.view(rank, step) {
-            return Ok(Outline::of_comparison(view));
+        match self.judged_step(rank, step)? {
+            Some(judged) => Ok(Outline::of_comparison(&judged)),
+            None => self.outline_of_one_dump(rank, step),
         }
-        if matches!(self.study, Study::Comparison(_)) || !ranks[0].has_step(step) {
+    }
+
+    fn outline_of_one_dump(&self, rank: u32, step: u64) -> Result<Outline> {
+        let ranks = self.ranks(rank)?;
+        if !ranks[0].has_step(step) {
             return Err(absent(format!("step {step}")));
         }
         let mut outline = Outline::of_step(&ranks[0].step(step)?, self.is_redacted);
+        if matches!(self.study, Study::Comparison(_)) {
+            outline.mark_as_not_compared();
+        }
         let mark = if matches!(self.study, Study::Trace(_)) { Mark::OnPath } else { Mark::Finding };
         for spot in self.spots().into_iter().filter(|spot| (spot.place.rank, spot.place.step) == (rank, step)) {
             let Address { call, value, .. } = locate(&outline, spot);
@@ -133,15 +173,26 @@ impl Site {
         if let Some(opened) = latest().clone().filter(|opened| (opened.rank, opened.step) == (rank, step)) {
             return Ok(opened);
         }
-        let outline = self.outline(rank, step)?;
-        let recorded = match &self.study {
-            Study::Comparison(comparison) => Recorded::Plan(Box::new(comparison.alignment.plan(rank, step)?)),
+        let judged = self.judged_step(rank, step)?;
+        let (outline, recorded) = match (&self.study, &judged) {
+            (Study::Comparison(comparison), Some(judged)) => {
+                (Outline::of_comparison(judged), Recorded::Plan(Box::new(comparison.alignment.plan(rank, step)?)))
+            }
             _ => {
-                let own = self.ranks(rank)?[0];
-                Recorded::Step(Box::new(own.without_weights()), own.step(step)?)
+                let (outline, own) = (self.outline_of_one_dump(rank, step)?, self.ranks(rank)?[0]);
+                (outline, Recorded::Step(Box::new(own.without_weights()), own.step(step)?))
             }
         };
-        Ok(latest().insert(Arc::new(Opened { rank, step, outline, recorded })).clone())
+        let mut values_by_call = vec![Vec::new(); outline.calls.len()];
+        outline.values.iter().enumerate().for_each(|(index, value)| values_by_call[value.call as usize].push(index));
+        Ok(latest().insert(Arc::new(Opened { rank, step, outline, recorded, judged, values_by_call })).clone())
+    }
+
+    /// The rank's weights are numbered on from the step's values.
+    fn subject<'a>(&'a self, opened: &'a Opened, index: usize) -> Result<Option<Subject<'a>>> {
+        let Some(weight) = index.checked_sub(opened.outline.values.len()) else { return opened.subject(index) };
+        let weights = self.weights(opened.rank)?;
+        Ok(weights.all.get(weight).ok_or_else(|| absent(format!("value {index}")))?.subject(&self.ranks(opened.rank)?))
     }
 
     /// As JSON.
@@ -158,20 +209,19 @@ impl Site {
             return Err(Error::Request("values are left out, as --redact asks".into()));
         }
         let opened = self.open(rank, step)?;
-        let subject = opened.subject(value)?.ok_or_else(|| absent(format!("tensor {value}")))?;
+        let subject = self.subject(&opened, value)?.ok_or_else(|| absent(format!("tensor {value}")))?;
         Ok(json(&inspect::slice::slice(&subject, index)?))
     }
 
     fn picture(&self, opened: &Opened, index: usize) -> Result<Picture> {
-        let value = opened.outline.values.get(index).ok_or_else(|| absent(format!("value {index}")))?;
-        let Some(subject) = opened.subject(index)? else { return Ok(Picture::default()) };
+        let Some(subject) = self.subject(opened, index)? else { return Ok(Picture::default()) };
         if !self.is_redacted {
             return inspect::picture(&subject);
         }
         // How a healthy row rounds could give its token away, so only a fault keeps its map.
         let views = subject.views();
-        let shows_fault =
-            value.mark == Mark::Made && views.len() == 2 && views.iter().all(|view| view.layout().dtype.is_float());
+        let is_made = opened.outline.values.get(index).is_some_and(|value| value.mark == Mark::Made);
+        let shows_fault = is_made && views.len() == 2 && views.iter().all(|view| view.layout().dtype.is_float());
         let map = if shows_fault { inspect::picture(&subject)?.map } else { None };
         Ok(Picture { map, ..Picture::default() })
     }

@@ -1,11 +1,12 @@
 //! Follows a recipe: finds rows in the golden run's steps, and columns in its values and ranks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use probe_core::dump::Dump;
 use probe_core::error::Result;
 use probe_core::value::{Layout, Tensor};
+use rayon::prelude::*;
 
 use super::cache::Latest;
 use super::columns;
@@ -18,7 +19,7 @@ use crate::semantics::paths::{LayerPattern, Named, Path};
 use crate::semantics::runs;
 use crate::semantics::tokens::{StepId, Token, Unit};
 
-const CACHED_STEPS: usize = 512;
+const CACHED_STEPS: usize = 32;
 
 /// The two runs, and how their rows pair.
 pub(crate) struct Runs {
@@ -93,6 +94,15 @@ impl Runs {
         self.steps.get((run, rank, step), || {
             Ok(Named::new(rank, self.dumps[run].ranks[rank].step(step)?, self.names_operators))
         })
+    }
+
+    /// The golden steps that have the rows of one of the target's. They are read once while these are held.
+    pub fn golden_steps_of(&self, rank: usize, step: u64) -> Result<Vec<Arc<Named>>> {
+        let rows = self.by_token().and_then(|pairing| pairing.tokens.target.rows(rank, step));
+        let tokens = rows.into_iter().flat_map(|rows| rows.rows(Unit::Token)).flatten();
+        let steps: BTreeSet<StepId> = tokens.filter_map(|&token| Some(self.pairing.golden(token)?.1.step)).collect();
+        let of_ranks = |step: StepId| self.ranks_in(Run::Golden, step).into_iter().map(move |rank| (rank, step.number));
+        steps.into_par_iter().flat_map_iter(of_ranks).map(|(rank, step)| self.named(Run::Golden, rank, step)).collect()
     }
 
     pub fn stage_of(&self, rank: usize) -> usize {

@@ -292,6 +292,8 @@ impl Evidence {
 /// Where both runs have the same modules and ranks, each value goes with its namesake however far off that is.
 pub fn infer(runs: &Runs, is_same_model: bool) -> Result<Inferred> {
     let step_pairs = step_pairs(runs)?;
+    let held = step_pairs.iter().map(|it| runs.golden_steps_of(it.rank, it.named.step.number));
+    let _held = held.collect::<Result<Vec<_>>>()?;
     let trees = step_pairs.par_iter().map(|step_pair| {
         let pair = |golden: usize| {
             let named = Both::new(&*step_pair.named, &*step_pair.goldens[golden]);

@@ -68,6 +68,7 @@ fn names_of_values(runs: &Runs, run: Run) -> Result<BTreeSet<String>> {
 pub(super) fn plan(alignment: &Alignment, recipes: &Recipes, pair: &RankPair, number: u64) -> Result<Plan> {
     let (runs, ranks) = (&alignment.runs, alignment.ranks_of(pair));
     let named = runs.named(Run::Target, pair.target, number)?;
+    let _held = runs.golden_steps_of(pair.target, number)?;
     let recipe = |value| recipes.of_value(runs.stage_of(pair.target), &named, value);
     let find = |value| counterpart(runs, &named, value, recipe(value));
     let mut found = (0..named.values.len()).into_par_iter().map(find).collect::<Result<Vec<_>>>()?;

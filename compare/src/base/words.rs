@@ -17,6 +17,11 @@ pub fn share(value: impl Into<f64>) -> String {
     }
 }
 
+/// A limit, which must not read like the error that is over it.
+pub fn share_below(limit: f32, error: f32) -> String {
+    if share(limit) == share(error) { "a little less".into() } else { share(limit) }
+}
+
 /// Whole numbers in full, others to about six digits.
 pub fn number(value: f64) -> String {
     match value.abs() {

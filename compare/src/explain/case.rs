@@ -8,7 +8,9 @@ use super::Line;
 use super::symptom::{self, Symptom};
 use crate::align::{Alignment, Plan, Skip};
 use crate::base::place::Place;
-use crate::base::words::{counted, grouped, number, redacted_error, redacted_value, share, special_values};
+use crate::base::words::{
+    counted, grouped, number, redacted_error, redacted_value, share, share_below, special_values,
+};
 use crate::base::{Both, Result, Run};
 use crate::judge::{Assessment, Finding, Kind, Signal, Status, StepView};
 use crate::measure::metrics::Basis;
@@ -252,10 +254,15 @@ impl Case<'_> {
         }
         let is_by_limit = metrics.special_mismatches == 0 && assessment.status != Status::Made(Kind::Checksum);
         let (true, Some(excess)) = (is_by_limit, assessment.excess()) else { return self.briefly(pair) };
-        let what = (assessment.signal.describe)(assessment.observed, metrics, layout);
-        let limit = share(assessment.limit);
+        let mut what = (assessment.signal.describe)(assessment.observed, metrics, layout);
         if assessment.signal == Signal::THRESHOLD {
-            return format!("{what}, over the threshold of {limit}");
+            return format!("{what}, over the threshold of {}", share(assessment.limit));
+        }
+        let mut limit = share_below(assessment.limit, assessment.observed);
+        // A gain or an offset may be the smaller part of the error, and yet the part that rounding cannot make.
+        if assessment.signal != Signal::FLIPS && metrics.signals.error > 1.5 * assessment.observed {
+            what = format!("is off by {} overall, and {what}", share(metrics.signals.error));
+            limit += " of the latter";
         }
         let rounding = if assessment.precision.is_quantized() {
             format!("{} rounding", assessment.precision)

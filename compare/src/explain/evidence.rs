@@ -7,6 +7,7 @@ use probe_core::value::Layout;
 
 use super::case::Case;
 use super::symptom::Symptom;
+use crate::align::Skip;
 use crate::base::Run;
 use crate::base::precision::Precision;
 use crate::base::tuning::MIXING_LIMIT;
@@ -59,7 +60,9 @@ impl Case<'_> {
             let pair = &self.step.pairs[index];
             let is_own_input = pair.call == owner && !pair.is_output;
             let is_result = pair.is_output && self.step.call_of(index).parent == Some(owner);
+            // One back end takes a mask where another takes None, and that is no part of a fault.
             (is_own_input || is_result)
+                && *self.step.difference(index) != Difference::Skipped(Skip::OtherKind)
                 && pair.gradient_of.is_none()
                 && (pair.is_tensor || !self.step.difference(index).is_identical())
         };
@@ -82,7 +85,8 @@ impl Case<'_> {
         let mut lines = Vec::new();
         let is_by_rounding =
             assessment.signal != Signal::THRESHOLD && !matches!(self.finding.kind, Kind::Downcast | Kind::Bits);
-        if is_by_rounding && assessment.explained > 0.0 && metrics.special_mismatches == 0 {
+        let reads_as_the_error = share(assessment.explained) == share(metrics.signals.error);
+        if is_by_rounding && assessment.explained > 0.0 && metrics.special_mismatches == 0 && !reads_as_the_error {
             let so_far = if self.view.rank.is_replay { "" } else { " and the error so far" };
             let explained = share(assessment.explained);
             lines.push((
@@ -192,7 +196,10 @@ impl Case<'_> {
 }
 
 fn metric_lines(metrics: &Metrics, layout: &Layout, redact: bool) -> Lines {
-    let mut overall = format!("relative L2 {}, cosine {}", share(metrics.relative_l2), number(metrics.cosine));
+    let ratio = metrics.relative_l2 / f64::from(metrics.signals.error);
+    let weighting = if (0.67..1.5).contains(&ratio) { "" } else { " (in which large rows count for more)" };
+    let mut overall =
+        format!("relative L2 {}{weighting}, cosine {}", share(metrics.relative_l2), number(metrics.cosine));
     let mut worst = Vec::new();
     match metrics.elements {
         Some(elements) => {
@@ -208,6 +215,10 @@ fn metric_lines(metrics: &Metrics, layout: &Layout, redact: bool) -> Lines {
     if metrics.rows > 1 && metrics.special_mismatches == 0 {
         let row = words::row(layout, metrics.worst_row as usize);
         worst.push(format!("{row} is off by {}", share(metrics.signals.worst_row)));
+    }
+    // These figures leave NaN and infinity out, and would then speak of a tensor that is all but right.
+    if metrics.special_mismatches > 0 {
+        overall.clear();
     }
     let lines = [("metrics", overall), ("worst", worst.join("; "))];
     lines.into_iter().filter(|(_, text)| !text.is_empty()).collect()

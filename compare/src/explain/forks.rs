@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Explanation;
-use crate::base::words::{counted, number};
+use crate::base::words::{counted, rounded};
 use crate::judge::{Fork, ForkCause, Kind};
 
 /// Of each cause.
@@ -12,8 +12,12 @@ const MOST_FORKS_TOLD: usize = 3;
 fn choices(fork: &Fork) -> String {
     let tokens =
         fork.tokens.map(|[target, golden]| format!("the target takes token {target} and the golden run {golden}"));
-    let margins = fork.margins.map(|[target, golden]| {
-        format!(", which lead by {} and {} in their own logits", number(target), number(golden))
+    let margins = fork.margins.map(|margins| {
+        let [target, golden] = margins.map(|lead| match lead {
+            0.0 => "level".into(),
+            _ => format!("{} {}", rounded(lead.abs()), if lead > 0.0 { "ahead" } else { "behind" }),
+        });
+        format!("; by its own logits, the target's token is {target}, and the golden run's is {golden}")
     });
     tokens.unwrap_or("the runs take other tokens".into()) + &margins.unwrap_or_default()
 }

@@ -3,7 +3,7 @@
 use super::Explanation;
 use crate::align::Alignment;
 use crate::base::words::{counted, grouped, share, some_of};
-use crate::judge::{self, Coverage, JudgedRank, Power, Ruling, Signal, Term, Verdict};
+use crate::judge::{Coverage, JudgedRank, Power, Ruling, Term, Verdict};
 use crate::semantics::runs;
 
 /// `cause` is the explanation of the ruling's.
@@ -55,26 +55,24 @@ fn of_match(ranks: &[JudgedRank], coverage: &Coverage, power: Option<&Power>) ->
             "match as far as statistics show, over {scope}: they miss moved values and faults in a few elements."
         );
     }
-    let judged = || judge::pairs(ranks).filter(|(view, pair)| view.judged.assessments[*pair].limit > 0.0);
-    let errors =
-        judged().filter_map(|(view, pair)| Some((view, pair, view.measured.difference(pair).metrics()?.signals.error)));
-    let Some((view, pair, error)) = errors.reduce(|worst, next| if next.2 > worst.2 { next } else { worst }) else {
+    let peaks = ranks.iter().filter_map(|rank| rank.tally.peak.as_ref());
+    let Some(peak) = peaks.reduce(|worst, next| if next.error > worst.error { next } else { worst }) else {
         let how = if coverage.identical == coverage.compared { "exactly" } else { "where it counts" };
         return format!("match {how}: no difference in {scope}.");
     };
-    let mut bound = match judged().map(|(view, pair)| view.judged.assessments[pair].precision).max() {
-        Some(precision) if view.judged.assessments[pair].signal != Signal::THRESHOLD => format!("{precision} rounding"),
+    let mut bound = match ranks.iter().filter_map(|rank| rank.tally.precision).max() {
+        Some(precision) if !peak.is_by_threshold => format!("{precision} rounding"),
         _ => "the thresholds".into(),
     };
-    if view.rank.is_replay {
+    if ranks[0].is_replay {
         bound += ", each op on its own";
     }
     let caught =
         power.map(|power| format!(", and a fault of {} in a typical op would have shown", share(power.typical)));
-    let op = view.measured.call_of(pair).label();
+    let op = &peak.op;
     format!(
         "match within {bound}: over {scope}, the error peaks at {} in {op}{}.",
-        share(error),
+        share(peak.error),
         caught.unwrap_or_default()
     )
 }
@@ -110,11 +108,11 @@ pub fn coverage_sentence(coverage: &Coverage) -> String {
         (coverage.not_comparable, "not comparable"),
     ]);
     format!(
-        "Compared {}{} in {}{}; {}.",
+        "Compared {}{} in {}{}{}.",
         counted(coverage.compared, "tensor"),
         within.map(|list| format!(" ({list})")).unwrap_or_default(),
         counted(coverage.steps, "step"),
         if coverage.ranks > 1 { format!(" of {} ranks", coverage.ranks) } else { String::new() },
-        beside.map_or("none was left out".into(), |list| format!("left out {list}")),
+        beside.map(|list| format!("; left out {list}")).unwrap_or_default(),
     )
 }

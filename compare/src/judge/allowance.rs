@@ -58,7 +58,6 @@ pub struct Circumstances<'a> {
 
 /// One row, with what may be expected of it.
 pub struct RowAllowance {
-    pub row: RowError,
     /// Its error, where neither outlier channels nor a small size make it look larger than it is.
     pub observed: f32,
     expected: f32,
@@ -137,7 +136,7 @@ impl Allowance {
             let most = (shrinkage * row.error).max(row.bulk_error);
             let observed = if row.size > 0.0 { smallness * least.max(most / tail) } else { most };
             let own_gain = smallness * (row.gain - row.gain.clamp(input.least_gain, input.most_gain));
-            RowAllowance { row, observed, expected, mixed_in, rerouted, spill, own_gain }
+            RowAllowance { observed, expected, mixed_in, rerouted, spill, own_gain }
         };
         let errors = metrics.by_row.errors.iter().enumerate();
         let rows: Vec<_> = errors.filter_map(|(index, row)| Some(allow(index, (*row)?))).collect();

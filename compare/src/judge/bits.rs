@@ -1,6 +1,6 @@
 //! The first value whose bits differ. All before it are equal, so the op that made it had equal inputs.
 
-use super::{Finding, JudgedRank, Kind, Status};
+use super::{Finding, JudgedRank, JudgedStep, Kind, Status};
 use crate::base::place::Place;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
@@ -16,13 +16,17 @@ pub(super) fn first_in(step: &MeasuredStep) -> Option<usize> {
     })
 }
 
+pub(super) struct FirstDifference {
+    place: Place,
+    /// In a pipeline, what a stage is handed comes after the stage that made it.
+    order: (u64, bool, usize),
+}
+
 /// With `is_finding`, it becomes one unless it is one already.
-pub(super) fn mark_first_difference(rank: &mut JudgedRank, is_finding: bool) {
-    rank.first_difference = rank.steps.iter().enumerate().find_map(|(index, step)| Some((index, first_in(step)?)));
-    let Some((index, pair)) = rank.first_difference.filter(|_| is_finding) else { return };
-    let (step, judged) = (&rank.steps[index], &mut rank.judged[index]);
-    if !matches!(judged.assessments[pair].status, Status::Made(_)) {
-        let owner = step.owner_of(pair);
+pub(super) fn mark(step: &MeasuredStep, judged: &mut JudgedStep, is_finding: bool) -> Option<FirstDifference> {
+    let pair = first_in(step)?;
+    let owner = step.owner_of(pair);
+    if is_finding && !matches!(judged.assessments[pair].status, Status::Made(_)) {
         let kind = if owner.is_some() { Kind::Bits } else { Kind::Input };
         judged.assessments[pair].status = Status::Made(kind);
         judged.assessments[pair].limit = 0.0;
@@ -31,14 +35,11 @@ pub(super) fn mark_first_difference(rank: &mut JudgedRank, is_finding: bool) {
         let place = judged.findings.partition_point(|earlier| earlier.pair.is_some_and(|earlier| earlier < pair));
         judged.findings.insert(place, finding);
     }
+    Some(FirstDifference { place: step.place_of(pair), order: (step.step, owner.is_none(), pair) })
 }
 
-/// Over all ranks. In a pipeline, what a stage is handed comes after the stage that made it.
+/// Over all ranks.
 pub(crate) fn first_difference(ranks: &[JudgedRank]) -> Option<Place> {
-    let firsts = ranks.iter().filter_map(|rank| {
-        let (index, pair) = rank.first_difference?;
-        Some((&rank.steps[index], pair))
-    });
-    let (step, pair) = firsts.min_by_key(|&(step, pair)| (step.step, step.owner_of(pair).is_none(), pair))?;
-    Some(step.place_of(pair))
+    let firsts = ranks.iter().filter_map(|rank| rank.first_difference.as_ref());
+    Some(firsts.min_by_key(|first| first.order)?.place.clone())
 }

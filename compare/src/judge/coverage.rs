@@ -7,11 +7,12 @@ use probe_core::value::Name;
 use rustc_hash::FxHashSet;
 use serde::Serialize;
 
-use super::{JudgedRank, Status, StepView, steps};
+use super::{JudgedRank, JudgedStep, Status, notable_steps};
 use crate::align::Skip;
 use crate::base::tuning::RELATED_MODULES;
 use crate::base::{Both, Run};
 use crate::measure::metrics::Basis;
+use crate::measure::step::MeasuredStep;
 
 /// Counts of tensors, in the steps and ranks that both runs have.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -64,6 +65,17 @@ impl Coverage {
         self.identical += u64::from(status == Status::Identical);
     }
 
+    fn merge(&mut self, other: &Self) {
+        self.compared += other.compared;
+        self.identical += other.identical;
+        self.from_summaries += other.from_summaries;
+        self.from_statistics += other.from_statistics;
+        self.target_only += other.target_only;
+        self.golden_only += other.golden_only;
+        self.not_recorded += other.not_recorded;
+        self.not_comparable += other.not_comparable;
+    }
+
     pub(super) fn only_in(&self, run: Run) -> u64 {
         Both::new(self.target_only, self.golden_only)[run]
     }
@@ -72,12 +84,12 @@ impl Coverage {
 impl Census {
     pub fn of(ranks: &[JudgedRank]) -> Self {
         let mut census = Self::default();
-        steps(ranks).for_each(|view| census.add(view));
+        ranks.iter().for_each(|rank| census.merge(&rank.tally.census));
         census.coverage.ranks = ranks.len();
-        census.coverage.steps = steps(ranks).map(|view| view.measured.step).collect::<BTreeSet<_>>().len();
+        census.coverage.steps = ranks.iter().flat_map(|rank| &rank.tally.steps).collect::<BTreeSet<_>>().len();
 
         // Any two models have a root, so that says nothing.
-        let named = || steps(ranks).flat_map(|view| &view.measured.calls).filter(|call| !call.name.is_empty());
+        let named = || notable_steps(ranks).flat_map(|view| &view.measured.calls).filter(|call| !call.name.is_empty());
         let mut seen: FxHashSet<&Name> = named().filter(|call| call.is_paired()).map(|call| &call.name).collect();
         census.common_calls = seen.len();
         for call in named().filter(|call| !call.is_paired() && seen.insert(&call.name)) {
@@ -92,7 +104,17 @@ impl Census {
         fewest > 0 && (self.common_calls as f64) < RELATED_MODULES * (self.common_calls + fewest) as f64
     }
 
-    fn add(&mut self, StepView { measured: step, judged, .. }: StepView<'_>) {
+    fn merge(&mut self, other: &Self) {
+        self.coverage.merge(&other.coverage);
+        self.of_modules.merge(&other.of_modules);
+        self.first_loss = self.first_loss.into_iter().chain(other.first_loss).min();
+        for run in Run::BOTH {
+            self.gaps[run].lost = self.gaps[run].lost.saturating_add(other.gaps[run].lost);
+            self.gaps[run].reduced += other.gaps[run].reduced;
+        }
+    }
+
+    pub(super) fn add(&mut self, step: &MeasuredStep, judged: &JudgedStep) {
         let has_bare_modules = step.calls.iter().any(|call| call.is_bare);
         let mut reduced_in_vain = Both::<u64>::default();
         for (index, pair) in step.pairs.iter().enumerate().filter(|(_, pair)| pair.is_tensor) {

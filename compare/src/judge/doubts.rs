@@ -1,6 +1,6 @@
 //! Reasons not to say "match" although nothing was found, each with what would settle it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use probe_core::dump::{Dump, Ending, Phase};
 use probe_core::format::record::CallKind;
@@ -8,8 +8,8 @@ use serde::Serialize;
 
 use super::coverage::Census;
 use super::scope::UNRELATED_ROWS;
-use super::statuses::{STEPS_POOLED, place_of};
-use super::{Fork, ForkCause, JudgedRank, JudgedStep, Power, Status, StepView, steps};
+use super::statuses::STEPS_POOLED;
+use super::{Fork, ForkCause, JudgedRank, Power, Status, StepView, last_step, notable_steps};
 use crate::align::{Alignment, Skip};
 use crate::base::losses::{self, Cause};
 use crate::base::tuning::{ENOUGH_COVERAGE, GROSS_ERROR};
@@ -138,7 +138,8 @@ fn missing_work(&Grounds { alignment, census, absences, .. }: &Grounds<'_>) -> V
 }
 
 fn lone_backward_pass(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt> {
-    let gradients = || steps(ranks).flat_map(|view| &view.measured.calls).filter(|it| it.phase == Phase::Backward);
+    let gradients =
+        || notable_steps(ranks).flat_map(|view| &view.measured.calls).filter(|it| it.phase == Phase::Backward);
     // A run that was told to leave its backward pass out is named in the verdict.
     let lacks_it =
         |&run: &Run| !gradients().any(|call| call.is_in[run]) && !runs::left_backward_out(alignment.dumps()[run]);
@@ -149,8 +150,7 @@ fn lone_backward_pass(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Do
 }
 
 /// The outputs of a step's outermost modules and saved values.
-fn results<'a>(view: StepView<'a>) -> impl Iterator<Item = std::ops::Range<usize>> + 'a {
-    let step = view.measured;
+pub(super) fn results(step: &MeasuredStep) -> impl Iterator<Item = std::ops::Range<usize>> + '_ {
     step.groups().filter(|group| {
         let call = step.call_of(group.start);
         step.pairs[group.start].is_output
@@ -164,7 +164,7 @@ fn results<'a>(view: StepView<'a>) -> impl Iterator<Item = std::ops::Range<usize
 fn nothing_finite(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt> {
     let in_step = |view: StepView<'_>| {
         let step = view.measured;
-        let pair = results(view).flatten().find(|&pair| match step.difference(pair) {
+        let pair = results(step).flatten().find(|&pair| match step.difference(pair) {
             Difference::Floats(metrics) => metrics.shares_nan_or_inf && step.call_of(pair).kind == CallKind::Module,
             difference => *difference == Difference::Skipped(Skip::NothingFinite),
         })?;
@@ -176,7 +176,7 @@ fn nothing_finite(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt>
             format!("probe check {}", alignment.dumps().golden.path.display()),
         ))
     };
-    steps(ranks).find_map(in_step).into_iter().collect()
+    notable_steps(ranks).find_map(in_step).into_iter().collect()
 }
 
 /// All may agree on the way, and the model still return something else.
@@ -189,7 +189,7 @@ fn unchecked_result(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doub
             }
             status => matches!(status, Status::Skipped(_)),
         };
-        let unchecked = results(view).filter(|group| !step.call_of(group.start).is_engines_pooler).find(|group| {
+        let unchecked = results(step).filter(|group| !step.call_of(group.start).is_engines_pooler).find(|group| {
             let mut tensors = group.clone().filter(|&pair| step.pairs[pair].is_tensor).peekable();
             tensors.peek().is_some() && tensors.all(is_unchecked)
         });
@@ -215,13 +215,13 @@ fn unchecked_result(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doub
     if runs::is_replay_of_operators(alignment.dumps().golden) {
         return Vec::new();
     }
-    steps(ranks).find_map(in_step).into_iter().collect()
+    notable_steps(ranks).find_map(in_step).into_iter().collect()
 }
 
 fn unseen_layers(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt> {
     let mut is_seen = BTreeMap::<&str, bool>::new();
     let wants_all = !runs::is_replay_of_some_layers(alignment.dumps().golden);
-    for view in steps(ranks).filter(|_| alignment.is_rearranged() && wants_all) {
+    for view in notable_steps(ranks).filter(|_| alignment.is_rearranged() && wants_all) {
         for (pair, assessment) in
             view.measured.pairs.iter().zip(&view.judged.assessments).filter(|(pair, _)| pair.is_output)
         {
@@ -264,20 +264,10 @@ fn forks(grounds: &Grounds<'_>) -> Vec<Doubt> {
 
 /// How far off the typical row of the model's floats is, where that is furthest, over all steps.
 fn error_of_results(ranks: &[JudgedRank]) -> Option<(String, f32)> {
-    let mut by_place = BTreeMap::<(&str, &str), Vec<f32>>::new();
-    for view in steps(ranks) {
-        let step = view.measured;
-        for pair in results(view).flatten().filter(|&pair| step.call_of(pair).kind == CallKind::Module) {
-            let assessment = &view.judged.assessments[pair];
-            if let Difference::Floats(metrics) = step.difference(pair)
-                && assessment.limit > 0.0
-                && assessment.signal != super::Signal::THRESHOLD
-            {
-                let errors = by_place.entry((step.call_of(pair).label(), &step.pairs[pair].slot)).or_default();
-                // A prefill counts for more than one token does, and not for all of a long run.
-                errors.extend(std::iter::repeat_n(metrics.signals.median, (metrics.rows as usize).clamp(1, 32)));
-            }
-        }
+    let mut by_place = BTreeMap::<_, Vec<f32>>::new();
+    for (place, errors) in ranks.iter().flat_map(|rank| &rank.tally.results) {
+        let weighted = errors.iter().flat_map(|&(error, weight)| std::iter::repeat_n(error, weight as usize));
+        by_place.entry(place).or_default().extend(weighted);
     }
     let medians = by_place.into_iter().map(|((op, slot), errors)| (format!("{slot} of {op}"), median(errors)));
     medians.max_by(|(_, a), (_, b)| a.total_cmp(b))
@@ -300,18 +290,10 @@ fn too_noisy(&Grounds { alignment, ranks, power, has_finding, .. }: &Grounds<'_>
 
 /// One token near a limit is luck, and the steps after it tell. A run may end before they have.
 fn unsettled(&Grounds { ranks, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
-    fn spikes<'a>(step: &'a MeasuredStep, judged: &'a JudgedStep) -> impl Iterator<Item = usize> + 'a {
-        (0..step.pairs.len()).filter(|&pair| judged.assessments[pair].status == Status::Spike)
-    }
     let in_rank = |rank: &JudgedRank| {
-        let ([before, last], [judged_before, judged_last]) = (rank.steps.last_chunk()?, rank.judged.last_chunk()?);
-        let places: BTreeSet<_> = spikes(before, judged_before).map(|pair| place_of(before, pair)).collect();
-        let pair = spikes(last, judged_last).find(|&pair| places.contains(&place_of(last, pair)))?;
+        let (op, [before, last]) = (rank.tally.unsettled.as_ref()?, rank.tally.steps.last_chunk()?);
         let clause = format!(
-            "{} is near its limit in steps {} and {}, and the run ends before that can be told from luck",
-            last.call_of(pair).label(),
-            before.step,
-            last.step
+            "{op} is near its limit in steps {before} and {last}, and the run ends before that can be told from luck"
         );
         Some(doubt(DoubtKind::Unsettled, clause, format!("generate {STEPS_POOLED} more tokens in both runs")))
     };
@@ -319,10 +301,10 @@ fn unsettled(&Grounds { ranks, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
 }
 
 fn stopped_early(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doubt> {
-    if ranks.iter().zip(&alignment.ranks).all(|(judged, pair)| judged.steps.len() == pair.steps.len()) {
+    if ranks.iter().zip(&alignment.ranks).all(|(judged, pair)| judged.tally.steps.len() == pair.steps.len()) {
         return Vec::new();
     }
-    let last = steps(ranks).map(|view| view.measured.step).max().unwrap_or(0);
+    let last = last_step(ranks);
     let clause = format!("the steps after {last} were not compared, as --first asks");
     vec![doubt(DoubtKind::StoppedEarly, clause, "compare without `--first`")]
 }

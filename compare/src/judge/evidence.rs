@@ -1,26 +1,29 @@
 //! Holds each value of a step against what went into it. What this leaves is small, so the step's rows can then go.
 
+use std::collections::VecDeque;
+
 use probe_core::dump::{Phase, Rank};
 use probe_core::value::Name;
 use rustc_hash::FxHashMap;
 
 use super::allowance::{Allowance, Circumstances, Law, Term};
 use super::flips::Flips;
+use super::news::News;
+use super::power::Sharpest;
 use super::precision::RunPrecision;
 use super::scope::Level;
 use super::signals::{SIGNALS, Signal};
 use super::softmax::Calibration;
-use super::statuses::{self, STEPS_POOLED, kernel_of, place_of};
+use super::statuses::{STEPS_POOLED, Statuses, kernel_of, place_of};
 use super::walk::Walk;
 use super::weights::OwnedWeights;
-use super::{JudgedRank, JudgedStep, Settings, bits, power};
+use super::{JudgedRank, Settings, bits};
 use crate::base::precision::Precision;
 use crate::base::tuning::{ENOUGH_ROWS, HIDDEN_ROUNDINGS};
-use crate::base::{Both, median};
+use crate::base::{Both, Result, median};
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
-use crate::measure::weights::WeightPair;
 use crate::semantics::roles::Role;
 
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +62,11 @@ pub(super) struct StepEvidence {
 pub struct RankJudge<'a> {
     pub(super) settings: &'a Settings,
     pub(super) rank: JudgedRank,
-    pub(super) evidence: Vec<StepEvidence>,
+    /// The latest steps, whose statuses depend on those that follow.
+    waiting: VecDeque<(MeasuredStep, StepEvidence)>,
+    statuses: Statuses,
+    sharpest: Sharpest,
+    news: News,
     pub(super) owned_weights: OwnedWeights,
     pub(super) precision: RunPrecision,
     calibration: Calibration,
@@ -72,28 +79,16 @@ pub struct RankJudge<'a> {
 }
 
 impl<'a> RankJudge<'a> {
-    /// `starts_unseen` is for a rank whose outermost calls follow work that was not recorded.
-    pub fn new(
-        ranks: Both<&Rank>,
-        weights: Vec<WeightPair>,
-        settings: &'a Settings,
-        starts_unseen: bool,
-        is_replay: bool,
-    ) -> Self {
+    /// `rank` has no step yet.
+    pub fn new(ranks: Both<&Rank>, rank: JudgedRank, settings: &'a Settings) -> Self {
         Self {
             settings,
-            precision: RunPrecision::new(ranks, &weights, settings.precision),
-            rank: JudgedRank {
-                rank: ranks.target.number(),
-                weights,
-                steps: Vec::new(),
-                judged: Vec::new(),
-                starts_unseen,
-                is_replay,
-                power: None,
-                first_difference: None,
-            },
-            evidence: Vec::new(),
+            precision: RunPrecision::new(ranks, &rank.weights, settings.precision),
+            rank,
+            waiting: VecDeque::new(),
+            statuses: Statuses::default(),
+            sharpest: Sharpest::default(),
+            news: News::default(),
             calibration: Calibration::default(),
             owned_weights: OwnedWeights::default(),
             cached: FxHashMap::default(),
@@ -102,7 +97,7 @@ impl<'a> RankJudge<'a> {
         }
     }
 
-    pub fn add(&mut self, mut step: MeasuredStep) {
+    pub fn add(&mut self, mut step: MeasuredStep) -> Result<()> {
         self.owned_weights.meet(&step, &self.rank.weights, self.settings);
         let mut walk = Walk::new(&step);
         let mut found = StepEvidence::default();
@@ -120,22 +115,35 @@ impl<'a> RankJudge<'a> {
         found.has_unseen_inputs = walk.scopes.iter().map(|scope| scope.has_unseen_inputs).collect();
         found.is_mispaired = walk.is_mispaired;
         step.forget_rows();
-        self.evidence.push(found);
-        self.rank.steps.push(step);
+        self.statuses.see(&step, &found);
+        self.waiting.push_back((step, found));
+        self.settle_all_but(self.statuses.look_ahead())
+    }
+
+    fn settle_all_but(&mut self, latest: usize) -> Result<()> {
+        while let Some((step, evidence)) = (self.waiting.len() > latest).then(|| self.waiting.pop_front()).flatten() {
+            let mut statuses = std::mem::take(&mut self.statuses);
+            let mut judged = statuses.assign(self, &step, &evidence);
+            self.statuses = statuses;
+            self.sharpest.add(&step, &evidence, &judged);
+            if self.rank.first_difference.is_none() {
+                self.rank.first_difference = bits::mark(&step, &mut judged, self.settings.is_exact);
+            }
+            self.rank.add(step, judged, &mut self.news)?;
+        }
+        Ok(())
     }
 
     /// Whether the steps so far hold a finding that the next ones cannot take back.
     pub fn has_finding(&self) -> bool {
-        let has_other_bits =
-            self.settings.is_exact && self.rank.steps.iter().any(|step| bits::first_in(step).is_some());
-        has_other_bits || statuses::assign(self).iter().any(|step: &JudgedStep| !step.findings.is_empty())
+        let has_other_bits = || self.waiting.iter().any(|(step, _)| bits::first_in(step).is_some());
+        !self.rank.tally.steps_with_findings.is_empty() || (self.settings.is_exact && has_other_bits())
     }
 
-    pub fn finish(mut self) -> JudgedRank {
-        self.rank.judged = statuses::assign(&self);
-        self.rank.power = power::of(&self);
-        bits::mark_first_difference(&mut self.rank, self.settings.is_exact);
-        self.rank
+    pub fn finish(mut self) -> Result<JudgedRank> {
+        self.settle_all_but(0)?;
+        self.rank.power = self.sharpest.power();
+        Ok(self.rank)
     }
 
     /// The inputs of one call, or its outputs. They are weighed side by side: none is upstream of another.

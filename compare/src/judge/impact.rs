@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use probe_core::value::Name;
-use rustc_hash::FxHashSet;
 use serde::Serialize;
 
-use super::{JudgedRank, steps};
+use super::JudgedRank;
 use crate::align::Alignment;
 use crate::base::Number;
 use crate::base::place::Place;
@@ -81,16 +80,11 @@ fn by_position(tokens: &[&TokenImpact]) -> Vec<AtPosition> {
 
 impl Impact {
     pub(super) fn of(alignment: &Alignment, ranks: &[JudgedRank]) -> Option<Self> {
-        let measured = || steps(ranks).filter_map(|view| Some((view.measured, view.measured.impact.as_ref()?)));
+        let measured = || ranks.iter().flat_map(|rank| &rank.tally.impacts);
         let estimated = measured().any(|(_, impact)| impact.is_estimate);
-        // Several ranks may hold the logits of one token, and so may several steps of a run that has no cache.
-        let mut seen = FxHashSet::default();
-        let all = measured().flat_map(|(step, impact)| impact.tokens.iter().map(move |it| (step, impact.pair, it)));
-        let all: Vec<_> = all.filter(|(step, _, it)| seen.insert(it.token.ok_or((step.step, it.row)))).collect();
-        let Some(&(step, pair, worst)) = all.iter().rev().max_by(|a, b| a.2.kl.total_cmp(&b.2.kl)) else {
-            let mut seen = FxHashSet::default();
-            let once = measured().filter(|(step, _)| seen.insert(step.step));
-            let cosines: Vec<f64> = once.flat_map(|(_, impact)| &impact.cosines).copied().collect();
+        let all = || measured().flat_map(|(place, impact)| impact.tokens.iter().map(move |token| (place, token)));
+        let Some((place, worst)) = all().rev().max_by(|a, b| a.1.kl.total_cmp(&b.1.kl)) else {
+            let cosines: Vec<f64> = measured().flat_map(|(_, impact)| &impact.cosines).copied().collect();
             return Some(Self {
                 tokens: cosines.len(),
                 estimated,
@@ -99,7 +93,7 @@ impl Impact {
                 ..Self::default()
             });
         };
-        let tokens: Vec<&TokenImpact> = all.iter().map(|&(_, _, token)| token).collect();
+        let tokens: Vec<&TokenImpact> = all().map(|(_, token)| token).collect();
         let differences = || tokens.iter().filter_map(|token| Some(f64::from(token.logprob_difference?.abs())));
         let requests = &alignment.pairing().tokens.target.requests;
         Some(Self {
@@ -108,7 +102,7 @@ impl Impact {
             kl_mean: mean(tokens.iter().map(|token| token.kl)).map(Number),
             kl_max: Some(Number(worst.kl)),
             worst: Some(Worst {
-                place: step.place_of(pair),
+                place: place.clone(),
                 request: worst.token.map(|token| requests[token.request as usize].name.clone()),
                 position: worst.token.map(|token| token.position),
             }),

@@ -3,6 +3,7 @@
 //! `docs/method.md` explains the model of rounding, and `base::tuning` holds its numbers.
 
 mod allowance;
+mod archive;
 mod backward;
 mod bits;
 mod circumstances;
@@ -13,14 +14,17 @@ mod flips;
 mod forks;
 mod impact;
 mod layers;
+mod news;
 mod noise;
 mod power;
 mod precision;
+mod rank;
 mod scope;
 mod signals;
 mod softmax;
 mod statuses;
 mod sum;
+mod tally;
 mod threshold;
 mod verdict;
 mod walk;
@@ -28,9 +32,11 @@ pub mod weights;
 mod work;
 
 use rustc_hash::FxHashMap;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use allowance::Term;
+pub(crate) use archive::Archive;
+pub use archive::ArchivedStep;
 pub(crate) use bits::first_difference;
 pub use coverage::Coverage;
 pub use doubts::{Doubt, DoubtKind};
@@ -40,6 +46,8 @@ pub use impact::Impact;
 pub(crate) use layers::layers_at_fault;
 pub(crate) use noise::Noise;
 pub use power::Power;
+pub use rank::{JudgedRank, StepView, every_step, first_finding, notable_pairs, notable_steps};
+pub(crate) use rank::{Shown, last_step};
 pub use signals::Signal;
 pub use threshold::Threshold;
 pub use verdict::Verdict;
@@ -48,8 +56,6 @@ pub(crate) use work::TokenCounts;
 
 use crate::align::Skip;
 use crate::base::precision::Precision;
-use crate::measure::step::MeasuredStep;
-use crate::measure::weights::WeightPair;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -69,7 +75,7 @@ pub struct Settings {
 }
 
 /// What is wrong where a divergence starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     /// The op's result is wrong for its inputs.
@@ -92,7 +98,7 @@ pub enum Kind {
     Impact,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
     Identical,
     /// It differs by no more than its inputs and its own rounding explain, or in a way that does no harm.
@@ -121,10 +127,11 @@ impl Status {
 }
 
 /// The judge's word on one pair.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Assessment {
     pub status: Status,
     /// The signal that came nearest to its limit, or went furthest past it.
+    #[serde(with = "signals::by_key")]
     pub signal: &'static Signal,
     pub observed: f32,
     pub limit: f32,
@@ -151,7 +158,7 @@ impl Assessment {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: Kind,
     /// The call whose values show it.
@@ -172,53 +179,10 @@ impl Finding {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JudgedStep {
     /// One for each pair.
     pub assessments: Vec<Assessment>,
     /// In the order of execution.
     pub findings: Vec<Finding>,
-}
-
-pub struct JudgedRank {
-    pub rank: u32,
-    pub weights: Vec<WeightPair>,
-    /// In ascending order.
-    pub steps: Vec<MeasuredStep>,
-    /// One for each of those.
-    pub judged: Vec<JudgedStep>,
-    /// Something hides what ran before its outermost calls: a filter, or an earlier stage of a pipeline.
-    pub(crate) starts_unseen: bool,
-    pub(crate) is_replay: bool,
-    pub(crate) power: Option<Power>,
-    /// An index into the steps, and a pair of that step.
-    first_difference: Option<(usize, usize)>,
-}
-
-/// One step of one rank, with all that was found out about it.
-#[derive(Clone, Copy)]
-pub struct StepView<'a> {
-    pub rank: &'a JudgedRank,
-    pub measured: &'a MeasuredStep,
-    pub judged: &'a JudgedStep,
-}
-
-pub fn steps(ranks: &[JudgedRank]) -> impl Iterator<Item = StepView<'_>> {
-    ranks.iter().flat_map(|rank| {
-        rank.steps.iter().zip(&rank.judged).map(move |(measured, judged)| StepView { rank, measured, judged })
-    })
-}
-
-/// Every pair of every step.
-pub fn pairs(ranks: &[JudgedRank]) -> impl Iterator<Item = (StepView<'_>, usize)> {
-    steps(ranks).flat_map(|view| (0..view.measured.pairs.len()).map(move |pair| (view, pair)))
-}
-
-/// The earliest in its step. A pipeline stage whose input differs comes after the stage that made that input.
-pub fn first_finding(ranks: &[JudgedRank]) -> Option<(StepView<'_>, &Finding)> {
-    let firsts = steps(ranks).filter_map(|view| Some((view, view.judged.findings.first()?)));
-    firsts.min_by_key(|(view, finding)| {
-        let is_handed_on = finding.kind == Kind::Input && view.measured.rank != ranks[0].rank;
-        (view.measured.step, is_handed_on, finding.pair.unwrap_or(usize::MAX), view.measured.rank)
-    })
 }

@@ -25,27 +25,27 @@ fn place(step: &MeasuredStep, pair: usize) -> Place {
 }
 
 impl Noise {
-    pub fn add_rank(&mut self, steps: &[MeasuredStep]) {
-        for step in steps {
-            let (mut floats, mut inexact) = (Vec::new(), Vec::new());
-            for pair in 0..step.pairs.len() {
-                match step.difference(pair) {
-                    Difference::Floats(metrics) => floats.push((pair, metrics.signals)),
-                    Difference::Integers(metrics) if metrics.is_identical() || metrics.choice.is_some() => {}
-                    Difference::Integers(_) | Difference::Scalar => inexact.push(pair),
-                    _ => {}
-                }
-            }
-            // Two healthy runs do not differ by this much, so they were fed other tokens from here on.
-            if !inexact.is_empty() && floats.iter().any(|(_, signals)| signals.worst_row > GROSS_ERROR) {
-                break;
-            }
-            self.arbitrary.extend(inexact.into_iter().map(|pair| place(step, pair)));
-            for (pair, signals) in floats {
-                let level = self.levels.entry(place(step, pair)).or_default();
-                *level = level.max(signals);
+    /// Returns false for a step in which the runs were fed other tokens. The later ones then say nothing either.
+    pub fn add(&mut self, step: &MeasuredStep) -> bool {
+        let (mut floats, mut inexact) = (Vec::new(), Vec::new());
+        for pair in 0..step.pairs.len() {
+            match step.difference(pair) {
+                Difference::Floats(metrics) => floats.push((pair, metrics.signals)),
+                Difference::Integers(metrics) if metrics.is_identical() || metrics.choice.is_some() => {}
+                Difference::Integers(_) | Difference::Scalar => inexact.push(pair),
+                _ => {}
             }
         }
+        // Two healthy runs do not differ by this much.
+        if !inexact.is_empty() && floats.iter().any(|(_, signals)| signals.worst_row > GROSS_ERROR) {
+            return false;
+        }
+        self.arbitrary.extend(inexact.into_iter().map(|pair| place(step, pair)));
+        for (pair, signals) in floats {
+            let level = self.levels.entry(place(step, pair)).or_default();
+            *level = level.max(signals);
+        }
+        true
     }
 
     pub fn is_empty(&self) -> bool {

@@ -4,11 +4,12 @@ use probe_core::value::Name;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::Term;
-use super::evidence::RankJudge;
+use super::evidence::StepEvidence;
 use super::statuses::place_of;
+use super::{JudgedStep, Signal, Status, Term};
 use crate::base::median;
 use crate::base::place::Place;
+use crate::measure::step::MeasuredStep;
 
 /// The figures are relative errors that an op would have to make in every row and step.
 #[derive(Clone, Debug, Serialize)]
@@ -32,32 +33,40 @@ impl Power {
     }
 }
 
-/// An op counts with the step in which it is judged most sharply.
-pub(super) fn of(judge: &RankJudge<'_>) -> Option<Power> {
-    let mut sharpest = FxHashMap::default();
-    for (index, (step, evidence)) in judge.rank.steps.iter().zip(&judge.evidence).enumerate() {
+/// For each op, the step in which it is judged most sharply.
+#[derive(Default)]
+pub(super) struct Sharpest(FxHashMap<u64, Sharpness>);
+
+struct Sharpness {
+    catches: f32,
+    pair: usize,
+    place: Place,
+    term: Term,
+}
+
+impl Sharpest {
+    pub fn add(&mut self, step: &MeasuredStep, evidence: &StepEvidence, judged: &JudgedStep) {
         for (&pair, evidence) in &evidence.floats {
-            let assessment = &judge.rank.judged[index].assessments[pair];
-            if assessment.limit == 0.0 && assessment.status != super::Status::Identical {
+            let assessment = &judged.assessments[pair];
+            if assessment.limit == 0.0 && assessment.status != Status::Identical {
                 continue;
             }
-            let catches =
-                if assessment.signal == super::Signal::THRESHOLD { assessment.limit } else { evidence.catches };
-            let here = (catches, index, pair, evidence.term);
-            let best = sharpest.entry(place_of(step, pair)).or_insert(here);
-            if catches < best.0 {
-                *best = here;
+            let catches = if assessment.signal == Signal::THRESHOLD { assessment.limit } else { evidence.catches };
+            let key = place_of(step, pair);
+            if self.0.get(&key).is_none_or(|best| catches < best.catches) {
+                self.0.insert(key, Sharpness { catches, pair, place: step.place_of(pair), term: evidence.term });
             }
         }
     }
-    let by_weakness = |a: &&(f32, usize, usize, Term), b: &&(f32, usize, usize, Term)| {
-        a.0.total_cmp(&b.0).then((b.1, b.2).cmp(&(a.1, a.2)))
-    };
-    let &(weakest, index, pair, limited_by) = sharpest.values().max_by(by_weakness)?;
-    Some(Power {
-        typical: median(sharpest.values().map(|&(catches, ..)| catches)),
-        weakest,
-        weakest_at: judge.rank.steps[index].place_of(pair),
-        limited_by,
-    })
+
+    pub fn power(&self) -> Option<Power> {
+        let order = |it: &Sharpness| (it.place.step, it.pair);
+        let weakest = self.0.values().max_by(|a, b| a.catches.total_cmp(&b.catches).then(order(b).cmp(&order(a))))?;
+        Some(Power {
+            typical: median(self.0.values().map(|it| it.catches)),
+            weakest: weakest.catches,
+            weakest_at: weakest.place.clone(),
+            limited_by: weakest.term,
+        })
+    }
 }

@@ -1,5 +1,6 @@
 //! Goes through a rank's pairs in the order of execution, and gives each its status.
 
+use std::collections::VecDeque;
 use std::hash::BuildHasher;
 use std::ops::Range;
 
@@ -21,6 +22,8 @@ use crate::semantics::paths;
 
 /// A fault in a kernel shows in this many steps in a row.
 pub(super) const STEPS_POOLED: usize = ENOUGH_ROWS / 2;
+/// A fault in a router shows in the choices of this many.
+const STEPS_OF_FLIPS: usize = ENOUGH_ROWS * STEPS_POOLED;
 
 /// The same for the same value of the same op in every step.
 pub(super) fn place_of(step: &MeasuredStep, pair: usize) -> u64 {
@@ -34,13 +37,17 @@ pub(super) fn kernel_of(step: &MeasuredStep, pair: usize) -> u64 {
     FxBuildHasher.hash_one((module, paths::in_any_layer(&step.call_of(pair).name), &step.pairs[pair].slot))
 }
 
-struct Walk<'a> {
-    judge: &'a RankJudge<'a>,
+/// What the steps so far have shown, and the few that wait for their turn.
+#[derive(Default)]
+pub(super) struct Statuses {
+    /// How many steps have been seen, and how many have their statuses.
+    seen: usize,
+    assigned: usize,
     /// The places and steps at which a value of few rows would be a finding if it were repeated.
     /// With whether it is one by itself.
     unusual: FxHashMap<(u64, usize), bool>,
-    /// Each place's flips in each step, and each kernel's in the whole run.
-    flips_by_place: FxHashMap<u64, Vec<(usize, Flips)>>,
+    /// Each place's flips in each step that waits, and each kernel's so far.
+    flips_by_place: FxHashMap<u64, VecDeque<(usize, Flips)>>,
     flips_by_kernel: FxHashMap<u64, Flips>,
     /// The target's best token and the golden run's, wherever a near-tie has set them apart so far.
     near_ties: FxHashSet<Both<i64>>,
@@ -50,13 +57,14 @@ struct Walk<'a> {
     healthy_error: f32,
     has_diverged: bool,
     has_met_non_finite: bool,
-    is_all_identical: bool,
+    has_other_bits: bool,
     /// A matrix product has given the same bits, which two kinds of hardware would not.
     has_identical_product: bool,
 }
 
 /// The step that is being walked.
 struct Current<'a> {
+    judge: &'a RankJudge<'a>,
     index: usize,
     step: &'a MeasuredStep,
     evidence: &'a StepEvidence,
@@ -65,42 +73,35 @@ struct Current<'a> {
     poisoned_padding: Option<usize>,
 }
 
-pub(super) fn assign(judge: &RankJudge<'_>) -> Vec<JudgedStep> {
-    let mut walk = Walk {
-        judge,
-        unusual: FxHashMap::default(),
-        flips_by_place: FxHashMap::default(),
-        flips_by_kernel: FxHashMap::default(),
-        near_ties: FxHashSet::default(),
-        blamed_weights: FxHashSet::default(),
-        healthy_error: 0.0,
-        has_diverged: false,
-        has_met_non_finite: false,
-        is_all_identical: true,
-        has_identical_product: false,
-    };
-    let steps = || judge.rank.steps.iter().zip(&judge.evidence).enumerate();
-    for (index, (step, evidence)) in steps() {
+impl Statuses {
+    /// How many later steps must have been seen before a step gets its statuses.
+    pub fn look_ahead(&self) -> usize {
+        if self.flips_by_kernel.is_empty() { STEPS_POOLED - 1 } else { STEPS_OF_FLIPS - 1 }
+    }
+
+    pub fn see(&mut self, step: &MeasuredStep, evidence: &StepEvidence) {
+        let index = self.seen;
         let unusual =
             evidence.floats.iter().filter(|(_, it)| it.if_repeated.is_some_and(|reading| reading.excess > 1.0));
-        walk.unusual.extend(unusual.map(|(&pair, it)| ((place_of(step, pair), index), it.reading.excess > 1.0)));
+        self.unusual.extend(unusual.map(|(&pair, it)| ((place_of(step, pair), index), it.reading.excess > 1.0)));
         for (&pair, &flips) in &evidence.flips {
-            walk.flips_by_place.entry(place_of(step, pair)).or_default().push((index, flips));
-            let of_kernel = walk.flips_by_kernel.entry(kernel_of(step, pair)).or_default();
+            self.flips_by_place.entry(place_of(step, pair)).or_default().push_back((index, flips));
+            let of_kernel = self.flips_by_kernel.entry(kernel_of(step, pair)).or_default();
             *of_kernel = of_kernel.add(flips);
         }
+        self.seen += 1;
     }
-    let current = |(index, (step, evidence))| Current {
-        index,
-        step,
-        evidence,
-        judged: JudgedStep::default(),
-        poisoned_padding: None,
-    };
-    steps().map(|each| walk.step(current(each))).collect()
-}
 
-impl Walk<'_> {
+    /// For the earliest step that waits.
+    pub fn assign(&mut self, judge: &RankJudge<'_>, step: &MeasuredStep, evidence: &StepEvidence) -> JudgedStep {
+        let (index, judged) = (self.assigned, JudgedStep::default());
+        let judged = self.step(Current { judge, index, step, evidence, judged, poisoned_padding: None });
+        self.unusual.retain(|&(_, step), _| step > index);
+        self.flips_by_place.values_mut().for_each(|flips| flips.retain(|&(step, _)| step > index));
+        self.assigned += 1;
+        judged
+    }
+
     fn step(&mut self, mut current: Current<'_>) -> JudgedStep {
         let step = current.step;
         let tokens = step.impact.iter().flat_map(|impact| &impact.tokens);
@@ -148,7 +149,7 @@ impl Walk<'_> {
                     current.poisoned_padding.get_or_insert(pair);
                 }
             }
-            self.is_all_identical &= matches!(assessment.status, Status::Identical | Status::Skipped(_));
+            self.has_other_bits |= !matches!(assessment.status, Status::Identical | Status::Skipped(_));
             self.has_identical_product |=
                 assessment.status == Status::Identical && first.is_output && call.role.multiplies_matrices();
         }
@@ -183,7 +184,7 @@ impl Walk<'_> {
     ) -> Option<usize> {
         let step = current.step;
         let owner = step.owner_of(pairs.start).filter(|_| step.call_of(pairs.start).phase == Phase::Forward)?;
-        let owned: &Owned = self.judge.owned_weights.get(&step.module_of(owner)?.name)?;
+        let owned: &Owned = current.judge.owned_weights.get(&step.module_of(owner)?.name)?;
         let ends_module = step.pairs[pairs.start].is_output && step.calls[owner as usize].kind == CallKind::Module;
         let flipped = |pair: usize| current.evidence.flips.get(&pair).is_some_and(|flips| flips.replaced > 0.0);
         let is_explained = |it: &Assessment| {
@@ -203,7 +204,7 @@ impl Walk<'_> {
     }
 
     fn assess(&self, current: &Current<'_>, pair: usize) -> Assessment {
-        let (step, settings) = (current.step, self.judge.settings);
+        let (step, settings) = (current.step, current.judge.settings);
         let threshold = settings.thresholds.iter().rfind(|threshold| threshold.covers(step, step.pairs[pair].call));
         let limit = threshold.map(|threshold| threshold.limit as f32);
         if let Some(&earlier) = current.judged.assessments.get(step.original(pair)) {
@@ -239,9 +240,9 @@ impl Walk<'_> {
             Difference::Integers(metrics) if self.are_near_ties(&metrics.replacements) => {
                 return plain(Status::Rounding);
             }
-            Difference::Unmeasured if self.needs_same_bits(step, pair) => Kind::Checksum,
+            Difference::Unmeasured if self.needs_same_bits(current, pair) => Kind::Checksum,
             Difference::Unmeasured => return plain(Status::Skipped(Skip::RawBytes)),
-            Difference::Checksum if !self.is_all_identical && owner.is_some() => {
+            Difference::Checksum if self.has_other_bits && owner.is_some() => {
                 return plain(Status::Skipped(Skip::RawBytes));
             }
             Difference::Checksum if owner.is_some() => Kind::Checksum,
@@ -252,7 +253,7 @@ impl Walk<'_> {
         };
         plain(match &settings.noise {
             Some(noise) if noise.excuses(step, pair) => Status::Skipped(Skip::Arbitrary),
-            _ if self.has_diverged && !self.judge.rank.is_replay => Status::Inherited,
+            _ if self.has_diverged && !current.judge.rank.is_replay => Status::Inherited,
             _ => Status::Made(kind),
         })
     }
@@ -262,10 +263,11 @@ impl Walk<'_> {
     }
 
     /// Whether any other bit is a fault: in the model's own input, and in runs that have been bit-identical so far.
-    fn needs_same_bits(&self, step: &MeasuredStep, pair: usize) -> bool {
+    fn needs_same_bits(&self, current: &Current<'_>, pair: usize) -> bool {
+        let step = current.step;
         let is_model_input =
-            step.pairs[pair].call == 0 && !step.pairs[pair].is_output && !self.judge.rank.starts_unseen;
-        self.is_all_identical && (self.has_identical_product || is_model_input)
+            step.pairs[pair].call == 0 && !step.pairs[pair].is_output && !current.judge.rank.starts_unseen;
+        !self.has_other_bits && (self.has_identical_product || is_model_input)
     }
 
     fn assess_choice(&self, current: &Current<'_>, pair: usize) -> Option<Assessment> {
@@ -275,8 +277,7 @@ impl Walk<'_> {
         let from_here = self.flips_by_place[&place_of(step, step.original(pair))]
             .iter()
             .filter(|(index, _)| *index >= current.index);
-        let lasting =
-            from_here.take(ENOUGH_ROWS * STEPS_POOLED).fold(Flips::default(), |all, &(_, flips)| all.add(flips));
+        let lasting = from_here.take(STEPS_OF_FLIPS).fold(Flips::default(), |all, &(_, flips)| all.add(flips));
         let is_above = flips.share() > flips.expected_share();
         let are_too_many = is_above && [flips, lasting, of_kernel].into_iter().any(Flips::are_too_many);
         // Groups and biases make a router pass over its best scores by design, and then the golden run does so too.
@@ -303,7 +304,7 @@ impl Walk<'_> {
         threshold: Option<f32>,
         own_kind: Kind,
     ) -> Assessment {
-        let (step, is_replay) = (current.step, self.judge.rank.is_replay);
+        let (step, is_replay) = (current.step, current.judge.rank.is_replay);
         let evidence: &Evidence = &current.evidence.floats[&step.original(pair)];
         let unusual = evidence.if_repeated.filter(|reading| reading.excess > 1.0 && evidence.reading.excess <= 1.0);
         let repeated =
@@ -331,7 +332,7 @@ impl Walk<'_> {
             Status::Made(Kind::Downcast)
         } else if is_over || (follows_a_finding && metrics.signals.error > 1.5 * self.healthy_error) {
             Status::Inherited
-        } else if metrics.bits_differ && self.needs_same_bits(step, pair) {
+        } else if metrics.bits_differ && self.needs_same_bits(current, pair) {
             Status::Made(Kind::Checksum)
         } else if unusual.is_some() && threshold.is_none() {
             Status::Spike

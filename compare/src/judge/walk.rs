@@ -39,8 +39,8 @@ fn distinct_tokens(step: &MeasuredStep) -> Option<usize> {
 }
 
 fn has_flips(step: &MeasuredStep) -> bool {
-    let choices = (0..step.pairs.len()).filter_map(|pair| step.difference(pair).metrics()?.choice.as_ref());
-    choices.flat_map(|choice| choice.replaced.iter().flatten()).any(|&share| share > 0.0)
+    let mut choices = (0..step.pairs.len()).filter_map(|pair| step.difference(pair).metrics()?.choice.as_ref());
+    choices.any(|choice| choice.flipped() > 0)
 }
 
 impl<'a> Walk<'a> {

@@ -31,6 +31,13 @@ pub struct Choice {
     pub scores: Option<Scores>,
 }
 
+impl Choice {
+    /// How many tokens chose otherwise.
+    pub fn flipped(&self) -> usize {
+        self.replaced.iter().flatten().filter(|&&share| share > 0.0).count()
+    }
+}
+
 /// How the choice goes with the scores that were found beside it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scores {

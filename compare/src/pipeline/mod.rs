@@ -3,6 +3,7 @@
 mod schedule;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use probe_core::dump::Dump;
 use rayon::prelude::*;
@@ -10,19 +11,21 @@ use rayon::prelude::*;
 use crate::align::renames::Renames;
 use crate::align::{self, Alignment, RankPair};
 use crate::base::precision::Precision;
-use crate::base::{Both, Error, Progress, Result};
+use crate::base::{Both, Error, Progress, Result, Run};
 use crate::explain::Note;
-use crate::judge::{self, JudgedRank, Noise, RankJudge, Settings, Threshold};
+use crate::judge::{self, Archive, JudgedRank, Noise, RankJudge, Settings, Shown, Threshold};
 use crate::measure::step::MeasuredStep;
 use crate::measure::{forks, sampler};
 use crate::remote::OnTheirNodes;
 use crate::report::{Comparison, Report};
-use crate::semantics::{findings, runs};
+use crate::semantics::{findings, keys, runs};
 use crate::{import, replay};
 use schedule::Schedule;
 
 /// With `--first`, this many steps are measured before the first look at them, and then twice as many each time.
 const FIRST_STRETCH: usize = 4;
+/// The nodes of a cluster send back this many steps at a time, over all ranks.
+const STEPS_FROM_NODES: usize = 512;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -43,12 +46,17 @@ pub struct Options {
     pub is_exact: bool,
     /// A larger mean KL is a divergence.
     pub max_kl: Option<f64>,
+    /// For the outputs that show every pair. Otherwise most steps are let go once they are judged.
+    pub keeps_every_step: bool,
 }
 
 /// Lines the runs up, measures how they differ, judges that, and puts it into words.
 pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>) -> Result<Comparison> {
     let idle_lines = options.renames.idle_lines(dumps.as_ref())?;
     options.renames.apply(&mut dumps)?;
+    if options.redact {
+        Run::BOTH.into_iter().for_each(|run| keys::hide(&mut dumps[run]));
+    }
     replay::check_pair(dumps.as_ref())?;
     if options.max_kl.is_some() && runs::is_replay(&dumps.golden) {
         return Err(Error::Request("--max-kl needs a golden run; a replay goes on from the target's values".into()));
@@ -56,7 +64,7 @@ pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>)
     let settings = Settings {
         precision: options.precision,
         thresholds: options.thresholds.clone(),
-        noise: options.noise.as_ref().map(|path| learn_noise(path, &dumps, progress)).transpose()?,
+        noise: options.noise.as_ref().map(|path| learn_noise(path, &dumps, options.redact, progress)).transpose()?,
         quantisation: findings::quantisation(&dumps.golden)?,
         attention: findings::Findings::beside(&dumps.golden)?.roundings_of_attention(),
         is_exact: options.is_exact,
@@ -71,9 +79,9 @@ pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>)
     };
     let alignment = Alignment::new(dumps, how, &OnTheirNodes)?;
 
-    let ranks = judge_ranks(&alignment, &settings, options.stops_at_first, progress)?;
+    let ranks = judge_ranks(&alignment, &settings, options, progress)?;
     replay::check_model_and_inputs(alignment.dumps(), &ranks, &settings)?;
-    let last_step = judge::steps(&ranks).map(|view| view.measured.step).max().unwrap_or(0);
+    let last_step = judge::last_step(&ranks);
     let sampler = sampler::first_fault(&alignment, last_step)?;
     let ruling = judge::rule(&alignment, &ranks, forks::find(&alignment)?, sampler, &settings);
     if options.max_kl.is_some()
@@ -93,33 +101,58 @@ pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>)
 fn judge_ranks(
     alignment: &Alignment,
     settings: &Settings,
-    stops_at_first: bool,
+    options: &Options,
     progress: Progress<'_>,
 ) -> Result<Vec<JudgedRank>> {
     let schedule = Schedule::new(alignment, progress);
     let is_replay = runs::is_replay(alignment.dumps().golden);
+    let archive = options.keeps_every_step.then(Archive::new).transpose()?.map(Arc::new);
     let begin = |pair: &RankPair| {
         let ranks = alignment.ranks_of(pair);
         // In a pipeline only the first stage has the embedding.
         let is_later_stage = ranks.target.tables.is_empty() && !alignment.dumps().target.ranks[0].tables.is_empty();
-        let starts_unseen = is_later_stage || ranks.any(|rank| rank.manifest.leaves_modules_out());
-        Ok(RankJudge::new(ranks, schedule.measure_weights(pair)?, settings, starts_unseen, is_replay))
+        let mut rank = JudgedRank::new(ranks.target.number(), schedule.measure_weights(pair)?, archive.clone());
+        rank.starts_unseen = is_later_stage || ranks.any(|rank| rank.manifest.leaves_modules_out());
+        rank.is_replay = is_replay;
+        Ok(RankJudge::new(ranks, rank, settings))
     };
-    let mut judges = alignment.ranks.par_iter().map(begin).collect::<Result<Vec<_>>>()?;
 
-    let steps = schedule.steps();
-    let mut done = 0;
-    while done < steps.len() && !(done > 0 && judges.iter().any(RankJudge::has_finding)) {
-        let end = if stops_at_first { (2 * done).max(FIRST_STRETCH).min(steps.len()) } else { steps.len() };
-        schedule.measure_steps(&steps[done..end], &mut judges, RankJudge::add)?;
-        done = end;
+    // A rank that is being judged holds a few steps, so ranks take turns unless all must go on side by side.
+    let (steps, is_remote) = (schedule.steps(), schedule.is_remote());
+    let at_once = if options.stops_at_first || is_remote { usize::MAX } else { rayon::current_num_threads() };
+    let (mut judged, mut shown) = (Vec::new(), Shown::default());
+    for pairs in alignment.ranks.chunks(at_once) {
+        let mut judges = pairs.par_iter().map(begin).collect::<Result<Vec<_>>>()?;
+        let mut done = 0;
+        while done < steps.len() && !(options.stops_at_first && judges.iter().any(RankJudge::has_finding)) {
+            let mut stretch = if is_remote { STEPS_FROM_NODES.div_ceil(pairs.len()) } else { steps.len() };
+            if options.stops_at_first {
+                stretch = stretch.min(done.max(FIRST_STRETCH));
+            }
+            let end = (done + stretch).min(steps.len());
+            schedule.measure_steps(pairs, &steps[done..end], &mut judges, RankJudge::add)?;
+            done = end;
+        }
+        for mut rank in judges.into_par_iter().map(RankJudge::finish).collect::<Result<Vec<_>>>()? {
+            rank.forget_repeats(&mut shown);
+            judged.push(rank);
+        }
     }
-    Ok(judges.into_par_iter().map(RankJudge::finish).collect())
+    Ok(judged)
+}
+
+/// For one dump that is read by itself. `compare` redacts its own.
+pub fn open(path: &Path, redact: bool) -> Result<Dump> {
+    let mut dump = import::open(path)?;
+    if redact {
+        keys::hide(&mut dump);
+    }
+    Ok(dump)
 }
 
 /// How a second healthy run differs from the golden one.
-fn learn_noise(path: &Path, dumps: &Both<Dump>, progress: Progress<'_>) -> Result<Noise> {
-    let second = import::open(path)?;
+fn learn_noise(path: &Path, dumps: &Both<Dump>, redact: bool, progress: Progress<'_>) -> Result<Noise> {
+    let second = open(path, redact)?;
     if second.is_same_run(&dumps.target) {
         return Err(Error::Request(format!(
             "{}: it is the target's own run, and would excuse anything",
@@ -128,13 +161,14 @@ fn learn_noise(path: &Path, dumps: &Both<Dump>, progress: Progress<'_>) -> Resul
     }
     let alignment = Alignment::new(Both::new(second, dumps.golden.clone()), align::Options::default(), &OnTheirNodes)?;
     let schedule = Schedule::new(&alignment, progress);
-    let mut ranks = vec![Vec::new(); alignment.ranks.len()];
-    schedule.measure_steps(&schedule.steps(), &mut ranks, |steps, mut step: MeasuredStep| {
-        step.forget_rows();
-        steps.push(step);
-    })?;
-    let mut noise = Noise::default();
-    ranks.iter().for_each(|steps| noise.add_rank(steps));
+    let (mut noise, steps) = (Noise::default(), schedule.steps());
+    for pair in alignment.ranks.chunks(1) {
+        let mut learning = [(&mut noise, true)];
+        schedule.measure_steps(pair, &steps, &mut learning, |(noise, is_alike), step: MeasuredStep| {
+            *is_alike = *is_alike && noise.add(&step);
+            Ok(())
+        })?;
+    }
     if noise.is_empty() {
         let (noise, golden) = (path.display(), dumps.golden.path.display());
         return Err(Error::Request(format!("{noise}: it shares no tensor with {golden} to tell the noise by")));

@@ -36,6 +36,10 @@ impl<'a> Schedule<'a> {
         steps.into_iter().collect()
     }
 
+    pub fn is_remote(&self) -> bool {
+        self.alignment.ranks.iter().any(|pair| Holders::of_both(self.alignment.ranks_of(pair)).is_some())
+    }
+
     pub fn measure_weights(&self, pair: &RankPair) -> Result<Vec<WeightPair>> {
         let ranks = self.alignment.ranks_of(pair);
         Ok(match (pair.golden, Holders::of_both(ranks)) {
@@ -48,12 +52,13 @@ impl<'a> Schedule<'a> {
     /// Hands each rank's steps, in order, to that rank's receiver.
     pub fn measure_steps<R: Send>(
         &self,
+        pairs: &[RankPair],
         steps: &[u64],
         receivers: &mut [R],
-        receive: impl Fn(&mut R, MeasuredStep) + Sync,
+        receive: impl Fn(&mut R, MeasuredStep) -> Result<()> + Sync,
     ) -> Result<()> {
-        let from_nodes = self.measure_on_nodes(steps)?;
-        let ranks = self.alignment.ranks.par_iter().zip(receivers).zip(from_nodes);
+        let from_nodes = self.measure_on_nodes(pairs, steps)?;
+        let ranks = pairs.par_iter().zip(receivers).zip(from_nodes);
         ranks.try_for_each(|((pair, receiver), mut measured)| {
             let weights = roles::Weights::of(self.alignment.ranks_of(pair).target);
             let measure = |&number: &u64| {
@@ -61,20 +66,22 @@ impl<'a> Schedule<'a> {
                 self.count(1);
                 Ok((number, step))
             };
-            for lot in steps_of(pair, steps).chunks(STEPS_IN_FLIGHT * rayon::current_num_threads()) {
+            for lot in
+                steps_of(pair, steps).chunks(STEPS_IN_FLIGHT * rayon::current_num_threads().div_ceil(pairs.len()))
+            {
                 let here = lot.par_iter().filter(|number| !measured.contains_key(number)).map(measure);
                 measured.extend(here.collect::<Result<Vec<_>>>()?);
-                lot.iter().filter_map(|number| measured.remove(number)).for_each(|step| receive(receiver, step));
+                lot.iter().filter_map(|number| measured.remove(number)).try_for_each(|step| receive(receiver, step))?;
             }
             Ok(())
         })
     }
 
     /// For each rank. A node has only one rank of each run, so it takes no step that must be rearranged.
-    fn measure_on_nodes(&self, steps: &[u64]) -> Result<Vec<BTreeMap<u64, MeasuredStep>>> {
+    fn measure_on_nodes(&self, pairs: &[RankPair], steps: &[u64]) -> Result<Vec<BTreeMap<u64, MeasuredStep>>> {
         let mut lots = Vec::new();
         let mut questions = Vec::new();
-        for (index, pair) in self.alignment.ranks.iter().enumerate() {
+        for (index, pair) in pairs.iter().enumerate() {
             let Some(holders) = Holders::of_both(self.alignment.ranks_of(pair)) else { continue };
             let as_recorded =
                 steps_of(pair, steps).into_iter().filter(|&step| self.alignment.stands_as_recorded(pair, step));
@@ -85,7 +92,7 @@ impl<'a> Schedule<'a> {
             }
         }
         let answers = remote::ask_all::<Vec<MeasuredStep>>(questions, &|lot| self.count(lots[lot].1))?;
-        let mut measured = vec![BTreeMap::new(); self.alignment.ranks.len()];
+        let mut measured = vec![BTreeMap::new(); pairs.len()];
         for (&(index, _), steps) in lots.iter().zip(answers) {
             measured[index].extend(steps.into_iter().map(|step| (step.step, step)));
         }

@@ -8,7 +8,7 @@ use super::Comparison;
 use super::figures::Figures;
 use crate::base::words::redacted_value;
 use crate::base::{Both, Number, Result};
-use crate::judge::{Status, steps};
+use crate::judge::{Status, every_step};
 
 const HEADER: [&str; 23] = [
     "step",
@@ -74,10 +74,11 @@ fn figure_cells(figures: Figures) -> [String; 13] {
 pub fn write(comparison: &Comparison, out: impl Write) -> Result<io::Result<()>> {
     let mut writer = csv::Writer::from_writer(out);
     let (mut written, redact) = (writer.write_record(HEADER), comparison.report.is_redacted);
-    for view in steps(&comparison.ranks) {
-        let step = view.measured;
+    for archived in every_step(&comparison.ranks) {
+        let (_, archived) = archived?;
+        let step = &archived.measured;
         let plan = comparison.alignment.plan(step.rank, step.step)?;
-        for (index, (pair, assessment)) in step.pairs.iter().zip(&view.judged.assessments).enumerate() {
+        for (index, (pair, assessment)) in step.pairs.iter().zip(&archived.judged.assessments).enumerate() {
             let describe = if redact { redacted_value } else { Value::to_string };
             let Both { target, golden } =
                 Both::from_fn(|run| plan.value(index, run).as_deref().map(describe).unwrap_or_default());

@@ -8,7 +8,7 @@ use crate::align::Alignment;
 use crate::base::Result;
 use crate::base::words::counted;
 use crate::explain::explain;
-use crate::judge::{Finding, JudgedRank, StepView, steps};
+use crate::judge::{Finding, JudgedRank, StepView, notable_steps};
 
 const MOST_FAULTS: usize = 100;
 
@@ -38,7 +38,7 @@ struct Sightings<'a> {
 
 pub fn of_replay(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> Result<Vec<Fault>> {
     let (mut all, mut places) = (Vec::<Sightings<'_>>::new(), FxHashMap::default());
-    for view in steps(ranks).filter(|view| view.rank.is_replay) {
+    for view in notable_steps(ranks).filter(|view| view.rank.is_replay) {
         for finding in &view.judged.findings {
             let call = finding.culprit();
             let culprit =

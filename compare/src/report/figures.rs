@@ -31,12 +31,15 @@ pub struct Figures {
 }
 
 impl Figures {
-    /// Redacted figures have no element, and none for integers, whose distance could give an id away.
+    /// Redacted figures have no element, nor one's error, which is that element where the other run has zero.
+    /// Integers get none, since their distance could give an id away.
     pub fn of(difference: &Difference, layout: Option<&Layout>, redact: bool) -> Option<Self> {
         let figures = Self::new(difference.metrics()?, layout?);
         match difference {
             _ if !redact => Some(figures),
-            Difference::Floats(_) => Some(Self { worst_element: None, ..figures }),
+            Difference::Floats(_) => {
+                Some(Self { worst_element: None, max_absolute_error: None, max_relative_error: None, ..figures })
+            }
             _ => None,
         }
     }

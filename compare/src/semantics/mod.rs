@@ -5,6 +5,7 @@ pub(crate) mod findings;
 pub(crate) mod gradients;
 pub(crate) mod history;
 pub(crate) mod indexes;
+pub mod keys;
 pub(crate) mod listing;
 pub(crate) mod logits;
 pub(crate) mod masks;

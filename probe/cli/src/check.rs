@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use probe_compare::diagnose::check::{Checkup, check};
-use probe_compare::import;
 use probe_viewer::Study;
 
 use crate::terminal::{self, BAD, GOOD, PLAIN, Page, UNSURE};
@@ -24,7 +23,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { dump, reports }: Arguments, console: Console<'_>) -> Result<Exit> {
     files::check(&[&reports.json, &reports.html])?;
-    let dump = import::open(&dump)?;
+    let dump = probe_compare::open(&dump, reports.redact)?;
     let checkup = terminal::with_progress("checking", |progress| check(&dump, reports.redact, progress))?;
     console.show(&page(&checkup, &dump.path.display().to_string()), &checkup)?;
     files::write_json(reports.json.as_ref(), &checkup)?;

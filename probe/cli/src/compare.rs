@@ -91,6 +91,23 @@ fn kl_limit(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Judging {
+    /// As they would be typed again.
+    pub fn words(&self) -> Vec<String> {
+        let file =
+            |flag: &str, path: &Option<PathBuf>| path.as_ref().map(|path| format!("--{flag}={}", path.display()));
+        let single = [
+            self.precision.map(|precision| format!("--precision={precision}")),
+            file("noise", &self.noise),
+            file("mapping", &self.mapping),
+            self.first.then(|| "--first".into()),
+            self.exact.then(|| "--exact".into()),
+            self.max_kl.map(|limit| format!("--max-kl={limit}")),
+        ];
+        let thresholds = self.threshold.iter().map(|it| format!("--threshold={}={}", it.pattern(), it.limit));
+        let steps = self.step.iter().map(|(first, last)| format!("--step={first}-{last}"));
+        single.into_iter().flatten().chain(thresholds).chain(steps).collect()
+    }
+
     pub fn compare(self, dumps: Both<Dump>, options: Options) -> Result<Comparison> {
         let options = Options {
             precision: self.precision,
@@ -115,15 +132,22 @@ pub fn run(
     results.check()?;
     let golden = if judging.exact { golden.or(target.clone()) } else { golden };
     let paths = msprobe.paths(target, golden)?;
-    let options = Options { redact: results.reports.redact, renames: msprobe.renames()?, ..Options::default() };
-    let dumps = match ray {
-        Some(address) => open_on_cluster(&ray::connect(&address, &python.unwrap_or("python3".into()))?, &paths)?,
-        None => paths.map(|path| import::open(&path)).transpose()?,
-    };
+    let mut options = Options { renames: msprobe.mappings.renames()?, ..results.options() };
+    options.keeps_every_step |= msprobe.has_output();
+    let dumps = open(&paths, ray.as_deref(), python)?;
+    let flags = [judging.words(), msprobe.mappings.words(), ray.iter().map(|it| format!("--ray={it}")).collect()];
     let comparison = judging.compare(dumps, options)?;
     console.show(&page(&comparison.report), &comparison.report)?;
     msprobe.write_results(&comparison)?;
-    results.write(comparison, None)
+    results.write(comparison, None, Some(flags.concat()))
+}
+
+/// `ray` is the address of a cluster whose nodes hold them.
+pub fn open(paths: &Both<PathBuf>, ray: Option<&str>, python: Option<OsString>) -> Result<Both<Dump>> {
+    match ray {
+        Some(address) => open_on_cluster(&ray::connect(address, &python.unwrap_or("python3".into()))?, paths),
+        None => Ok(paths.as_ref().map(|path| import::open(path)).transpose()?),
+    }
 }
 
 fn open_on_cluster(cluster: &Arc<dyn Cluster>, paths: &Both<PathBuf>) -> Result<Both<Dump>> {
@@ -139,12 +163,18 @@ fn open_on_cluster(cluster: &Arc<dyn Cluster>, paths: &Both<PathBuf>) -> Result<
 }
 
 impl Results {
+    pub fn options(&self) -> Options {
+        let keeps_every_step = self.csv.is_some() || self.reports.html.is_some();
+        Options { redact: self.reports.redact, keeps_every_step, ..Options::default() }
+    }
+
     pub fn check(&self) -> Result<()> {
         files::check(&[&self.reports.json, &self.reports.html, &self.csv, &self.write_mapping])
     }
 
-    /// `model` is where a reproducer can load its module from.
-    pub fn write(&self, comparison: Comparison, model: Option<&str>) -> Result<Exit> {
+    /// `model` is where a reproducer can load its module from. `flags` make `probe view` give the same verdict;
+    /// there are none if the golden run is not kept.
+    pub fn write(&self, comparison: Comparison, model: Option<&str>, flags: Option<Vec<String>>) -> Result<Exit> {
         files::write_json(self.reports.json.as_ref(), &comparison.report)?;
         files::write(self.csv.as_ref(), |out| Ok(report::csv::write(&comparison, out)??))?;
         let mapping = comparison.alignment.mapping().unwrap_or_default();
@@ -158,7 +188,8 @@ impl Results {
             (Some(folder), Exit::Finding) => export::reproducer(&comparison, model, folder),
             _ => Ok(()),
         };
-        files::write_html(self.reports.html.as_ref(), &Site::of_comparison(comparison, self.reports.redact))?;
+        let site = Site::of_comparison(comparison, self.reports.redact).with_view_flags(flags);
+        files::write_html(self.reports.html.as_ref(), &site)?;
         Ok(reproduced.map(|()| exit)?)
     }
 }
@@ -203,7 +234,14 @@ pub(crate) fn page(report: &Report) -> Page {
         page.gap();
     }
     page.line(&coverage_sentence(&report.coverage));
-    notes(&[NoteKind::Remark, NoteKind::NotComparable]).for_each(|note| page.line(&note.text));
+    notes(&[NoteKind::Remark]).for_each(|note| page.line(&note.text));
+    if notes(&[NoteKind::LiningUp]).next().is_some() {
+        page.line(
+            "The runs are built differently, so names were mapped; --html says how, and what has no counterpart.",
+        );
+    } else {
+        notes(&[NoteKind::NotComparable]).for_each(|note| page.line(&note.text));
+    }
     let shown = |value: &Option<String>| value.clone().unwrap_or_else(|| "unset".into());
     let settings = report
         .differing_settings

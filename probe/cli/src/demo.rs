@@ -32,7 +32,8 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     };
     let dumps = Both::new(record("target", true)?, record("golden", false)?);
     let Both { target, golden } = dumps.as_ref().map(|dump| dump.path.clone());
-    let comparison = probe_compare::compare(dumps, &Options::default(), &|_, _| ())?;
+    let comparison =
+        probe_compare::compare(dumps, &Options { keeps_every_step: true, ..Options::default() }, &|_, _| ())?;
     let report = comparison.report.clone();
     // Named after the dump, whose name is always a new one.
     let html = target.with_extension("html");

@@ -56,7 +56,7 @@ enum Command {
     Check(check::Arguments),
     Trace(trace::Arguments),
     Show(show::Arguments),
-    View(view::Arguments),
+    View(Box<view::Arguments>),
     Export(export::Arguments),
     Preflight(preflight::Arguments),
     Completions(completions::Arguments),
@@ -108,7 +108,7 @@ fn run_command(arguments: Vec<OsString>, python: Option<OsString>) -> u8 {
         Ok(Command::Trace(arguments)) => trace::run(arguments, Console::Terminal),
         Ok(Command::Preflight(arguments)) => preflight::run(arguments, python),
         Ok(Command::Show(arguments)) => show::run(arguments),
-        Ok(Command::View(arguments)) => view::run(arguments),
+        Ok(Command::View(arguments)) => view::run(*arguments, python),
         Ok(Command::Export(arguments)) => export::run(arguments),
         Ok(Command::Completions(arguments)) => completions::run(arguments, Cli::command()),
         Err(usage) => {

@@ -57,15 +57,8 @@ pub struct Flags {
     /// Write CSV files with msprobe's columns into this folder
     #[arg(short, long = "output_path", value_name = "DIR", conflicts_with = "redact")]
     output_path: Option<PathBuf>,
-    /// Or -dm: a YAML file that pairs rows
-    #[arg(long = "data_mapping", value_name = "FILE")]
-    data_mapping: Option<PathBuf>,
-    /// Or -cm: a YAML file that pairs modules. Cells and modules of the same path pair without one
-    #[arg(long = "cell_mapping", value_name = "FILE")]
-    cell_mapping: Option<Option<PathBuf>>,
-    /// Or -lm: a YAML file that pairs the children of classes
-    #[arg(long = "layer_mapping", value_name = "FILE")]
-    layer_mapping: Option<PathBuf>,
+    #[command(flatten)]
+    pub mappings: Mappings,
     #[arg(long = "api_mapping", hide = true, num_args = 0..=1, default_missing_value = "")]
     api_mapping: Option<String>,
     #[arg(long, hide = true)]
@@ -78,6 +71,35 @@ pub struct Flags {
         aliases = ["diff_analyze", "stack_mode", "compare_only", "highlight", "tensor_log"],
     )]
     fuzzy_match: u8,
+}
+
+#[derive(clap::Args)]
+pub struct Mappings {
+    /// Or -dm: a YAML file that pairs rows
+    #[arg(long = "data_mapping", value_name = "FILE")]
+    data_mapping: Option<PathBuf>,
+    /// Or -cm: a YAML file that pairs modules. Cells and modules of the same path pair without one
+    #[arg(long = "cell_mapping", value_name = "FILE")]
+    cell_mapping: Option<Option<PathBuf>>,
+    /// Or -lm: a YAML file that pairs the children of classes
+    #[arg(long = "layer_mapping", value_name = "FILE")]
+    layer_mapping: Option<PathBuf>,
+}
+
+impl Mappings {
+    pub fn renames(&self) -> Result<Renames> {
+        let cells = self.cell_mapping.as_ref().and_then(Option::as_deref);
+        Ok(Renames::read(self.data_mapping.as_deref(), cells, self.layer_mapping.as_deref())?)
+    }
+
+    /// As they would be typed again.
+    pub fn words(&self) -> Vec<String> {
+        let cells = self.cell_mapping.clone().flatten();
+        let files = [("data", &self.data_mapping), ("cell", &cells), ("layer", &self.layer_mapping)];
+        let word =
+            |(kind, file): (&str, &Option<PathBuf>)| Some(format!("--{kind}_mapping={}", file.as_ref()?.display()));
+        files.into_iter().filter_map(word).collect()
+    }
 }
 
 #[derive(serde::Deserialize)]
@@ -105,9 +127,8 @@ impl Flags {
         }
     }
 
-    pub fn renames(&self) -> Result<Renames> {
-        let cells = self.cell_mapping.as_ref().and_then(Option::as_deref);
-        Ok(Renames::read(self.data_mapping.as_deref(), cells, self.layer_mapping.as_deref())?)
+    pub fn has_output(&self) -> bool {
+        self.output_path.is_some()
     }
 
     /// A file for each step and rank, named as msprobe names it. Several steps get a folder each.
@@ -115,7 +136,9 @@ impl Flags {
         let Some(output) = &self.output_path else { return Ok(()) };
         let (target, time) =
             (comparison.alignment.dumps().target, jiff::Zoned::now().strftime("%Y%m%d%H%M%S").to_string());
-        for view in judge::steps(&comparison.ranks) {
+        for archived in judge::every_step(&comparison.ranks) {
+            let (rank, archived) = archived?;
+            let view = archived.view(rank);
             let (step, rank) = (view.measured.step, view.measured.rank);
             let folder =
                 if comparison.report.coverage.steps > 1 { output.join(format!("step{step}")) } else { output.clone() };

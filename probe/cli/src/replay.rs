@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
-use probe_compare::{Both, Options, import};
+use probe_compare::{Both, import};
 
 use crate::compare::{Judging, Results, page};
 use crate::{Console, Exit};
@@ -53,6 +53,7 @@ pub fn run(
     results.check()?;
     let (target, scratch) = (import::open(&dump)?, tempfile::Builder::new().prefix("probe-replay-").tempdir()?);
     let python = python.or(own_python).unwrap_or_else(|| "python3".into());
+    let flags = dump_path.is_some().then(|| judging.words());
     let (wanted, answer) = (dump_path.unwrap_or(scratch.path().join("replay")), scratch.path().join("answer"));
     let job = serde_json::json!({"steps": judging.step, "layers": layers, "requests": request, "device": device, "harm": harm});
     let mut command = Command::new(&python);
@@ -70,8 +71,7 @@ pub fn run(
     if !status.success() {
         bail!(answer);
     }
-    let options = Options { redact: results.reports.redact, ..Options::default() };
-    let comparison = judging.compare(Both::new(target, import::open(answer.as_ref())?), options)?;
+    let comparison = judging.compare(Both::new(target, import::open(answer.as_ref())?), results.options())?;
     console.show(&page(&comparison.report), &comparison.report)?;
-    results.write(comparison, model.as_deref())
+    results.write(comparison, model.as_deref(), flags)
 }

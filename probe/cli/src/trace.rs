@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use probe_compare::diagnose::trace::{Hop, Trace, trace};
-use probe_compare::import;
 use probe_core::format::record::CallKind;
 use probe_viewer::Study;
 
@@ -35,7 +34,7 @@ pub struct Arguments {
 pub fn run(Arguments { dump, value, scope, reports }: Arguments, console: Console<'_>) -> Result<Exit> {
     let needle = value.parse().map_err(|why| anyhow!("{value:?}: {why}"))?;
     files::check(&[&reports.json, &reports.html])?;
-    let dump = import::open(&dump)?;
+    let dump = probe_compare::open(&dump, reports.redact)?;
     let found = trace(&dump, value.trim(), needle, &scope.selection(None), reports.redact)?;
     console.show(&page(&found), &found)?;
     files::write_json(reports.json.as_ref(), &found)?;

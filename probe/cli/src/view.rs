@@ -1,15 +1,17 @@
 //! `probe view`.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
 use probe_compare::diagnose::check::check;
-use probe_compare::{Both, Options, import};
+use probe_compare::{Both, Options};
 use probe_viewer::{Server, Site, Study};
 
 use crate::Exit;
-use crate::compare::Judging;
+use crate::compare::{self, Judging};
+use crate::msprobe::Mappings;
 use crate::terminal::{self, Page, QUIET};
 
 /// Browse a dump, or a comparison of two, from a server on this machine
@@ -22,6 +24,11 @@ pub struct Arguments {
     golden: Option<PathBuf>,
     #[command(flatten)]
     judging: Judging,
+    #[command(flatten)]
+    mappings: Mappings,
+    /// Measure on the nodes of this Ray cluster, where the ranks are: HOST:PORT, or auto
+    #[arg(long, value_name = "ADDRESS", requires = "golden")]
+    ray: Option<String>,
     /// The port on 127.0.0.1 [default: 7707, or any free one]
     #[arg(long)]
     port: Option<u16>,
@@ -30,18 +37,24 @@ pub struct Arguments {
     redact: bool,
 }
 
-pub fn run(Arguments { target, golden, judging, port, redact }: Arguments) -> Result<Exit> {
+pub fn run(
+    Arguments { target, golden, judging, mappings, ray, port, redact }: Arguments,
+    python: Option<OsString>,
+) -> Result<Exit> {
     // Before the work, so that a long comparison does not end on a port that is taken.
     let server = Server::bind(port).with_context(|| format!("cannot listen on 127.0.0.1:{}", port.unwrap_or(0)))?;
-    let (target, mut page) = (import::open(&target)?, Page::default());
-    let site = match golden {
+    let mut page = Page::default();
+    let site = match golden.or(judging.exact.then(|| target.clone())) {
         Some(golden) => {
+            let options =
+                Options { redact, renames: mappings.renames()?, keeps_every_step: true, ..Options::default() };
             let comparison =
-                judging.compare(Both::new(target, import::open(&golden)?), Options { redact, ..Options::default() })?;
+                judging.compare(compare::open(&Both { target, golden }, ray.as_deref(), python)?, options)?;
             page.line(&comparison.report.summary);
             Site::of_comparison(comparison, redact)
         }
         None => {
+            let target = probe_compare::open(&target, redact)?;
             let checkup = terminal::with_progress("checking", |progress| check(&target, redact, progress))?;
             page.line(&checkup.summary);
             Site::new(vec![target], Study::Check(checkup), redact)

@@ -1,13 +1,14 @@
 //! Why a dump could not be read or written. Each error names its file.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{path}: {cause}")]
+    #[error("{path}: {cause}{}", advice(path, cause))]
     Io { path: PathBuf, cause: io::Error },
     #[error("{path}: no such file or folder")]
     Missing { path: PathBuf },
@@ -28,6 +29,16 @@ pub enum Error {
     /// One of the others in the words of another machine, or a failure to reach that machine.
     #[error("{0}")]
     Remote(String),
+}
+
+/// A dump may hold prompts, so only its owner can read it.
+fn advice(path: &Path, cause: &io::Error) -> &'static str {
+    let is_private = |path: &Path| std::fs::metadata(path).is_ok_and(|it| it.mode() & 0o044 == 0);
+    if cause.kind() == io::ErrorKind::PermissionDenied && path.ancestors().any(is_private) {
+        "; a dump is private to the user who recorded it, who can share it with `chmod -R a+rX DUMP`"
+    } else {
+        ""
+    }
 }
 
 impl Error {

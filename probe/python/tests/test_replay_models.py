@@ -60,7 +60,7 @@ def test_a_broken_or_other_checkpoint_is_named(tmp_path):
     for weight in model.parameters():
         weight.data *= 1.1
     model.save_pretrained(other, max_shard_size="100KB")
-    with pytest.raises(ValueError, match="another model than .*other, whose weights differ"):
+    with pytest.raises(ValueError, match=r"another model than .*other, whose weights differ"):
         replay(tmp_path / "target", other)
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(ValueError, match=f"{shard.name}: it is damaged or cut short"):

@@ -54,7 +54,7 @@ def test_what_cannot_be_followed_is_an_error(tmp_path):
         generate(sharpened(), tmp_path / "target", ids=IDS + 1, recording=following)
     with pytest.raises(ConfigError, match="beams"):
         generate(sharpened(), tmp_path / "target", recording=following, num_beams=2)
-    with pytest.raises(ConfigError, match="follow: .*nowhere"):
+    with pytest.raises(ConfigError, match=r"follow: .*nowhere"):
         generate(sharpened(), tmp_path / "target", recording={"follow": tmp_path / "nowhere"})
 
 
@@ -62,7 +62,8 @@ def test_a_script_follows_under_probe_run(tmp_path):
     golden = generate(sharpened(), tmp_path / "golden", **SAMPLING)
     script = """
         from test_sampling import IDS, MASK, sharpened
-        print(sharpened().generate(IDS, attention_mask=MASK, max_new_tokens=12, do_sample=True, eos_token_id=None).tolist())
+        ids = sharpened().generate(IDS, attention_mask=MASK, max_new_tokens=12, do_sample=True, eos_token_id=None)
+        print(ids.tolist())
     """
     done = launch(tmp_path, script, "--follow", "golden")
     assert done.stdout.strip() == str(golden.tolist()) and "following" in done.stderr

@@ -6,7 +6,6 @@ import gzip
 import http.client
 import json
 import re
-import shutil
 import subprocess
 import sys
 from collections import OrderedDict
@@ -14,40 +13,10 @@ from urllib.parse import urlsplit
 
 import pytest
 import torch
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from precision_probe import open_dump, record
 from torch import nn
 from toys import IDS, Function, Stack, change_output, run, saved
-
-CHROMIUM_FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "these tests need Chromium on the PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=CHROMIUM_FLAGS)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a file or a URL. The test fails on a console error, a dialog, or a request to anywhere else."""
-    context, troubles = browser.new_context(viewport={"width": 1400, "height": 900}), []
-
-    def open_page(where, fragment=""):
-        url, page = where if where.startswith("http") else (tmp_path / where).as_uri(), context.new_page()
-        page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-        page.on("pageerror", troubles.append)
-        page.on("dialog", troubles.append)
-        page.on("request", lambda request: request.url.startswith(url) or troubles.append(request.url))
-        page.goto(url + fragment)
-        page.wait_for_selector("body[data-ready]")
-        return page
-
-    yield open_page
-    context.close()
-    assert troubles == []
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ pub mod slice;
 mod worst;
 
 use probe_core::dump::Bytes;
-use probe_core::value::Layout;
+use probe_core::value::{Content, Layout};
 use serde::Serialize;
 
 pub use histogram::Histogram;
@@ -33,6 +33,10 @@ impl<'a> Subject<'a> {
         Self { whole, pair: None }
     }
 
+    pub fn of_pair(views: Both<View<'a>>, whole: View<'a>) -> Self {
+        Self { whole, pair: Some(Views::whole(views, None)) }
+    }
+
     pub fn of_entry(plan: &'a Plan, entry: usize) -> Result<Option<Self>> {
         let Some(whole) = Both::from_fn(|run: Run| plan.view(entry, run)).either() else { return Ok(None) };
         Ok(Some(Self { whole, pair: plan.views(entry)? }))
@@ -57,6 +61,8 @@ pub struct Picture {
     pub histogram: Option<Histogram>,
     pub map: Option<Map>,
     pub worst: Vec<WorstElement>,
+    /// The first of the tensors has its elements, so it can be sliced.
+    pub has_elements: bool,
 }
 
 /// An element as it reads, and as it is stored.
@@ -102,11 +108,12 @@ pub fn picture(subject: &Subject<'_>) -> Result<Picture> {
     let lines_up = views.iter().all(|view| view.layout().elements() == layout.elements());
     let Some(loaded) = views.iter().map(|view| load(view)).collect::<Result<Option<Vec<_>>>>()? else {
         let map = subject.pair.as_ref().map(map::of_sketches).transpose()?.flatten();
-        return Ok(Picture { map, ..Picture::default() });
+        let has_elements = matches!(subject.whole.tensor.content, Content::Elements(_));
+        return Ok(Picture { map, has_elements, ..Picture::default() });
     };
     let histogram = histogram::of(&loaded);
     if !lines_up {
-        return Ok(Picture { histogram, ..Picture::default() });
+        return Ok(Picture { histogram, has_elements: true, ..Picture::default() });
     }
     let width = layout.width();
     let mut runs = vec![Vec::new(); loaded.len()];
@@ -125,7 +132,8 @@ pub fn picture(subject: &Subject<'_>) -> Result<Picture> {
             }
         }
     }
-    Ok(Picture { histogram, map: Some(grid.finish(whole, false)), worst: worst.finish(subject, &loaded) })
+    let (map, worst) = (Some(grid.finish(whole, false)), worst.finish(subject, &loaded));
+    Ok(Picture { histogram, map, worst, has_elements: true })
 }
 
 /// Each element's absolute error, and that against the larger of its own size and its row's. NaN marks a non-finite

@@ -1,7 +1,5 @@
 //! A part of a tensor, chosen as in NumPy: `0, 3:8, -16:`.
 
-use std::ops::Range;
-
 use serde::Serialize;
 
 use super::{Reading, Subject, load};
@@ -9,6 +7,20 @@ use crate::{Error, Result};
 
 const MOST_ROWS: usize = 64;
 const MOST_COLUMNS: usize = 64;
+
+/// The places that are chosen along one axis.
+#[derive(Debug, PartialEq)]
+struct Places {
+    first: i64,
+    stride: i64,
+    count: usize,
+}
+
+impl Places {
+    fn at(&self, number: usize) -> usize {
+        (self.first + self.stride * number as i64) as usize
+    }
+}
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Slice {
@@ -32,26 +44,26 @@ pub fn slice(subject: &Subject<'_>, index: &str) -> Result<Slice> {
     let whole = load(&subject.whole)?.ok_or_else(absent)?;
     let layout = whole.layout;
     let pair = subject.pair.as_ref().filter(|pair| pair.runs.as_ref().map(|view| view.layout().elements()).are_equal());
-    let golden = pair.map(|pair| load(&pair.runs.golden)?.ok_or_else(absent)).transpose()?;
+    let golden = pair.map(|pair| load(&pair.runs.golden)).transpose()?.flatten();
     let of_golden = |position: usize| Some(golden.as_ref()?.read(pair?.position_in_views(position)?));
     let mut ranges = parse(index, &layout.shape).map_err(Error::Request)?;
-    let columns = ranges.pop().unwrap_or(0..1);
-    let rows = if layout.elements() == 0 { 0 } else { ranges.iter().map(Range::len).product() };
-    let shown: Vec<usize> = columns.clone().take(MOST_COLUMNS).collect();
+    let columns = ranges.pop().unwrap_or(Places { first: 0, stride: 1, count: 1 });
+    let rows = if layout.elements() == 0 { 0 } else { ranges.iter().map(|places| places.count).product() };
+    let shown: Vec<usize> = (0..columns.count.min(MOST_COLUMNS)).map(|number| columns.at(number)).collect();
     let row = |mut number: usize| {
         let mut index = vec![0; ranges.len()];
         for (at, range) in index.iter_mut().zip(&ranges).rev() {
-            (*at, number) = (range.start + number % range.len(), number / range.len());
+            (*at, number) = (range.at(number % range.count), number / range.count);
         }
         let start = index.iter().zip(&layout.shape).fold(0, |row, (at, size)| row * size + at) * layout.width();
         let cell = |column: &usize| [whole.read(start + column)].into_iter().chain(of_golden(start + column)).collect();
         Row { index, cells: shown.iter().map(cell).collect() }
     };
-    let is_cut = rows > MOST_ROWS || columns.len() > MOST_COLUMNS;
+    let is_cut = rows > MOST_ROWS || columns.count > MOST_COLUMNS;
     Ok(Slice { rows: (0..rows.min(MOST_ROWS)).map(row).collect(), columns: shown, is_cut })
 }
 
-fn parse(index: &str, shape: &[usize]) -> std::result::Result<Vec<Range<usize>>, String> {
+fn parse(index: &str, shape: &[usize]) -> std::result::Result<Vec<Places>, String> {
     let index = index.trim().trim_start_matches('[').trim_end_matches(']').trim();
     let mut parts: Vec<&str> = index.split(',').map(str::trim).filter(|part| !part.is_empty()).collect();
     if let Some(at) = parts.iter().position(|part| *part == "...") {
@@ -61,34 +73,47 @@ fn parse(index: &str, shape: &[usize]) -> std::result::Result<Vec<Range<usize>>,
         return Err(format!("{} indexes are too many for the shape {shape:?}", parts.len()));
     }
     parts.resize(shape.len(), ":");
-    let range = |(axis, (part, &size)): (usize, (&&str, &usize))| {
-        let bound = |text: &str, unless_given: usize| match text.trim().parse::<i64>() {
-            Ok(number) => Ok(if number < 0 { number + size as i64 } else { number }),
-            Err(_) if text.trim().is_empty() => Ok(unless_given as i64),
-            Err(_) => Err(format!("{part:?} is no index; write it as in 0, 3:8, -16:")),
+    let places = |(axis, (part, &size)): (usize, (&&str, &usize))| {
+        let wrong = || format!("{part:?} is no index; write it as in 0, 3:8, -16:, ::2");
+        let number = |text: &str| Some(text.trim()).filter(|text| !text.is_empty()).map(str::parse::<i32>).transpose();
+        let numbers = part.split(':').map(number).collect::<std::result::Result<Vec<_>, _>>().map_err(|_| wrong())?;
+        let size = size as i64;
+        let counted = |number: i32| if number < 0 { i64::from(number) + size } else { number.into() };
+        let (start, end, stride) = match numbers[..] {
+            [Some(at)] if (0..size).contains(&counted(at)) => {
+                return Ok(Places { first: counted(at), stride: 1, count: 1 });
+            }
+            [_] => return Err(format!("index {part} is outside axis {axis} of the shape {shape:?}")),
+            [start, end] | [start, end, None] => (start, end, 1),
+            [start, end, Some(stride)] if stride != 0 => (start, end, i64::from(stride)),
+            _ => return Err(wrong()),
         };
-        let clamp = |number: i64| number.clamp(0, size as i64) as usize;
-        match (part.split_once(':'), part) {
-            (Some((start, end)), _) => Ok(clamp(bound(start, 0)?)..clamp(bound(end, size)?)),
-            (None, part) => match usize::try_from(bound(part, 0)?) {
-                Ok(at) if at < size => Ok(at..at + 1),
-                _ => Err(format!("index {part} is outside axis {axis} of the shape {shape:?}")),
-            },
-        }
+        let (low, high) = if stride > 0 { (0, size) } else { (-1, size - 1) };
+        let bound = |given: Option<i32>, otherwise| given.map_or(otherwise, |number| counted(number).clamp(low, high));
+        let (first, end) =
+            if stride > 0 { (bound(start, low), bound(end, high)) } else { (bound(start, high), bound(end, low)) };
+        let count = ((end - first) * stride.signum()).max(0).unsigned_abs().div_ceil(stride.unsigned_abs());
+        Ok(Places { first, stride, count: count as usize })
     };
-    parts.iter().zip(shape).enumerate().map(range).collect()
+    parts.iter().zip(shape).enumerate().map(places).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::parse;
 
+    fn chosen(index: &str) -> Vec<Vec<usize>> {
+        let axes = parse(index, &[2, 5, 3]).unwrap();
+        axes.iter().map(|places| (0..places.count).map(|number| places.at(number)).collect()).collect()
+    }
+
     #[test]
     fn indexes_read_as_in_numpy() {
-        assert_eq!(parse("[1, -2:]", &[2, 5, 7]), Ok(vec![1..2, 3..5, 0..7]));
-        assert_eq!(parse("..., :99", &[2, 5, 7]), Ok(vec![0..2, 0..5, 0..7]));
-        for wrong in ["2", "-3", "0, 0, 0, 0", "a", "::2"] {
-            assert!(parse(wrong, &[2, 5, 7]).is_err(), "{wrong}");
+        assert_eq!(chosen("[1, -2:]"), [vec![1], vec![3, 4], vec![0, 1, 2]]);
+        assert_eq!(chosen("..., ::2, :99"), [vec![0, 1], vec![0, 2, 4], vec![0, 1, 2]]);
+        assert_eq!(chosen("::-1, 3:0:-2, 2:1"), [vec![1, 0], vec![3, 1], vec![]]);
+        for wrong in ["2", "-3", "0, 0, 0, 0", "a", "::0", ":::"] {
+            assert!(parse(wrong, &[2, 5, 3]).is_err(), "{wrong}");
         }
     }
 }

@@ -32,10 +32,13 @@ pub fn remarks(alignment: &Alignment, ruling: &Ruling<'_>) -> Vec<String> {
         clauses.push("to compare gradients, record both runs with backward=True, or with `--backward`".into());
     }
     clauses.extend(ruling.filtered.iter().cloned());
-    for run in Run::BOTH.into_iter().filter(|&run| !ruling.census.only_in[run].is_empty()) {
-        clauses.push(format!("only {run} has {}", some_of(&ruling.census.only_in[run], 3)));
-    }
     clauses
+}
+
+/// Clauses.
+pub fn lone_calls(ruling: &Ruling<'_>) -> Vec<String> {
+    let runs = Run::BOTH.into_iter().filter(|&run| !ruling.census.only_in[run].is_empty());
+    runs.map(|run| format!("only {run} has {}", some_of(&ruling.census.only_in[run], 3))).collect()
 }
 
 /// Sentences on how far a verdict on these dumps can be trusted.

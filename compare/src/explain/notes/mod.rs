@@ -19,6 +19,8 @@ pub enum NoteKind {
     /// One of the report's doubts, as a sentence.
     Doubt,
     NotComparable,
+    /// On how runs that are built differently were lined up. A terminal has one sentence for all of these.
+    LiningUp,
     Remark,
 }
 
@@ -77,7 +79,11 @@ pub fn gather(
     }
     let clauses =
         [dumps::remarks(alignment, ruling), rows::remarks(alignment, ranks, redact), forks::remarks(&ruling.forks)];
-    remarks.extend(clauses.iter().flatten().map(|clause| sentence(clause)));
+    let (mut lining_up, mut lone_calls) = (Vec::from_iter(rows::mapped_names(alignment)), dumps::lone_calls(ruling));
+    if alignment.is_reshaped() {
+        lining_up.append(&mut lone_calls);
+    }
+    remarks.extend(clauses.iter().flatten().chain(&lone_calls).map(|clause| sentence(clause)));
     remarks.extend(dumps::trust(alignment, ruling));
     remarks.extend(values::remarks(alignment, ranks, settings, ruling.verdict));
 
@@ -87,6 +93,7 @@ pub fn gather(
         (NoteKind::Caution, cautions),
         (NoteKind::Doubt, untold.map(|doubt| sentence(&doubt.message)).collect()),
         (NoteKind::Remark, remarks),
+        (NoteKind::LiningUp, lining_up.iter().map(|clause| sentence(clause)).collect()),
         (NoteKind::NotComparable, values::not_comparable(ranks).into_iter().collect()),
     ];
     groups.into_iter().flat_map(|(kind, texts)| texts.into_iter().map(move |text| Note { kind, text })).collect()

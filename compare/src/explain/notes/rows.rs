@@ -8,11 +8,10 @@ use crate::judge::{self, JudgedRank, Status, TokenCounts};
 use crate::semantics::tokens::Unit;
 
 pub fn remarks(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> Vec<String> {
-    let has_padding = judge::steps(ranks).any(|view| view.measured.padding_left_out);
+    let has_padding = judge::notable_steps(ranks).any(|view| view.measured.padding_left_out);
     let clauses = [
         alignment.is_by_token().then(|| by_token(&TokenCounts::of(alignment))),
         flips(alignment, ranks, redact),
-        mapped_names(alignment),
         has_padding.then(|| "rows that the attention mask marks as padding were left out".into()),
     ];
     clauses.into_iter().flatten().collect()
@@ -30,7 +29,7 @@ fn by_token(counts: &TokenCounts) -> String {
     format!("rows were paired by token: {tokens} of {requests}{left_out}")
 }
 
-fn mapped_names(alignment: &Alignment) -> Option<String> {
+pub fn mapped_names(alignment: &Alignment) -> Option<String> {
     let mapping = alignment.mapping()?;
     let mut surprises: Vec<_> = mapping.surprises().collect();
     surprises.sort_by_key(|(name, recipe)| {
@@ -42,23 +41,12 @@ fn mapped_names(alignment: &Alignment) -> Option<String> {
 
 /// Ranks make the same choices, so the first speaks for all.
 fn flips(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> Option<String> {
-    let (mut flipped, mut made, mut first) = (0, 0, None);
-    for (view, pair) in judge::pairs(ranks.get(..1)?).filter(|(view, pair)| view.measured.original(*pair) == *pair) {
-        if view.judged.findings.first().is_some_and(|finding| finding.pair <= Some(pair)) {
-            break;
-        }
-        let Some(choice) = view.measured.difference(pair).metrics().and_then(|metrics| metrics.choice.as_ref()) else {
-            continue;
-        };
-        let is_flip = |replaced: &Option<f32>| replaced.is_some_and(|share| share > 0.0);
-        made += choice.replaced.iter().flatten().count();
-        if view.judged.assessments[pair].status == Status::Rounding {
-            flipped += choice.replaced.iter().filter(|replaced| is_flip(replaced)).count();
-            first =
-                first.or(choice.replaced.iter().position(is_flip).map(|row| (view, pair, row, choice.replaced.len())));
-        }
-    }
-    let (view, pair, row, row_count) = first?;
+    let (flipped, made) = ranks.first().map(|rank| (rank.tally.flips, rank.tally.choices)).filter(|it| it.0 > 0)?;
+    let (view, pair, row, row_count) = judge::notable_pairs(&ranks[..1]).find_map(|(view, pair)| {
+        let choice = view.measured.difference(pair).metrics()?.choice.as_ref()?;
+        let row = choice.replaced.iter().position(|replaced| replaced.is_some_and(|share| share > 0.0))?;
+        (view.judged.assessments[pair].status == Status::Rounding).then_some((view, pair, row, choice.replaced.len()))
+    })?;
     let tokens = &alignment.pairing().tokens.target;
     let rows = alignment.rows(view.measured.rank, view.measured.step).map(|rows| rows.rows(Unit::Token));
     let place = match rows.filter(|rows| rows.len() == row_count).and_then(|rows| rows[row]) {

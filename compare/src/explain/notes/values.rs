@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 use crate::align::{Alignment, Skip};
 use crate::base::words::{counted, share, some_of};
 use crate::judge::weights::{Standing, standing};
-use crate::judge::{JudgedRank, Settings, Status, StepView, Verdict, first_finding, pairs, steps};
+use crate::judge::{JudgedRank, Settings, Status, StepView, Verdict, first_finding, notable_pairs, notable_steps};
 use crate::measure::MeasuredCall;
 use crate::measure::values::Difference;
 use crate::semantics::{runs, slots};
@@ -30,7 +30,7 @@ pub fn remarks(alignment: &Alignment, ranks: &[JudgedRank], settings: &Settings,
 
 fn unused_thresholds(ranks: &[JudgedRank], settings: &Settings) -> Vec<String> {
     let unused = settings.thresholds.iter().filter(|threshold| {
-        !steps(ranks)
+        !notable_steps(ranks)
             .any(|view| (0..view.measured.calls.len()).any(|call| threshold.covers(view.measured, call as u32)))
     });
     unused.map(|threshold| format!("The threshold for {:?} covers no op.", threshold.pattern())).collect()
@@ -38,7 +38,7 @@ fn unused_thresholds(ranks: &[JudgedRank], settings: &Settings) -> Vec<String> {
 
 pub fn not_comparable(ranks: &[JudgedRank]) -> Option<String> {
     let mut slots = BTreeMap::<&str, BTreeMap<&str, &str>>::new();
-    for (view, pair) in pairs(ranks) {
+    for (view, pair) in notable_pairs(ranks) {
         let why = match view.judged.assessments[pair].status {
             Status::Skipped(Skip::TargetOnly | Skip::GoldenOnly | Skip::NotRecorded) => continue,
             Status::Skipped(why) => why.reason(),
@@ -77,7 +77,7 @@ fn later_findings(ranks: &[JudgedRank]) -> Option<String> {
     let (first_view, first) = first_finding(ranks)?;
     let mut seen = FxHashSet::from_iter([first_view.measured.calls[first.culprit() as usize].label()]);
     let mut later = Vec::new();
-    for view in steps(ranks).filter(|view| view.measured.step == first_view.measured.step) {
+    for view in notable_steps(ranks).filter(|view| view.measured.step == first_view.measured.step) {
         let names = view.judged.findings.iter().map(|finding| view.measured.calls[finding.culprit() as usize].label());
         later.extend(names.filter(|name| seen.insert(name)));
     }
@@ -91,11 +91,11 @@ fn later_findings(ranks: &[JudgedRank]) -> Option<String> {
 }
 
 fn spikes(ranks: &[JudgedRank]) -> Option<String> {
-    let mut spikes = pairs(ranks).filter(|(view, pair)| view.judged.assessments[*pair].status == Status::Spike);
-    let (view, pair) = spikes.next()?;
+    let (view, pair) =
+        notable_pairs(ranks).find(|(view, pair)| view.judged.assessments[*pair].status == Status::Spike)?;
     Some(format!(
         "{} came near the limit for a token or two, as rounding now and then does; the first is {} at step {} ({}).",
-        counted(1 + spikes.count(), "tensor"),
+        counted(ranks.iter().map(|rank| rank.tally.spikes).sum::<usize>(), "tensor"),
         view.measured.call_of(pair).label(),
         view.measured.step,
         share(view.judged.assessments[pair].observed),
@@ -103,7 +103,7 @@ fn spikes(ranks: &[JudgedRank]) -> Option<String> {
 }
 
 fn saved_tokens(ranks: &[JudgedRank]) -> Option<String> {
-    pairs(ranks).find_map(|(view, pair)| {
+    notable_pairs(ranks).find_map(|(view, pair)| {
         let count = view.measured.difference(pair).metrics()?.replacements.len();
         (count > 0 && view.judged.assessments[pair].status == Status::Rounding).then(|| {
             let (name, tokens) = (view.measured.call_of(pair).label(), counted(count, "token"));
@@ -117,19 +117,20 @@ fn shared_non_finite(ranks: &[JudgedRank]) -> Option<String> {
     let is_shared = |(view, pair): &(StepView<'_>, usize)| {
         view.measured.difference(*pair).metrics().is_some_and(|metrics| metrics.shares_nan_or_inf)
     };
-    let (view, pair) = pairs(ranks).find(is_shared)?;
+    let (view, pair) = notable_pairs(ranks).find(is_shared)?;
     let (op, step) = (view.measured.call_of(pair).label(), view.measured.step);
     Some(format!("Both runs hold NaN or infinity, first at {op} in step {step}: agreeing does not make them right."))
 }
 
 fn texts(ranks: &[JudgedRank]) -> Option<String> {
-    let (view, pair) = pairs(ranks).find(|(view, pair)| *view.measured.difference(*pair) == Difference::Setting)?;
+    let (view, pair) =
+        notable_pairs(ranks).find(|(view, pair)| *view.measured.difference(*pair) == Difference::Setting)?;
     let (op, slot) = (view.measured.call_of(pair).label(), &view.measured.pairs[pair].slot);
     Some(format!("Flags or text differ, and were not judged; the first is {slot} of {op}."))
 }
 
 fn calls(ranks: &[JudgedRank]) -> impl Iterator<Item = (u64, &MeasuredCall)> {
-    steps(ranks).flat_map(|view| view.measured.calls.iter().map(move |call| (view.measured.step, call)))
+    notable_steps(ranks).flat_map(|view| view.measured.calls.iter().map(move |call| (view.measured.step, call)))
 }
 
 fn shared_exception(ranks: &[JudgedRank]) -> Option<String> {
@@ -146,7 +147,7 @@ fn hidden_result(ranks: &[JudgedRank]) -> Option<String> {
 /// For a cast that is no finding: the golden run's, or one that autocast or quantisation may have made.
 fn narrowing(ranks: &[JudgedRank]) -> Option<String> {
     let mut floats =
-        pairs(ranks).filter(|(view, pair)| matches!(view.measured.difference(*pair), Difference::Floats(_)));
+        notable_pairs(ranks).filter(|(view, pair)| matches!(view.measured.difference(*pair), Difference::Floats(_)));
     floats.next().filter(|(view, pair)| !view.measured.pairs[*pair].dtypes_differ())?;
     let (view, pair) = floats.find(|(view, pair)| view.measured.pairs[*pair].dtypes_differ())?;
     let (op, pair) = (view.measured.call_of(pair).label(), &view.measured.pairs[pair]);

@@ -65,3 +65,20 @@ impl fmt::Debug for Signal {
         f.write_str(self.key)
     }
 }
+
+pub(super) mod by_key {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::{SIGNALS, Signal};
+
+    pub fn serialize<S: Serializer>(signal: &Signal, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(signal.key)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<&'static Signal, D::Error> {
+        let key = <&str>::deserialize(deserializer)?;
+        let mut all = SIGNALS.iter().copied().chain([Signal::THRESHOLD, Signal::FLIPS]);
+        all.find(|signal| signal.key == key).ok_or_else(|| D::Error::custom("no such signal"))
+    }
+}

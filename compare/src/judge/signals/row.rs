@@ -7,9 +7,9 @@ use crate::judge::scope::UNRELATED_ROWS;
 pub const SIGNAL: Signal = Signal {
     key: "worst_row",
     name: "worst row",
-    read: |_, allowance, _| {
+    read: |metrics, allowance, _| {
         let figures = allowance.rows.iter().map(|row| Figure {
-            observed: row.row.error.max(row.observed),
+            observed: Some(metrics.signals.worst_row).filter(|&worst| worst > 0.0).unwrap_or(row.observed),
             excess: row.observed / stretched(allowance.limit(row, 1)),
         });
         figures.max_by(|a, b| a.excess.total_cmp(&b.excess)).filter(|_| allowance.rows.len() > 1)

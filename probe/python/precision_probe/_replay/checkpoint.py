@@ -32,8 +32,9 @@ def load(name: str, target: OpenDump, device: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(name)
         tensors = {key: tensor for file in _shards(name) for key, tensor in _tensors(file).items()}
         # Eager experts take their weights one by one, and fused attention would lose a soft cap.
-        is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        kernels = {"experts_implementation": "eager", **({"attn_implementation": "eager"} if is_capped else {})}
+        kernels = {"experts_implementation": "eager"} if hasattr(config, "_experts_implementation") else {}
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            kernels["attn_implementation"] = "eager"
         with deferred.loading():
             model, loaded = _class_of(config, target).from_pretrained(
                 None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True, **kernels

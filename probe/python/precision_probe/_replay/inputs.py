@@ -18,7 +18,7 @@ from .._recording.config import ConfigError
 Pass = Callable[[], Any]
 """Runs the model once, and returns its output."""
 
-_OF_TOKENS = ("input.0", "input_ids", "attention_mask", "position_ids", "cache_position", "labels")
+_OF_TOKENS = ("input_ids", "attention_mask", "position_ids", "cache_position", "labels")
 """The inputs that a list of tokens stands for."""
 
 
@@ -28,17 +28,28 @@ def of_tokens(model: Any, tokens: list[int]) -> Pass:
     return lambda: model(input_ids=torch.tensor([tokens], device=model.device), **options)
 
 
-def are_more_than_tokens(model: Any, target: OpenDump) -> bool:
-    """Whether the target is this same class, and was also given pictures, segments or a text to encode."""
+def are_more_than_tokens(model: Any, target: OpenDump, name: str) -> bool:
+    """Whether the target was also given pictures, segments or a text to encode."""
     rank, steps = target.steps()[0]
-    if target.setting("model") != type(model).__name__ or not steps:
-        return False
-    outermost = (inputs for _, parent, inputs, _ in target.calls(steps[0], rank) if parent is None)
-    tensors = (item for inputs in outermost for item in inputs if isinstance(item[1], StoredTensor))
-    return model.config.is_encoder_decoder or any(
-        slot.removeprefix("kwargs.") not in _OF_TOKENS and stored.has_elements and RecordedTensor(stored).numpy().any()
-        for slot, stored in tensors
-    )
+    calls = target.calls(steps[0], rank) if steps else []
+    outermost = [(site[1], inputs) for site, parent, inputs, _ in calls if parent is None and site[0] == "module"]
+    given = {
+        slot.split(".")[1]: stored
+        for path, inputs in outermost
+        for slot, stored in inputs
+        if not path and slot.startswith("kwargs.") and isinstance(stored, StoredTensor)
+    }
+    known = inspect.signature(model.forward).parameters
+    extras = [
+        key
+        for key, stored in given.items()
+        if key in known and key not in _OF_TOKENS and stored.has_elements and RecordedTensor(stored).numpy().any()
+    ]
+    # An engine's class may have the name of Transformers' own, and take other arguments.
+    is_this_class = target.setting("model") == type(model).__name__ and "positions" not in given
+    if extras and not is_this_class:
+        raise ConfigError(f"{name}: its model was also given {extras[0]}; replay it from your own program, with replay=")
+    return is_this_class and bool(extras or model.config.is_encoder_decoder)
 
 
 class RecordedCalls:

@@ -36,7 +36,7 @@ def replay(target: OpenDump, config: Config, job: Job, name: str) -> Path:
     causes, harm = Causes(model), Harm(model, job.scratch)
     weighs_harm = job.harm or (bool(target.quantised()) and not chosen)
     feed = None
-    if inputs.are_more_than_tokens(model, target):
+    if inputs.are_more_than_tokens(model, target, str(job.dump)):
         passes, weighs_harm = _recorded_calls(model, target, job), False
     else:
         passes = _requests(model, target, job, name)

@@ -100,7 +100,7 @@ def base(case: Case) -> Iterator[Guess]:
 
         if not _of_base(right, len(own)).allclose(own, rtol=1e-3, atol=0):
             yield Guess(plain.told("rope_base", "the rope leaves out the model's scaling"), with_base(right))
-        found = fit.best_factor(lambda base: case.error(with_base(base)), 1e2, 1e8, steps=48)  # noqa: B023
+        found = fit.best_factor(lambda base: case.error(with_base(base)), 1e2, 1e8, steps=48)
         text = (
             f"the rope's base is about {float(f'{found:.2g}'):,.0f}, where the model's is {float(f'{right:.3g}'):,.0f}"
         )

@@ -1,0 +1,118 @@
+//! What is kept of a rank once it is judged.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+
+use super::archive::{Archive, ArchivedStep, Shelf};
+use super::bits::FirstDifference;
+use super::news::News;
+use super::tally::Tally;
+use super::{Finding, JudgedStep, Kind, Power};
+use crate::base::Result;
+use crate::measure::step::MeasuredStep;
+use crate::measure::weights::WeightPair;
+use crate::semantics::tokens::Token;
+
+#[derive(Default)]
+pub struct JudgedRank {
+    pub rank: u32,
+    pub weights: Vec<WeightPair>,
+    pub tally: Tally,
+    /// Something hides what ran before its outermost calls: a filter, or an earlier stage of a pipeline.
+    pub(crate) starts_unseen: bool,
+    pub(crate) is_replay: bool,
+    pub(crate) power: Option<Power>,
+    pub(super) first_difference: Option<FirstDifference>,
+    /// In ascending order.
+    notable: Vec<Notable>,
+    archive: Option<Arc<Archive>>,
+    /// One for each step, if there is an archive.
+    shelves: Vec<Shelf>,
+}
+
+struct Notable {
+    step: ArchivedStep,
+    /// What first shows in it. `None` for a step that stays because of a finding.
+    news: Option<Vec<u64>>,
+}
+
+/// One step of one rank, with all that was found out about it.
+#[derive(Clone, Copy)]
+pub struct StepView<'a> {
+    pub rank: &'a JudgedRank,
+    pub measured: &'a MeasuredStep,
+    pub judged: &'a JudgedStep,
+}
+
+/// What the ranks so far have shown.
+#[derive(Default)]
+pub struct Shown {
+    news: News,
+    tokens: FxHashSet<std::result::Result<Token, (u64, u32)>>,
+}
+
+impl JudgedRank {
+    pub(crate) fn new(rank: u32, weights: Vec<WeightPair>, archive: Option<Arc<Archive>>) -> Self {
+        Self { rank, weights, archive, ..Self::default() }
+    }
+
+    pub(super) fn add(&mut self, measured: MeasuredStep, judged: JudgedStep, news: &mut News) -> Result<()> {
+        // A replay lists every fault, and any other comparison only the first.
+        let has_finding = !judged.findings.is_empty() && (self.is_replay || self.tally.steps_with_findings.is_empty());
+        self.tally.add(&measured, &judged);
+        self.shelves.extend(self.archive.as_ref().map(|archive| archive.add(&measured, &judged)).transpose()?);
+        let news = Some(news.in_step(&measured, &judged)).filter(|_| !has_finding);
+        if news.as_ref().is_none_or(|news| !news.is_empty()) {
+            self.notable.push(Notable { step: ArchivedStep { measured, judged }, news });
+        }
+        Ok(())
+    }
+
+    /// Lets go of what an earlier rank has shown too. Several may hold the logits of one token, and so may several
+    /// steps of a run that has no cache.
+    pub(crate) fn forget_repeats(&mut self, shown: &mut Shown) {
+        self.notable.retain_mut(|it| it.news.take().is_none_or(|news| !shown.news.among(news).is_empty()));
+        self.tally.impacts.retain_mut(|(place, impact)| {
+            impact.tokens.retain(|it| shown.tokens.insert(it.token.ok_or((place.step, it.row))));
+            !impact.tokens.is_empty()
+                || (!impact.cosines.is_empty() && shown.tokens.insert(Err((place.step, u32::MAX))))
+        });
+        self.tally.impacts.shrink_to_fit();
+    }
+
+    /// `None` for a step that was not compared, and unless `Options::keeps_every_step` was set.
+    pub fn step(&self, number: u64) -> Result<Option<ArchivedStep>> {
+        let shelf = self.tally.steps.binary_search(&number).ok().and_then(|index| self.shelves.get(index));
+        self.archive.as_ref().zip(shelf).map(|(archive, &shelf)| archive.read(shelf)).transpose()
+    }
+}
+
+/// Each step of each rank, read back from the archive.
+pub fn every_step(ranks: &[JudgedRank]) -> impl Iterator<Item = Result<(&JudgedRank, ArchivedStep)>> {
+    let numbered = ranks.iter().flat_map(|rank| rank.tally.steps.iter().map(move |&number| (rank, number)));
+    numbered.filter_map(|(rank, number)| Some(rank.step(number).transpose()?.map(|step| (rank, step))))
+}
+
+/// The steps in which something shows for the first time, which `news` defines. Counts are in the tallies.
+pub fn notable_steps(ranks: &[JudgedRank]) -> impl Iterator<Item = StepView<'_>> {
+    ranks.iter().flat_map(|rank| rank.notable.iter().map(|notable| notable.step.view(rank)))
+}
+
+/// Every pair of those steps.
+pub fn notable_pairs(ranks: &[JudgedRank]) -> impl Iterator<Item = (StepView<'_>, usize)> {
+    notable_steps(ranks).flat_map(|view| (0..view.measured.pairs.len()).map(move |pair| (view, pair)))
+}
+
+/// The earliest in its step. A pipeline stage whose input differs comes after the stage that made that input.
+pub fn first_finding(ranks: &[JudgedRank]) -> Option<(StepView<'_>, &Finding)> {
+    let firsts = notable_steps(ranks).filter_map(|view| Some((view, view.judged.findings.first()?)));
+    firsts.min_by_key(|(view, finding)| {
+        let is_handed_on = finding.kind == Kind::Input && view.measured.rank != ranks[0].rank;
+        (view.measured.step, is_handed_on, finding.pair.unwrap_or(usize::MAX), view.measured.rank)
+    })
+}
+
+pub(crate) fn last_step(ranks: &[JudgedRank]) -> u64 {
+    ranks.iter().filter_map(|rank| rank.tally.steps.last().copied()).max().unwrap_or(0)
+}
