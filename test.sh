@@ -15,6 +15,8 @@ source .venv/bin/activate
 [ -x .venv/bin/uv ] || pip install --quiet uv
 uv pip install --quiet --compile-bytecode --group dev
 export HF_HUB_DISABLE_TELEMETRY=1
+# The tests start Python some thousand times.
+unset PYTHONDONTWRITEBYTECODE
 
 cargo fmt --all --check
 cargo clippy --workspace --all-targets --locked -- -D warnings
@@ -29,4 +31,4 @@ mypy
 cargo test --workspace --locked
 maturin develop --release --uv --locked
 # Each worker takes one core, and a file's tests share their models.
-OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"

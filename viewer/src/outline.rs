@@ -2,8 +2,8 @@
 
 use probe_compare::judge::{ArchivedStep, Status};
 use probe_compare::measure::values::Difference;
-use probe_core::dump::{Side, Step};
-use probe_core::format::record::{CallKind, label};
+use probe_core::dump::{Phase, Side, Step};
+use probe_core::format::record::CallKind;
 use probe_core::value::{Content, Name, Tensor};
 
 /// From the least to the most notable. The page has the same list.
@@ -43,7 +43,7 @@ pub struct Call {
     pub kind: CallKind,
     pub name: Name,
     pub class: Name,
-    pub alias: Name,
+    pub label: Name,
     pub parent: Option<u32>,
     pub mark: Mark,
 }
@@ -69,10 +69,9 @@ pub struct Outline {
     pub values: Vec<Value>,
 }
 
-impl Call {
-    pub fn label(&self) -> &Name {
-        label(&self.alias, &self.name, &self.class)
-    }
+/// msprobe's names say the phase themselves.
+fn shown_name(label: &Name, phase: Phase) -> Name {
+    if phase == Phase::Backward && !label.contains("backward") { format!("{label} (backward)").into() } else { label.clone() }
 }
 
 impl Outline {
@@ -81,7 +80,7 @@ impl Outline {
             kind: call.kind,
             name: call.name.clone(),
             class: call.class.clone(),
-            alias: call.alias.clone(),
+            label: shown_name(call.label(), call.phase),
             parent: call.parent,
             mark: Mark::Plain,
         });
@@ -116,7 +115,7 @@ impl Outline {
             kind: call.site.kind,
             name: call.site.name.clone(),
             class: call.site.class.clone(),
-            alias: call.site.alias.clone(),
+            label: shown_name(call.site.label(), call.phase()),
             parent: call.parent.map(|parent| parent as u32),
             mark: Mark::Plain,
         });

@@ -72,7 +72,7 @@ pub fn panels(site: &Site, opened: &Opened, run: usize) -> Result<Vec<Panel>> {
     for finding in writer.view.iter().flat_map(|view| &view.judged.findings) {
         let owner = finding.owner.filter(|&owner| owner != finding.call && calls.contains(&(owner as usize)));
         let Some((owner, pair)) = owner.zip(finding.pair) else { continue };
-        let child = paths::inside(outline.calls[finding.call as usize].label(), &outline.calls[owner as usize].name);
+        let child = paths::inside(&outline.calls[finding.call as usize].label, &outline.calls[owner as usize].name);
         let card = writer.card(pair, format!("to {child} as {}", outline.values[pair].slot))?;
         panels[owner as usize - first].outputs.insert(0, card);
     }

@@ -46,7 +46,7 @@ impl<'a> Table<'a> {
             })
         };
         for (index, call) in outline.calls.iter().enumerate() {
-            table.call_name.push(number_of(call.label()));
+            table.call_name.push(number_of(&call.label));
             table.call_class.push(number_of(if call.name.is_empty() { "" } else { &call.class }));
             table.call_parent.push(call.parent.map_or(0, |parent| index.saturating_sub(parent as usize)));
             table.call_mark.push(call.mark as u8);

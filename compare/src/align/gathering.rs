@@ -83,6 +83,7 @@ impl Gathering {
         };
         !self.is_sum
             && !self.parts.is_empty()
+            && self.width.is_multiple_of(last)
             && self.parts.iter().all(is_usable)
             && self.rows.len() * (self.width / last) <= ACTIVATION_GROUPS
     }

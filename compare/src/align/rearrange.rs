@@ -160,6 +160,13 @@ pub(super) fn unused_layers(alignment: &Alignment) -> Result<Vec<String>> {
     if runs.dumps.target.ranks[0].manifest.leaves_modules_out() {
         return Ok(Vec::new());
     }
+    // A model that is recorded as one call, as an exported graph may be, shows its layers in its result alone.
+    if let Some((pair, &step)) = alignment.ranks.iter().find_map(|pair| Some((pair, pair.steps.first()?)))
+        && let [call] = &runs.named(Run::Target, pair.target, step)?.step.calls[..]
+        && call.site.name.is_empty()
+    {
+        return Ok(Vec::new());
+    }
     for (index, rank) in runs.dumps.golden.ranks.iter().enumerate() {
         let Some(&step) = rank.steps.first() else { continue };
         let named = runs.named(Run::Golden, index, step)?;

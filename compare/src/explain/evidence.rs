@@ -63,6 +63,7 @@ impl Case<'_> {
             // One back end takes a mask where another takes None, and that is no part of a fault.
             (is_own_input || is_result)
                 && *self.step.difference(index) != Difference::Skipped(Skip::OtherKind)
+                && !(self.view.rank.is_replay && matches!(self.step.difference(index), Difference::Skipped(_)))
                 && pair.gradient_of.is_none()
                 && (pair.is_tensor || !self.step.difference(index).is_identical())
         };

@@ -18,7 +18,10 @@ pub fn sentence(impact: &Impact) -> String {
     };
     let count = counted(impact.tokens, "token");
     if worst == 0.0 {
-        return format!("Impact over {count}{estimate}: none, since their probabilities are the same.");
+        return format!("Impact over {count}{estimate}: none, since the model gives the same probabilities.");
+    }
+    if !worst.is_finite() {
+        return format!("Impact over {count}{estimate}: the KL is infinite, since a run's logits hold NaN or infinity.");
     }
     let agreeing = (agreement * impact.tokens as f64).round() as usize;
     let agreeing = if agreeing == impact.tokens { "all".into() } else { agreeing.to_string() };

@@ -26,6 +26,10 @@ impl Case<'_> {
         let module = self.finding.owner.and_then(|owner| self.step.module_of(owner));
         let (Some(module), true, false) = (module, is_of_a_result, has_operators) else { return Vec::new() };
         let step = self.step.step;
+        if self.view.rank.is_replay {
+            let command = command(&module.name, &step.to_string()).replacen(" -- ", " --keep-weights -- ", 1);
+            return vec![format!("record the target with {command}, and replay that without a model")];
+        }
         if !self.plan.is_rearranged() {
             return vec![format!("record both runs with {}", command(&module.name, &step.to_string()))];
         }

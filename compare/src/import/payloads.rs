@@ -180,8 +180,8 @@ impl Payloads {
     }
 
     pub fn read(&self, blob: &Blob) -> Result<Bytes<'_>> {
-        let load = locked(&self.loads).get(&blob.hash).cloned().expect("blobs come from `defer`");
-        load()
+        let load = locked(&self.loads).get(&blob.hash).cloned();
+        load.ok_or_else(|| Error::Remote("a tensor was asked for before its step was read".into()))?()
     }
 }
 

@@ -41,7 +41,7 @@ pub enum DoubtKind {
 impl DoubtKind {
     /// Whether it is fair to add that the rest agrees.
     pub(crate) fn leaves_the_rest_standing(self) -> bool {
-        !matches!(self, Self::TooNoisy | Self::NothingFinite)
+        !matches!(self, Self::TooNoisy | Self::NothingFinite | Self::LittleInCommon)
     }
 }
 

@@ -19,6 +19,7 @@ use crate::measure::metrics::Metrics;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
 use crate::semantics::paths;
+use crate::semantics::roles::Role;
 
 /// A fault in a kernel shows in this many steps in a row.
 pub(super) const STEPS_POOLED: usize = ENOUGH_ROWS / 2;
@@ -35,6 +36,12 @@ pub(super) fn place_of(step: &MeasuredStep, pair: usize) -> u64 {
 pub(super) fn kernel_of(step: &MeasuredStep, pair: usize) -> u64 {
     let module = step.module_of(step.pairs[pair].call).map(|module| paths::in_any_layer(&module.name));
     FxBuildHasher.hash_one((module, paths::in_any_layer(&step.call_of(pair).name), &step.pairs[pair].slot))
+}
+
+fn looks_up_other_ids(step: &MeasuredStep, pair: usize) -> bool {
+    let inputs = || (0..pair).rev().take_while(|&earlier| step.pairs[earlier].call == step.pairs[pair].call);
+    step.call_of(pair).role == Role::Lookup
+        && inputs().any(|input| matches!(step.difference(input), Difference::Integers(ids) if !ids.is_identical()))
 }
 
 /// What the steps so far have shown, and the few that wait for their turn.
@@ -326,7 +333,7 @@ impl Statuses {
                 Kind::Input => Status::Made(Kind::Input),
                 _ => Status::Made(Kind::NonFinite),
             }
-        } else if is_over && !(follows_a_finding && threshold.is_some()) {
+        } else if is_over && !(follows_a_finding && (threshold.is_some() || looks_up_other_ids(step, pair))) {
             Status::Made(own_kind)
         } else if is_downcast && !follows_a_finding {
             Status::Made(Kind::Downcast)

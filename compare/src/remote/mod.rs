@@ -9,9 +9,10 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use probe_core::dump::{Bytes, Dump, Rank, Source, Step};
+use probe_core::dump::{Bytes, Call, Dump, Rank, Source, Step};
 use probe_core::error::{Error, Result};
 use probe_core::value::Blob;
+use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -39,7 +40,8 @@ pub struct Job {
 pub(crate) enum Question {
     Ranks(PathBuf),
     Step(u64),
-    Bytes(Blob),
+    /// With the step that lists it, if the dump is another tool's. A node finds such bytes only once it has read that.
+    Bytes(Blob, Option<u64>),
     Listings,
     Samples(Vec<u64>),
     /// This and the next are about a rank of each side.
@@ -47,15 +49,19 @@ pub(crate) enum Question {
     MeasureSteps(Vec<(u64, StepTokens)>),
 }
 
-/// The folders of the ranks that it is about, and the question.
-pub(crate) type Message = (Vec<PathBuf>, Question);
+/// What to open for a rank, and its number. Another tool may spread a rank over the folders of its steps.
+pub(crate) type Whereabouts = (PathBuf, u32);
+/// The ranks that it is about, and the question.
+pub(crate) type Message = (Vec<Whereabouts>, Question);
 /// The encoded value, and each rank's files that have turned out short; or what went wrong.
 pub(crate) type Answer = std::result::Result<(Vec<u8>, Vec<Vec<PathBuf>>), String>;
 
 struct Remote {
     cluster: Arc<dyn Cluster>,
-    folder: PathBuf,
+    whereabouts: Whereabouts,
     nodes: Vec<usize>,
+    /// Of another tool's dump: for each tensor of the steps that were fetched, its step.
+    steps_of_blobs: Option<Mutex<FxHashMap<u64, u64>>>,
     short_files: Mutex<BTreeSet<PathBuf>>,
 }
 
@@ -87,7 +93,7 @@ impl<'a> Holders<'a> {
 
 fn job(nodes: Vec<usize>, message: &Message) -> Result<Job> {
     let label = if matches!(message.1, Question::MeasureSteps(_)) { "measure" } else { "read" };
-    let path = if let Question::Ranks(path) = &message.1 { path } else { &message.0[0] };
+    let path = if let Question::Ranks(path) = &message.1 { path } else { &message.0[0].0 };
     Ok(Job { label, nodes, message: postcard::to_stdvec(message).map_err(|cause| Error::refused(path, cause))? })
 }
 
@@ -108,7 +114,7 @@ pub(crate) fn ask_all<T: DeserializeOwned>(
 ) -> Result<Vec<T>> {
     let (mut subjects, mut jobs) = (Vec::new(), Vec::new());
     for (Holders { ranks, nodes }, question) in questions {
-        jobs.push(job(nodes, &(ranks.iter().map(|rank| rank.folder.clone()).collect(), question))?);
+        jobs.push(job(nodes, &(ranks.iter().map(|rank| rank.whereabouts.clone()).collect(), question))?);
         subjects.push(ranks);
     }
     let Some(first) = subjects.first() else { return Ok(Vec::new()) };
@@ -130,11 +136,19 @@ impl Remote {
 
 impl Source for Remote {
     fn step(&self, number: u64) -> Result<Step> {
-        self.holders().ask(Question::Step(number))
+        let step: Step = self.holders().ask(Question::Step(number))?;
+        if let Some(known) = &self.steps_of_blobs {
+            let slots = step.calls.iter().flat_map(Call::all_slots);
+            let blobs = slots.filter_map(|slot| Some((slot.value.tensor()?.content.blob()?.hash, number)));
+            known.lock().unwrap_or_else(PoisonError::into_inner).extend(blobs);
+        }
+        Ok(step)
     }
 
     fn bytes(&self, blob: &Blob) -> Result<Bytes<'_>> {
-        self.holders().ask(Question::Bytes(*blob)).map(Bytes::Owned)
+        let known = self.steps_of_blobs.as_ref().map(|known| known.lock().unwrap_or_else(PoisonError::into_inner));
+        let step = known.and_then(|known| known.get(&blob.hash).copied());
+        self.holders().ask(Question::Bytes(*blob, step)).map(Bytes::Owned)
     }
 
     fn short_files(&self) -> Vec<PathBuf> {

@@ -2,8 +2,8 @@
 //! may be asked again anywhere.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 use probe_core::dump::{Dump, Rank};
 use probe_core::error::{Error, Result};
@@ -12,12 +12,13 @@ use serde::Serialize;
 
 use crate::align::{self, Plan};
 use crate::base::Both;
+use crate::import;
 use crate::measure::{step, weights};
-use crate::remote::{Answer, Header, Message, Question};
+use crate::remote::{Answer, Header, Message, Question, Whereabouts};
 use crate::semantics::{listing, roles};
 
 /// A worker process serves one comparison, so what it has opened stays good.
-static OPENED: Mutex<BTreeMap<PathBuf, Arc<Rank>>> = Mutex::new(BTreeMap::new());
+static OPENED: Mutex<BTreeMap<PathBuf, Dump>> = Mutex::new(BTreeMap::new());
 
 pub fn answer(message: &[u8]) -> Vec<u8> {
     let answer: Answer = postcard::from_bytes(message)
@@ -26,35 +27,38 @@ pub fn answer(message: &[u8]) -> Vec<u8> {
     postcard::to_stdvec(&answer).unwrap_or_default()
 }
 
-fn opened(folder: &Path) -> Result<Arc<Rank>> {
+fn opened((path, number): &Whereabouts) -> Result<Rank> {
     let mut known = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
-    if !known.contains_key(folder) {
-        known.insert(folder.to_owned(), Arc::new(Dump::open(folder)?.ranks.remove(0)));
+    if !known.contains_key(path) {
+        known.insert(path.clone(), import::open(path)?);
     }
-    Ok(known[folder].clone())
+    known[path].rank(*number).cloned().ok_or_else(|| Error::damaged(path, format!("its rank {number} is gone")))
 }
 
 fn encoded(value: impl Serialize) -> Result<Vec<u8>> {
     postcard::to_stdvec(&value).map_err(|cause| Error::Remote(format!("a node cannot send its answer: {cause}")))
 }
 
-fn work_on((folders, question): Message) -> Result<(Vec<u8>, Vec<Vec<PathBuf>>)> {
-    let ranks = folders.iter().map(|folder| opened(folder)).collect::<Result<Vec<_>>>()?;
+fn work_on((whereabouts, question): Message) -> Result<(Vec<u8>, Vec<Vec<PathBuf>>)> {
+    let ranks = whereabouts.iter().map(opened).collect::<Result<Vec<_>>>()?;
     let value = match (question, &ranks[..]) {
-        (Question::Ranks(path), _) => match Dump::open(&path) {
+        (Question::Ranks(path), _) => match import::open(&path) {
             Err(Error::Missing { .. } | Error::Empty { .. }) => encoded(Vec::<Header>::new()),
             dump => encoded(dump?.ranks.into_iter().map(Header::of).collect::<Result<Vec<_>>>()?),
         },
         (Question::Step(number), [rank]) => encoded(rank.step(number)?),
-        (Question::Bytes(blob), [rank]) => encoded(&*rank.source.bytes(&blob)?),
+        (Question::Bytes(blob, step), [rank]) => {
+            let read = || rank.source.bytes(&blob);
+            encoded(&*read().or_else(|error| step.map_or(Err(error), |step| rank.step(step).and_then(|_| read())))?)
+        }
         (Question::Listings, [rank]) => encoded(listing::listings(rank)?),
         (Question::Samples(steps), [rank]) => encoded(listing::samples(rank, steps)?),
         (Question::MeasureWeights, [target, golden]) => {
-            let ranks = Both::new(&**target, &**golden);
+            let ranks = Both { target, golden };
             encoded(weights::measure(ranks, align::weights::by_name(ranks))?)
         }
         (Question::MeasureSteps(steps), [target, golden]) => {
-            let (ranks, weights) = (Both::new(&**target, &**golden), roles::Weights::of(target));
+            let (ranks, weights) = (Both { target, golden }, roles::Weights::of(target));
             let measure = |(number, tokens)| step::measure(&Plan::as_recorded(ranks, number, tokens)?, &weights);
             encoded(steps.into_par_iter().map(measure).collect::<Result<Vec<_>>>()?)
         }

@@ -11,6 +11,7 @@ use probe_core::format::record::{Gap, Table, Weight};
 use serde::{Deserialize, Serialize};
 
 use super::{Cluster, Question, Remote, decode, job, run};
+use crate::import;
 
 /// All of a rank but its steps and payloads.
 #[derive(Serialize, Deserialize)]
@@ -44,9 +45,10 @@ pub fn open(cluster: &Arc<dyn Cluster>, path: &Path) -> Result<Dump> {
             let manifest: Manifest =
                 serde_json::from_str(&header.manifest).map_err(|cause| Error::damaged(&header.folder, cause))?;
             let (number, steps, ending) = (manifest.rank, header.steps.clone(), header.ending.clone());
+            let folder = header.folder.clone();
             let (first, known, nodes) = found.entry(number).or_insert((header, manifest.clone(), Vec::new()));
             // Any holder may get any job, so a stale copy or an export of the same run must not pass for the rank.
-            if (&*known, &first.steps, &first.ending) != (&manifest, &steps, &ending) {
+            if (&*known, &first.steps, &first.ending, &first.folder) != (&manifest, &steps, &ending, &folder) {
                 let (one, other) = (&names[nodes[0]], &names[node]);
                 let reason = format!("{one} and {other} differ in what they have of rank {number}");
                 return Err(Error::MixedRuns { path: whole_path, reason });
@@ -57,10 +59,18 @@ pub fn open(cluster: &Arc<dyn Cluster>, path: &Path) -> Result<Dump> {
     if found.is_empty() {
         return Err(Error::Remote(format!("{}: no node has a dump there", whole_path.display())));
     }
-    let rank = |(Header { folder, steps, weights, tables, gaps, ending, .. }, manifest, nodes)| {
-        let source =
-            Remote { cluster: cluster.clone(), folder: folder.clone(), nodes, short_files: Default::default() };
+    let rank = |(header, manifest, nodes): (Header, Manifest, _)| {
+        let Header { folder, steps, weights, tables, gaps, ending, .. } = header;
+        let is_imported = manifest.settings.contains_key(import::ORIGIN);
+        let source = Remote {
+            cluster: cluster.clone(),
+            whereabouts: (if is_imported { &whole_path } else { &folder }.clone(), manifest.rank),
+            nodes,
+            steps_of_blobs: is_imported.then(Default::default),
+            short_files: Default::default(),
+        };
         Rank { folder, manifest, steps, weights, tables, gaps, ending, source: Arc::new(source) }
     };
-    Ok(Dump { path: whole_path, ranks: found.into_values().map(rank).collect() })
+    let ranks = found.into_values().map(rank).collect();
+    Ok(Dump { path: whole_path, ranks })
 }

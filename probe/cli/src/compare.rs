@@ -237,7 +237,7 @@ pub(crate) fn page(report: &Report) -> Page {
     notes(&[NoteKind::Remark]).for_each(|note| page.line(&note.text));
     if notes(&[NoteKind::LiningUp]).next().is_some() {
         page.line(
-            "The runs are built differently, so names were mapped; --html says how, and what has no counterpart.",
+            "The runs' values were paired by a mapping; --html shows it, and what has no counterpart.",
         );
     } else {
         notes(&[NoteKind::NotComparable]).for_each(|note| page.line(&note.text));

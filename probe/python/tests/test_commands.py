@@ -90,7 +90,7 @@ def test_first_stops_soon_after_the_same_divergence(tmp_path, probe):
     target = run(model, tmp_path / "target", *inputs)
     whole, short = probe("compare", target, golden), probe("compare", target, golden, "--first")
     assert short.json["first_divergence"] == whole.json["first_divergence"] and short.status == 1
-    assert short.json["coverage"]["steps"] == 8 and "steps after 7 were not compared" in short.out
+    assert short.json["coverage"]["steps"] == 16 and "steps after 15 were not compared" in short.out
     assert probe("compare", golden, golden, "--first").json == probe("compare", golden, golden).json
 
 

@@ -1,5 +1,6 @@
 """Runs the commands and the Python of the README and the manual, and holds them to the output that they show."""
 
+import functools
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from toys import IDS, Stack, run, tiny_llama
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TRANSLATED = ROOT / "docs" / "walkthrough.zh.md"
 RUN_ELSEWHERE = ("pip install", "cargo install", "./test.sh", "fixtures/", "ray start")
 """By the tests of installs, of Ray and of vLLM, or as benchmarks."""
 PROGRAM = f"""#!{sys.executable}
@@ -46,9 +48,9 @@ def desk(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != TRANSLATED], ids=lambda page: page.name)
 def test_the_commands_of_a_page(desk, page):
-    if page.name != "incidents.md":
+    if page.name not in ("incidents.md", "walkthrough.md"):
         for name in ("npu", "gpu", "npu_dump", "gpu_dump"):
             run(Stack(), desk / name)
     environment = os.environ | {"PATH": f"{desk}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -64,12 +66,17 @@ def test_the_commands_of_a_page(desk, page):
         # The stand-in for a server has ended by the time it is given a command.
         statuses = (3,) if "probe control" in line else (0, 1) if shown else (0,)
         assert process.returncode in statuses, f"{line}\n{said}"
-        # A page may leave out a table's last columns.
-        assert all(" ".join(each.split()) in " ".join(said.split()) for each in shown), f"{line}\n{said}"
+        # A page may leave out a table's last columns, and anything in the place of an ellipsis.
+        patterns = [".*".join(map(re.escape, " ".join(each.split()).split("…"))) for each in shown]
+        assert all(re.search(pattern, " ".join(said.split())) for pattern in patterns), f"{line}\n{said}"
+
+
+def test_the_translated_walkthrough_has_the_same_commands_and_output():
+    assert commands(TRANSLATED) == commands(ROOT / "docs" / "walkthrough.md") != []
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_python_of_a_page(desk, page, monkeypatch):
+def test_the_python_of_a_page(desk, page, monkeypatch, request):
     import precision_probe
 
     monkeypatch.chdir(desk)
@@ -79,7 +86,10 @@ def test_the_python_of_a_page(desk, page, monkeypatch):
         run(tiny_llama(torch.bfloat16, layers=8), "npu", *[IDS] * 3)
     for text in blocks(page, "python"):
         given = {"model": tiny_llama(), "inputs": {"input_ids": IDS}, "token_ids": IDS}
-        exec(text, {"precision_probe": precision_probe, **given})
+        exec(text, scope := {"precision_probe": precision_probe, **given})
+        for test in (function for name, function in list(scope.items()) if name.startswith("test_")):
+            monkeypatch.setattr(request.config.option, "probe_update", True)
+            test(functools.partial(request.getfixturevalue("probe_golden"), golden="npu"))
         assert precision_probe.open_dump("npu").steps
         shutil.rmtree("npu")
 

@@ -22,15 +22,23 @@ QUICK_CASES = [
     "first_bit_that_differs",
     "following_the_golden_tokens",
     "wrong_gradient",
+    "which_layers_to_keep",
 ]
+TEN = ["llama", "qwen3", "gemma2", "gpt_neox", "bloom", "phi3", "olmo2", "mamba", "mixtral", "qwen3_moe"]
+LABS = {
+    "zoo": ("zoo/score.py", []),
+    "zoo in summaries": ("zoo/score.py", ["--task", "statistics"]),
+    "replays": ("zoo/score.py", ["--replay", *TEN]),
+    "gradients": ("zoo/gradients.py", TEN),
+    "attention": ("attention/causes.py", []),
+    "field lab": ("fieldlab/score.py", QUICK_CASES),
+}
 
 
 @pytest.mark.parametrize(
-    ("lab", "arguments"),
-    [("zoo", []), ("zoo", ["--task", "statistics"]), ("fieldlab", QUICK_CASES)],
-    ids=["zoo", "zoo in summaries", "field lab"],
+    ("lab", "arguments"), LABS.values(), ids=LABS
 )
 def test_the_lab_passes(tmp_path, lab, arguments):
-    words = [sys.executable, FIXTURES / lab / "score.py", *arguments]
+    words = [sys.executable, FIXTURES / lab, *arguments]
     done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

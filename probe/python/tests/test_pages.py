@@ -3,20 +3,19 @@
 import json
 import re
 import shlex
-from pathlib import Path
+import tarfile
 
 import pytest
 import torch
 from playwright.sync_api import expect
 from precision_probe import open_dump, record
 from test_impact import sharpened
+from test_msprobe_dumps import ARCHIVE
 from test_replay_models import Quantised
 from test_viewer import faulty_pair, parts_of, served, zero_tail
 from torch import nn
 from toy_engine import llama
 from toys import IDS, Function, Stack, change_output, run
-
-MSPROBE_DUMPS = Path(__file__).parents[3] / "fixtures" / "msprobe-dumps"
 
 
 def fits_a_phone(page):
@@ -130,12 +129,15 @@ def test_a_target_is_sliced_against_summaries_and_in_a_step_of_its_own(tmp_path,
             assert shown == pytest.approx(stored, rel=1e-4)
 
 
-def test_msprobes_names_and_weights(visit):
-    target, golden = (next(MSPROBE_DUMPS.glob(f"*{name}*")) for name in NAMES)
-    with served(target, golden) as url:
+def test_msprobes_names_and_weights(tmp_path, visit):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    pair = next(tmp_path.glob("a-*"))
+    with served(pair / "target", pair / "golden") as url:
         page = visit(url)
         page.click("h1 a")
-        expect(page.locator(".row[aria-selected=true] .name")).to_have_text(re.compile("^up.Linear"))
+        expect(page.locator(".row[aria-selected=true] .name")).to_have_text(re.compile("^act_fn.SiLU"))
+        page.locator(".row", has_text="up_proj").first.click()
         page.locator(".card", has_text="weight").click()
         expect(page.locator("#detail h3").first).to_contain_text("weight")
         assert 0 < abs(first_cell(page, "0, 0")) < 10

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ import psutil
 import pytest
 import torch
 from sandbox import sandbox
+from test_msprobe_dumps import ARCHIVE
 from toys import IDS, Stack, change_output, run
 
 ADDRESS = "127.0.0.1:6379"
@@ -106,6 +108,19 @@ def test_the_report_equals_that_of_one_machine(cluster, whole, probe, target, st
     assert alone.json["coverage"]["ranks"] == 2
     found, out, err, report = cluster.compare(root / target, root / "gpu")
     assert (found, out, report) == (status, alone.out, alone.json) and "fetched" not in err
+
+
+@pytest.mark.parametrize("pair", ["a", "d"])
+def test_msprobes_dumps_give_the_same_report_too(cluster, tmp_path, probe, pair):
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder = next(tmp_path.glob(f"{pair}-*"))
+    for process in folder.glob("*/step*/*"):
+        disk = cluster.disks[process.name == "rank1"]
+        shutil.copytree(process, disk / pair / process.relative_to(folder))
+    alone = probe("compare", folder / "target", folder / "golden")
+    status, _, err, report = cluster.compare(OWN_DISK / pair / "target", OWN_DISK / pair / "golden")
+    assert (status, report) == (1, alone.json) and "fetched" not in err
 
 
 def test_a_worker_that_is_killed_midway_changes_nothing(cluster, whole, probe):

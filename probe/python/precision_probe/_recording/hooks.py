@@ -120,13 +120,18 @@ class Layers:
     def __init__(self, models: Models) -> None:
         self._prefixes = set(models)
         self._numbers: dict[str, int] = {}
+        self._around: dict[str, int | None] = {}
+        """The layer of each module that has been seen to hold others."""
 
     def place_of(self, path: str) -> tuple[int | None, bool]:
         """A module's `layer` and `is_layer`."""
-        parts = path.split(".")
-        for end, part in enumerate(parts, 1):
-            if part.isdigit() and (layer := ".".join(parts[:end])) not in self._prefixes:
-                return self._numbers.setdefault(layer, len(self._numbers)), layer == path
+        around, _, name = path.rpartition(".")
+        if around not in self._around:
+            self._around[around] = self.place_of(around)[0] if around else None
+        if (layer := self._around[around]) is not None:
+            return layer, False
+        if name.isdigit() and path not in self._prefixes:
+            return self._numbers.setdefault(path, len(self._numbers)), True
         return None, False
 
     def is_inside_one(self, path: str) -> bool:

@@ -73,6 +73,8 @@ class CompiledTaps:
     def attach(self, modules: Mapping[str, nn.Module], selected: Mapping[str, nn.Module]) -> None:
         """It must come before the first compiled call: the compiler does not look for new hooks."""
         regions = tuple(f"{path}." if path else "" for path, module in modules.items() if tree.is_compiled(module))
+        if not regions:
+            return
         inside = {path: module for path, module in selected.items() if path and path.startswith(regions)}
         if not (inside := {path: module for path, module in inside.items() if path not in self._sites}):
             return

@@ -124,9 +124,9 @@ class TorchHooks(Hooks):
             self._steps.save(parents, "beam_parents")
 
     def _attach(self) -> None:
-        self._scan()
+        modules = tree.named_modules(self._models)
+        self._scan(modules)
         generation.watch()
-        modules = dict(tree.named_modules(self._models))
         if not self._selected:
             examples = [path for path in modules if path][:4]
             say(f"no module matches {list(self._config.modules)}, so none is recorded; paths look like {examples}")
@@ -138,7 +138,7 @@ class TorchHooks(Hooks):
             self._compiled.attach(modules, hooked)
         if self._replay:
             self._replay.follow(modules)
-        devices = {parameter.device for model in self._models.values() for parameter in model.parameters()}
+        devices = {parameter.device for parameter in tree.own_parameters(modules.values())}
         self._devices |= devices
         self._note(settings.of_model(next(iter(self._models.values())), devices))
         if self._config.layers_only:
@@ -159,10 +159,11 @@ class TorchHooks(Hooks):
         if self._replay:
             self._replay.begin_step(step)
 
-    def _scan(self) -> bool:
+    def _scan(self, modules: dict[str, nn.Module]) -> bool:
         """Returns whether a selected module is new."""
-        modules = dict(tree.named_modules(self._models))
-        selected = {path: module for path, module in modules.items() if is_selected(path, self._config.modules)}
+        selected = modules
+        if patterns := self._config.modules:
+            selected = {path: module for path, module in modules.items() if is_selected(path, patterns)}
         new = {path: module for path, module in selected.items() if self._selected.get(path) is not module}
         self._selected = selected
         self._unweighed.update(new)
@@ -181,22 +182,17 @@ class TorchHooks(Hooks):
     def _watching(self, path: str, module: nn.Module, layers: Layers) -> Watching:
         kind = type(tree.uncompiled(module))
         layer, is_layer = layers.place_of(path)
-        return Watching(
-            module,
-            path if path in self._selected else None,
-            kind.__name__,
-            tree.source_of(kind),
-            has_values=self._config.level != "L1" or self._config.layers_only,
-            is_fused=self._mode is not None and isinstance(module, _FUSED),
-            layer=layer,
-            is_layer=is_layer,
-        )
+        has_values = self._config.level != "L1" or self._config.layers_only
+        is_fused = self._mode is not None and isinstance(module, _FUSED)
+        chosen = path if path in self._selected else None
+        return Watching(module, chosen, kind.__name__, tree.source_of(kind), has_values, is_fused, layer, is_layer)
 
     def _look_for_new_modules(self) -> None:
         """Some models build throwaway modules in every pass, so a scan that finds nothing delays the next."""
         self._steps_until_scan -= 1
         if self._steps_until_scan == 0:
-            self._steps_between_scans = 1 if self._scan() else 2 * self._steps_between_scans
+            has_news = self._scan(tree.named_modules(self._models))
+            self._steps_between_scans = 1 if has_news else 2 * self._steps_between_scans
             self._steps_until_scan = self._steps_between_scans
 
     def _record_new_weights(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,13 +21,27 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return module if inner is None else inner
 
 
-def named_modules(models: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+def named_modules(models: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     """Each module once, under its first path. The wrapper that `torch.compile` adds stands for what it wraps."""
-    seen: set[nn.Module] = set()
+    found: dict[str, nn.Module] = {}
+    seen: set[int] = set()
+
+    # torch's own walk passes each module up through a generator for every level, which is slow for a large model.
+    def visit(path: str, module: nn.Module) -> None:
+        seen.add(id(module))
+        found.setdefault(path, module)
+        for name, child in module._modules.items():
+            if child is not None and id(child) not in seen:
+                visit(path if name == "_orig_mod" else f"{path}.{name}" if path else name, child)
+
     for prefix, model in models.items():
-        for path, module in model.named_modules(seen, prefix=prefix):
-            if not path.endswith("_orig_mod"):
-                yield path.replace("_orig_mod.", ""), module
+        if id(model) not in seen:
+            visit(prefix, model)
+    return found
+
+
+def own_parameters(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
+    return (it for module in modules for it in uncompiled(module)._parameters.values() if it is not None)
 
 
 def source_line(file: str, line: int | None) -> str:
@@ -34,6 +49,7 @@ def source_line(file: str, line: int | None) -> str:
     return f"{file.rpartition('-packages/')[2].removeprefix(_START_FOLDER)}:{line}".encode(errors="replace").decode()
 
 
+@functools.lru_cache(maxsize=4096)
 def source_of(kind: type[nn.Module]) -> str:
     """Where the class defines `forward`."""
     forward = inspect.getattr_static(kind, "forward")
@@ -44,8 +60,8 @@ def source_of(kind: type[nn.Module]) -> str:
 def tables(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, int, int | None]]:
     """Each embedding's path, number of rows and padding index."""
     for path, module in modules.items():
-        rows, padding = vars(module).get("num_embeddings"), vars(module).get("padding_idx")
-        if isinstance(rows, int) and rows > 0:
+        if isinstance(rows := vars(module).get("num_embeddings"), int) and rows > 0:
+            padding = vars(module).get("padding_idx")
             yield path, rows, padding if isinstance(padding, int) and padding >= 0 else None
 
 
@@ -63,4 +79,4 @@ def is_compiled(module: nn.Module) -> bool:
     """By `torch.compile(module)`, by `module.compile()` or by vLLM's decorator."""
     attributes = vars(module)
     is_vllms = attributes.get("do_not_compile") is False
-    return uncompiled(module) is not module or attributes.get("_compiled_call_impl") is not None or is_vllms
+    return "_orig_mod" in module._modules or attributes.get("_compiled_call_impl") is not None or is_vllms

@@ -32,8 +32,7 @@ class WeightRecorder:
         later: list[tuple[Weight, int]] = []
         allowance = _AT_ONCE_BYTES
         with torch._C.DisableTorchFunction():
-            # Buffers may hold running state, so they are the first to be read before the model runs.
-            for weight in sorted(_weights_of(modules), key=lambda weight: not weight.is_buffer):
+            for weight in _weights_of(modules):
                 if isinstance(weight.tensor, Deferred):
                     self._add_deferred(weight)
                     continue
@@ -71,11 +70,13 @@ class WeightRecorder:
 
 
 def _weights_of(modules: Mapping[str, nn.Module]) -> Iterator[Weight]:
-    for path, module in modules.items():
-        for name, parameter in tree.uncompiled(module).named_parameters(recurse=False):
-            yield from _stored_parts(Weight(path, name, False, parameter))
-        for name, buffer in tree.uncompiled(module).named_buffers(recurse=False):
-            yield from _stored_parts(Weight(path, name, True, buffer))
+    """Buffers may hold running state, so they come first, and are read before the model runs."""
+    plain = [tree.uncompiled(module) for module in modules.values()]
+    for is_buffer in (True, False):
+        for path, module in zip(modules, plain):
+            for name, tensor in (module._buffers if is_buffer else module._parameters).items():
+                if tensor is not None:
+                    yield from _stored_parts(Weight(path, name, is_buffer, tensor))
 
 
 def _stored_parts(weight: Weight) -> Iterator[Weight]:
