@@ -71,7 +71,11 @@ pub struct Outline {
 
 /// msprobe's names say the phase themselves.
 fn shown_name(label: &Name, phase: Phase) -> Name {
-    if phase == Phase::Backward && !label.contains("backward") { format!("{label} (backward)").into() } else { label.clone() }
+    if phase == Phase::Backward && !label.contains("backward") {
+        format!("{label} (backward)").into()
+    } else {
+        label.clone()
+    }
 }
 
 impl Outline {

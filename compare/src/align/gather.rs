@@ -191,11 +191,11 @@ impl Runs {
     }
 
     /// The ranks that have a value, each with it.
-    pub fn holders(&self, run: Run, step: StepId, name: &str) -> Result<Vec<(usize, Tensor)>> {
+    pub fn holders(&self, run: Run, step: StepId, name: &str) -> Result<Vec<(usize, Arc<Tensor>)>> {
         let mut found = Vec::new();
         for rank in self.ranks_in(run, step) {
             let named = self.named(run, rank, step.number)?;
-            found.extend(named.find(name).map(|value| (rank, named.tensor(value).clone())));
+            found.extend(named.find(name).map(|value| (rank, named.values[value].tensor.clone())));
         }
         Ok(found)
     }
@@ -209,9 +209,11 @@ impl Runs {
             }
         }
         let mut fits = by_step.is_empty();
-        let mut all_parts = Vec::new();
+        let mut all_parts = Vec::with_capacity(by_step.len());
+        let terms: Option<Vec<String>> = recipe.terms.iter().map(|term| term.at(wanted.path.layer)).collect();
+        let (terms, peers) = (terms.unwrap_or_default(), self.peers(wanted.rank));
         for (step, rows) in by_step {
-            let Some(parts) = self.columns(recipe, wanted, step)? else { continue };
+            let Some(parts) = self.columns(recipe, &terms, &peers, wanted, step)? else { continue };
             let Some((count, unit)) = self.golden_rows(wanted, step, &parts[0].tensor.layout) else { continue };
             let row_in_tensor = |golden: &GoldenRow| match unit {
                 None => (count == wanted.count).then_some(golden.index),
@@ -270,14 +272,22 @@ impl Runs {
         Ok(true)
     }
 
-    /// The parts that one golden step gives, without their rows.
-    fn columns(&self, recipe: &Recipe, wanted: &Wanted<'_>, step: StepId) -> Result<Option<Vec<Part>>> {
-        let peers = self.peers(wanted.rank);
+    /// The parts that one golden step gives, without their rows. `terms` are the recipe's, in the value's layer.
+    fn columns(
+        &self,
+        recipe: &Recipe,
+        terms: &[String],
+        peers: &[usize],
+        wanted: &Wanted<'_>,
+        step: StepId,
+    ) -> Result<Option<Vec<Part>>> {
+        if terms.is_empty() {
+            return Ok(None);
+        }
         let place = peers.iter().position(|&rank| rank == wanted.rank).unwrap_or(0);
         let mut sections = Vec::new();
-        for term in &recipe.terms {
-            let Some(name) = term.at(wanted.path.layer) else { return Ok(None) };
-            let holders = self.holders(Run::Golden, step, &name)?;
+        for name in terms {
+            let holders = self.holders(Run::Golden, step, name)?;
             let holders = match recipe.join {
                 Join::Own if holders.len() == peers.len() => holders.get(place..=place),
                 Join::Own => holders.get(..1),
@@ -286,7 +296,7 @@ impl Runs {
             };
             let Some(holders @ [(_, first), ..]) = holders else { return Ok(None) };
             let Some((count, _)) = self.golden_rows(wanted, step, &first.layout) else { return Ok(None) };
-            let whole = |(rank, tensor): &(usize, Tensor)| {
+            let whole = |(rank, tensor): &(usize, Arc<Tensor>)| {
                 let (source, width) = (self.dumps.golden.ranks[*rank].source.clone(), first.layout.elements() / count);
                 Part {
                     source,

@@ -17,7 +17,7 @@ use super::rotation::Rotation;
 #[derive(Clone)]
 pub(super) struct Part {
     pub source: Arc<dyn Source>,
-    pub tensor: Tensor,
+    pub tensor: Arc<Tensor>,
     pub width: usize,
     pub columns: Range<usize>,
     /// The result's column where they start.

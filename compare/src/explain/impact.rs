@@ -21,7 +21,9 @@ pub fn sentence(impact: &Impact) -> String {
         return format!("Impact over {count}{estimate}: none, since the model gives the same probabilities.");
     }
     if !worst.is_finite() {
-        return format!("Impact over {count}{estimate}: the KL is infinite, since a run's logits hold NaN or infinity.");
+        return format!(
+            "Impact over {count}{estimate}: the KL is infinite, since a run's logits hold NaN or infinity."
+        );
     }
     let agreeing = (agreement * impact.tokens as f64).round() as usize;
     let agreeing = if agreeing == impact.tokens { "all".into() } else { agreeing.to_string() };

@@ -36,7 +36,10 @@ impl WeightPair {
 }
 
 pub(crate) fn measure(ranks: Both<&Rank>, entries: Vec<WeightEntry<'_>>) -> Result<Vec<WeightPair>> {
-    entries.into_par_iter().filter_map(|entry| measure_one(ranks, entry).transpose()).collect()
+    let pairs = entries.into_par_iter().filter_map(|entry| measure_one(ranks, entry).transpose());
+    let mut pairs = pairs.collect::<Result<Vec<_>>>()?;
+    pairs.shrink_to_fit();
+    Ok(pairs)
 }
 
 fn measure_one(ranks: Both<&Rank>, entry: WeightEntry<'_>) -> Result<Option<WeightPair>> {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::hash::BuildHasher;
 use std::ops::Range;
+use std::sync::Arc;
 
 use probe_core::dump::{Side, Step};
 use probe_core::format::record::CallKind;
@@ -187,6 +188,8 @@ pub(crate) struct NamedValue {
     pub call: usize,
     pub side: Side,
     pub slot: usize,
+    /// Shared, since a step that is gathered from a thousand others holds as many of these for each value.
+    pub tensor: Arc<Tensor>,
 }
 
 /// A step whose modules and saved values can be found by name. Operators have none, unless that is asked for.
@@ -242,13 +245,14 @@ impl Named {
         let mut values = Vec::new();
         for &(call, side) in &step.timeline {
             let Some(path) = &calls[call] else { continue };
-            let tensors =
-                step.calls[call].slots(side).iter().enumerate().filter(|(_, slot)| slot.value.tensor().is_some());
-            values.extend(tensors.map(|(slot, Slot { name, .. })| NamedValue {
+            let slots = step.calls[call].slots(side).iter().enumerate();
+            let tensors = slots.filter_map(|(slot, Slot { name, value })| Some((slot, name, value.tensor()?)));
+            values.extend(tensors.map(|(slot, name, tensor)| NamedValue {
                 path: path.extended(&format!(":{name}")),
                 call,
                 side,
                 slot,
+                tensor: Arc::new(tensor.clone()),
             }));
         }
         let by_name = values.iter().enumerate().map(|(index, value)| (value.path.to_string(), index)).collect();
@@ -265,7 +269,7 @@ impl Named {
     }
 
     pub fn tensor(&self, value: usize) -> &Tensor {
-        self.slot(value).value.tensor().expect("only tensors are named")
+        &self.values[value].tensor
     }
 
     pub fn values_of(&self, call: usize, side: Side) -> impl Iterator<Item = usize> + '_ {

@@ -236,9 +236,7 @@ pub(crate) fn page(report: &Report) -> Page {
     page.line(&coverage_sentence(&report.coverage));
     notes(&[NoteKind::Remark]).for_each(|note| page.line(&note.text));
     if notes(&[NoteKind::LiningUp]).next().is_some() {
-        page.line(
-            "The runs' values were paired by a mapping; --html shows it, and what has no counterpart.",
-        );
+        page.line("The runs' values were paired by a mapping; --html shows it, and what has no counterpart.");
     } else {
         notes(&[NoteKind::NotComparable]).for_each(|note| page.line(&note.text));
     }

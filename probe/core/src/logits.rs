@@ -36,11 +36,16 @@ pub fn likeliest(layout: &Layout, bytes: &[u8]) -> Vec<u8> {
     for bytes in bytes.chunks_exact(layout.width() * layout.dtype.size()) {
         layout.dtype.decode(bytes, &mut row);
         log_softmax(&mut row);
-        let by_likelihood = |&a: &usize, &b: &usize| row[b].total_cmp(&row[a]).then(a.cmp(&b));
-        let mut tokens: Vec<usize> = (0..row.len()).collect();
-        tokens.select_nth_unstable_by(kept - 1, by_likelihood);
-        tokens[..kept].sort_unstable_by(by_likelihood);
-        let pairs = tokens[..kept].iter().flat_map(|&token| [token as f32, row[token] as f32]);
+        // Nearly all tokens are worse than the last that is kept so far, and cost one comparison.
+        let mut tokens = Vec::<usize>::with_capacity(kept + 1);
+        for (token, logprob) in row.iter().enumerate() {
+            let is_no_worse = |&other: &usize| row[other].total_cmp(logprob).is_ge();
+            if !tokens.get(kept - 1).is_some_and(is_no_worse) {
+                tokens.insert(tokens.partition_point(is_no_worse), token);
+                tokens.truncate(kept);
+            }
+        }
+        let pairs = tokens.iter().flat_map(|&token| [token as f32, row[token] as f32]);
         stored.extend(pairs.flat_map(f32::to_le_bytes));
     }
     stored

@@ -48,7 +48,9 @@ def desk(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != TRANSLATED], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page != TRANSLATED], ids=lambda page: page.name
+)
 def test_the_commands_of_a_page(desk, page):
     if page.name not in ("incidents.md", "walkthrough.md"):
         for name in ("npu", "gpu", "npu_dump", "gpu_dump"):

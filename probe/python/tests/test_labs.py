@@ -35,9 +35,7 @@ LABS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("lab", "arguments"), LABS.values(), ids=LABS
-)
+@pytest.mark.parametrize(("lab", "arguments"), LABS.values(), ids=LABS)
 def test_the_lab_passes(tmp_path, lab, arguments):
     words = [sys.executable, FIXTURES / lab, *arguments]
     done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)

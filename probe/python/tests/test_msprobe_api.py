@@ -64,11 +64,9 @@ def test_data_mode_keeps_one_side_which_still_compares(configured, side):
     assert compare(*paths)
 
 
-def test_keys_without_effect_are_named_once_and_backward_alone_is_refused(configured, capsys):
+def test_keys_without_effect_are_named_once(configured, capsys):
     configured(bench_path="old", diff_nums=1)
     assert capsys.readouterr().err.count("these have no effect: bench_path, diff_nums") == 1
-    with pytest.raises(ConfigError, match="backward data is not recorded yet"):
-        configured(data_mode=["backward"])
 
 
 def test_calls_on_the_class_with_a_token_range_a_rank_and_a_first_step(tmp_path):

@@ -68,6 +68,9 @@ pub fn open(folder: &Path) -> Result<Rank> {
         if is_whole { Ending::Closed } else { Ending::Torn(trails) }
     });
     let log = Log { folder: folder.to_owned(), index, steps, segments, is_finished, short_segments: Mutex::default() };
+    // A job may have a thousand ranks, and all are open at once.
+    weights.shrink_to_fit();
+    tables.shrink_to_fit();
     for weight in &mut weights {
         log.check(&mut weight.tensor)?;
     }

@@ -48,7 +48,9 @@ def are_more_than_tokens(model: Any, target: OpenDump, name: str) -> bool:
     # An engine's class may have the name of Transformers' own, and take other arguments.
     is_this_class = target.setting("model") == type(model).__name__ and "positions" not in given
     if extras and not is_this_class:
-        raise ConfigError(f"{name}: its model was also given {extras[0]}; replay it from your own program, with replay=")
+        raise ConfigError(
+            f"{name}: its model was also given {extras[0]}; replay it from your own program, with replay="
+        )
     return is_this_class and bool(extras or model.config.is_encoder_decoder)
 
 

@@ -164,7 +164,9 @@ class TorchHooks(Hooks):
         selected = modules
         if patterns := self._config.modules:
             selected = {path: module for path, module in modules.items() if is_selected(path, patterns)}
-        new = {path: module for path, module in selected.items() if self._selected.get(path) is not module}
+        new = selected
+        if known := self._selected:
+            new = {path: module for path, module in selected.items() if known.get(path) is not module}
         self._selected = selected
         self._unweighed.update(new)
         if self._gradients:

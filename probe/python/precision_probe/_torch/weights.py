@@ -71,9 +71,10 @@ class WeightRecorder:
 
 def _weights_of(modules: Mapping[str, nn.Module]) -> Iterator[Weight]:
     """Buffers may hold running state, so they come first, and are read before the model runs."""
-    plain = [tree.uncompiled(module) for module in modules.values()]
+    plain = zip(modules, map(tree.uncompiled, modules.values()))
+    holders = [(path, module) for path, module in plain if module._parameters or module._buffers]
     for is_buffer in (True, False):
-        for path, module in zip(modules, plain):
+        for path, module in holders:
             for name, tensor in (module._buffers if is_buffer else module._parameters).items():
                 if tensor is not None:
                     yield from _stored_parts(Weight(path, name, is_buffer, tensor))
