@@ -1,7 +1,7 @@
 // The heat map of steps by layers, for each rank.
 
 const HEAT_HEIGHT = 200;
-const MARK_ROOM = 18;
+const MARK_ROOM = 14;
 
 /** @type {() => void} */
 function showHeat() {

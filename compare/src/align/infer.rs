@@ -285,7 +285,10 @@ impl Evidence {
 
     fn nearest_expected(&self) -> Option<&Scored> {
         let total = |candidate: &Scored| candidate.errors.iter().map(|error| error.unwrap_or(2.0)).sum::<f32>();
-        self.candidates.iter().filter(|candidate| candidate.is_expected).min_by(|a, b| total(a).total_cmp(&total(b)))
+        // After a gross fault any order of channels is as far off as the right one, and only layers have heads.
+        let is_plausible = |candidate: &&Scored| candidate.recipe.heads == 1 || self.layers.iter().any(Option::is_some);
+        let expected = self.candidates.iter().filter(|candidate| candidate.is_expected).filter(is_plausible);
+        expected.min_by(|a, b| total(a).total_cmp(&total(b)))
     }
 }
 

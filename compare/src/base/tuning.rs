@@ -35,6 +35,8 @@ pub const TIE_MARGIN: f32 = 10.0;
 pub const ENOUGH_ROWS: usize = 8;
 /// A model's result that is this far off is no match, whatever the reason.
 pub const GROSS_ERROR: f32 = 1.0 / 3.0;
+/// A gradient under this share of the one that it was made from has cancelled, and is held against the size of that.
+pub const CANCELLED_GRADIENT: f32 = 1e-4;
 /// A match needs this share of each run's tensors to have been compared.
 pub const ENOUGH_COVERAGE: f64 = 0.5;
 

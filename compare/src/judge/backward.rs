@@ -8,6 +8,7 @@ use super::allowance::Law;
 use super::scope::{Level, UNRELATED_ROWS};
 use super::softmax;
 use super::walk::Walk;
+use crate::base::tuning::CANCELLED_GRADIENT;
 use crate::semantics::roles::Role;
 
 /// What a backward call knows of the same module's forward call.
@@ -38,13 +39,14 @@ impl Walk<'_> {
         }
     }
 
-    /// The size of a parameter's gradient if its terms cancel as random ones do. Some cancel wholly, as those of the
-    /// keys' bias in attention, and leave only their rounding.
-    pub fn size_of_terms(&self, pair: usize) -> Option<f32> {
-        let own = &self.step.pairs[pair];
-        let dimensions = own.gradient_of?;
-        let scope = &self.scopes[own.call as usize];
-        let given = scope.inputs.first()?;
+    /// The size of a gradient if its terms cancel as random ones do, for a parameter's and for one that has vanished.
+    /// Some cancel wholly, as those of the keys' bias in attention, and leave only their rounding.
+    pub fn size_of_terms(&self, pair: usize, own_size: f32) -> Option<f32> {
+        let scope = self.scope(self.maker_of(pair));
+        let given = scope.inputs.first().filter(|_| self.step.call_of(pair).phase == Phase::Backward)?;
+        let Some(dimensions) = self.step.pairs[pair].gradient_of else {
+            return (own_size < CANCELLED_GRADIENT * given.size).then_some(given.size);
+        };
         let factor = if dimensions > 1 { scope.forward?.input_size } else { 1.0 };
         Some(given.size * factor * (given.rows as f32).sqrt())
     }

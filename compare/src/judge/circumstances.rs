@@ -83,7 +83,8 @@ impl RankJudge<'_> {
                 || (is_gradient && walk.forward_calls.is_empty());
             let noise = self.settings.noise.as_ref().and_then(|noise| noise.level(step, pair));
             let levels = [
-                is_untraced.then_some(walk.so_far),
+                // Experts that worked on other tokens do not show how far off their gradients came in.
+                (is_untraced || (is_gradient && scope.has_hidden_choice)).then_some(walk.so_far),
                 maker_call.filter(|_| mixes).and_then(|call| self.cached.get(&call.name)).copied(),
                 maker.is_none().then_some(self.given_out),
                 is_unrecorded.then_some(Level::uniform(UNRECORDED_ROUNDINGS * rounding)),

@@ -190,7 +190,8 @@ impl<'a> RankJudge<'a> {
         metrics: &Metrics,
         group: std::ops::Range<usize>,
     ) -> Evidence {
-        let usual_size = walk.size_of_terms(pair).unwrap_or_else(|| self.usual_size(walk.step, pair, metrics));
+        let usual_size =
+            walk.size_of_terms(pair, metrics.scale).unwrap_or_else(|| self.usual_size(walk.step, pair, metrics));
         walk.usual_sizes.insert(pair, usual_size);
         let downcast_to = self.precision.meet(walk.step, pair, metrics);
         let precisions = self.precisions_at(walk, pair);

@@ -5,7 +5,7 @@ import types
 
 import pytest
 import torch
-from precision_probe import ConfigError, PrecisionDebugger, compare, open_dump, seed_all
+from precision_probe import PrecisionDebugger, compare, open_dump, seed_all
 from toys import IDS, Stack
 
 
