@@ -151,7 +151,9 @@ impl Writer<'_> {
                 if !views.is_whole() {
                     facts.push(("rows", format!("only those of {} that both runs have", views.whole)));
                 }
-                if views.is_summed {
+                if views.is_completed {
+                    facts.push(("target", "the sum over its ranks, of which this one holds a term".into()));
+                } else if views.is_summed {
                     facts.push(("golden run", "worked out from recorded values".into()));
                 }
                 views.runs.into_iter().map(|view| Some(self.described_tensor(&view.tensor))).collect()

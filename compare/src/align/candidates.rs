@@ -7,6 +7,7 @@ use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
 use probe_core::value::Layout;
 
 use super::gather::{Runs, Wanted};
+use super::gathering::completed;
 use super::recipe::{Join, Recipe, Rotated, Share};
 use super::structure::{Expectation, Trees, copies_of_kv_heads};
 use crate::base::Run;
@@ -85,7 +86,12 @@ impl<'a> Instance<'a> {
             return Ok(None);
         };
         let last = self.named.tensor(self.value).layout.width();
-        let golden = match gathering.elements()? {
+        let elements = gathering.elements()?;
+        let sum = gathering
+            .other_terms()?
+            .zip(elements.as_ref())
+            .map(|(other_terms, (dtype, term))| Sample::of(&Dtype::F32, last, &completed(dtype, term, &other_terms)));
+        let golden = match elements {
             Some((dtype, bytes)) => dtype.is_numeric().then(|| Sample::of(&dtype, last, &bytes)),
             None => gathering.sketch(last)?.map(Sample::Floats),
         };
@@ -109,7 +115,11 @@ impl<'a> Instance<'a> {
                     let (target_norm, target) = target.group(in_target(group, self.width() / last));
                     let (golden_norm, golden) = golden.group(group);
                     let apart: f32 = target.iter().zip(golden).map(|(a, b)| (a - b).powi(2)).sum();
-                    if apart == 0.0 { 0.0 } else { (apart / (target_norm * golden_norm)).min(4.0) }
+                    let size = match &sum {
+                        Some(Sample::Floats(sum)) => sum.group(group).0.powi(2),
+                        _ => target_norm * golden_norm,
+                    };
+                    if apart == 0.0 { 0.0 } else { (apart / size).min(4.0) }
                 };
                 Some(((0..golden.groups()).map(square).sum::<f32>() / golden.groups() as f32).sqrt())
             }

@@ -137,6 +137,16 @@ impl Gathering {
         Ok(Some((dtype, result)))
     }
 
+    /// What the target's other ranks add to this rank's term of a sum. `None` for a value that is no such term.
+    pub(super) fn other_terms(&self) -> Result<Option<Vec<f64>>> {
+        let others = self.parts.iter().filter(|part| part.sign < 0.0).map(|part| Part { sign: 1.0, ..part.clone() });
+        Self::new(others.collect(), self.width, true).floats()
+    }
+
+    pub(super) fn floats(&self) -> Result<Option<Vec<f64>>> {
+        Ok(self.elements()?.map(|(dtype, bytes)| decoded(&dtype, &bytes)))
+    }
+
     pub fn sketch(&self, last: usize) -> Result<Option<Sketch>> {
         if !self.has_sketch(last) {
             return Ok(None);
@@ -159,4 +169,17 @@ impl Gathering {
         }
         Ok(Some(Sketch { buckets, values }))
     }
+}
+
+fn decoded(dtype: &Dtype, bytes: &[u8]) -> Vec<f64> {
+    let mut values = vec![0.0; bytes.len() / dtype.size()];
+    dtype.decode(bytes, &mut values);
+    values
+}
+
+/// As float32. A term is compared as part of its sum, since it may be far smaller than the rounding of the other
+/// terms: a rank that holds none of a token's experts gives zeros.
+pub(super) fn completed(dtype: &Dtype, term: &[u8], other_terms: &[f64]) -> Vec<u8> {
+    let sums = decoded(dtype, term).into_iter().zip(other_terms).map(|(own, others)| (own + others) as f32);
+    sums.flat_map(f32::to_le_bytes).collect()
 }

@@ -11,14 +11,6 @@ pub(super) struct Rotation {
     pub head_width: usize,
 }
 
-fn floats(gathering: &Gathering) -> Result<Option<Vec<f64>>> {
-    Ok(gathering.elements()?.map(|(dtype, bytes)| {
-        let mut floats = vec![0.0; bytes.len() / dtype.size()];
-        dtype.decode(&bytes, &mut floats);
-        floats
-    }))
-}
-
 impl Rotation {
     pub fn fits(&self, rotated: &Gathering) -> bool {
         let has_its_rows = |table: &Gathering| table.rows == rotated.rows && table.has_elements();
@@ -30,7 +22,7 @@ impl Rotation {
 
     /// Each element of the first half turns with its like in the second. `bytes` are rows of float32.
     pub fn apply(&self, bytes: &mut [u8], width: usize) -> Result<()> {
-        let Some((cosines, sines)) = floats(&self.cosines)?.zip(floats(&self.sines)?) else { return Ok(()) };
+        let Some((cosines, sines)) = self.cosines.floats()?.zip(self.sines.floats()?) else { return Ok(()) };
         let half = self.cosines.width / 2;
         let tables = cosines.chunks(2 * half).zip(sines.chunks(2 * half));
         for (row, (cosines, sines)) in bytes.as_chunks_mut::<4>().0.chunks_mut(width).zip(tables) {

@@ -2,12 +2,13 @@
 
 use std::borrow::Cow;
 
+use probe_core::dtype::Dtype;
 use probe_core::dump::{Bytes, Rank};
 use probe_core::error::Result;
 use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
 use probe_core::value::{Content, Layout, Stats, Tensor, content_hash};
 
-use super::gathering::Gathering;
+use super::gathering::{Gathering, completed};
 use crate::base::Both;
 
 pub struct View<'a> {
@@ -31,6 +32,8 @@ pub struct Views<'a> {
     pub padding: Option<Vec<bool>>,
     /// The golden values were added up over ranks, so no rank held them.
     pub is_summed: bool,
+    /// The target's rank holds one term of a sum over ranks, and the views are of that sum.
+    pub is_completed: bool,
 }
 
 struct Kept {
@@ -97,6 +100,14 @@ impl<'a> View<'a> {
         }
     }
 
+    fn complete(&mut self, other_terms: &[f64]) -> Result<()> {
+        let Layout { dtype, shape, .. } = self.layout();
+        if let Some(sums) = self.elements()?.map(|term| completed(dtype, &term, other_terms)) {
+            *self = Self::of_elements(Layout::contiguous(Dtype::F32, shape), sums);
+        }
+        Ok(())
+    }
+
     /// `None` if it has neither elements nor a sketch with a group for each row.
     fn cut(&self, kept: &Kept, layout: Layout) -> Result<Option<Self>> {
         if let Some(bytes) = self.elements()? {
@@ -123,7 +134,7 @@ impl<'a> View<'a> {
 
 impl<'a> Views<'a> {
     pub(crate) fn whole(runs: Both<View<'a>>, padding: Option<Vec<bool>>) -> Self {
-        Self { whole: runs.target.layout().clone(), runs, kept: None, padding, is_summed: false }
+        Self { whole: runs.target.layout().clone(), runs, kept: None, padding, is_summed: false, is_completed: false }
     }
 
     pub(super) fn gathered(
@@ -141,14 +152,21 @@ impl<'a> Views<'a> {
             },
         };
         let is_summed = gathering.is_sum;
-        if layout.elements() == whole.elements() {
-            return Ok(Some(Self { is_summed, ..Self::whole(Both::new(target, golden), padding) }));
-        }
-        let kept = Kept { rows: gathering.rows.clone(), width: gathering.width };
-        let Some(target) = target.cut(&kept, Layout::contiguous(whole.dtype.clone(), &layout.shape))? else {
-            return Ok(None);
+        let mut views = if layout.elements() == whole.elements() {
+            Self { is_summed, ..Self::whole(Both::new(target, golden), padding) }
+        } else {
+            let kept = Kept { rows: gathering.rows.clone(), width: gathering.width };
+            let Some(target) = target.cut(&kept, Layout::contiguous(whole.dtype.clone(), &layout.shape))? else {
+                return Ok(None);
+            };
+            Self { whole, kept: Some(kept), is_summed, ..Self::whole(Both::new(target, golden), None) }
         };
-        Ok(Some(Self { runs: Both::new(target, golden), whole, kept: Some(kept), padding: None, is_summed }))
+        if let Some(other_terms) = gathering.other_terms()? {
+            views.runs.target.complete(&other_terms)?;
+            views.runs.golden.complete(&other_terms)?;
+            views.is_completed = true;
+        }
+        Ok(Some(views))
     }
 
     pub fn is_whole(&self) -> bool {

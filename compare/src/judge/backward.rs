@@ -44,11 +44,13 @@ impl Walk<'_> {
     pub fn size_of_terms(&self, pair: usize, own_size: f32) -> Option<f32> {
         let scope = self.scope(self.maker_of(pair));
         let given = scope.inputs.first().filter(|_| self.step.call_of(pair).phase == Phase::Backward)?;
+        // What is made from a gradient that has cancelled is rounding too.
+        let size = if given.size < CANCELLED_GRADIENT * given.usual_size { given.usual_size } else { given.size };
         let Some(dimensions) = self.step.pairs[pair].gradient_of else {
-            return (own_size < CANCELLED_GRADIENT * given.size).then_some(given.size);
+            return (own_size < CANCELLED_GRADIENT * size).then_some(size);
         };
         let factor = if dimensions > 1 { scope.forward?.input_size } else { 1.0 };
-        Some(given.size * factor * (given.rows as f32).sqrt())
+        Some(size * factor * (given.rows as f32).sqrt())
     }
 }
 

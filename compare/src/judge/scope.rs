@@ -87,15 +87,17 @@ struct RowInputs {
 pub struct Operand {
     /// Of its elements.
     pub size: f32,
+    /// What its errors are held against.
+    pub usual_size: f32,
     /// Of its typical row.
     pub error: f32,
     pub rows: u32,
 }
 
 impl Operand {
-    pub fn of(metrics: &Metrics) -> Self {
+    pub fn of(metrics: &Metrics, usual_size: f32) -> Self {
         let errors = metrics.by_row.present().map(|row| carried_error(row, &metrics.by_row, 0.0));
-        Self { size: metrics.scale, error: median(errors), rows: metrics.rows }
+        Self { size: metrics.scale, usual_size, error: median(errors), rows: metrics.rows }
     }
 }
 

@@ -119,9 +119,9 @@ impl<'a> Walk<'a> {
                 scope.precision = scope.precision.max(pair.precision());
             }
             if holder != around {
-                scope.inputs.push(Operand::of(metrics));
+                scope.inputs.push(Operand::of(metrics, usual_size));
             } else if pair.is_output {
-                scope.results.push(Operand::of(metrics));
+                scope.results.push(Operand::of(metrics, usual_size));
             } else {
                 // By its size, since a reshaped view has other bytes in a dump of summaries.
                 scope.results.retain(|result| (result.size - metrics.scale).abs() > 1e-5 * metrics.scale);

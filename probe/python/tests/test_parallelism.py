@@ -2,12 +2,13 @@
 
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from precision_probe import compare, record
+from precision_probe import PrecisionDebugger, compare, record
 from precision_probe._engines import vllm
 from precision_probe._recording.config import load
 from precision_probe._recording.session import Session
@@ -215,6 +216,43 @@ def test_the_choices_inside_a_fused_mixture(tmp_path, shift):
         assert report.first_divergence["op"] == "model.layers.1.mlp.experts.topk_ids", report
     else:
         assert report and "Routing flips at a near-tie" in str(report), report
+
+
+class ShareOfExperts(FusedMoeBlock):
+    """A rank runs the experts that its map gives it, on all tokens, and the block sums over the ranks."""
+
+    def __init__(self, theirs, group, rank, is_local):
+        super().__init__(theirs)
+        self.group, self.rank = group, rank
+        self.experts.kernel = lambda x, ids, weights: theirs.experts.forward(x, ids, weights * is_local[ids])
+
+    def forward(self, x):
+        return self.group.sum(self.rank, super().forward(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("faulty", [False, True])
+def test_experts_that_are_spread_over_ranks(tmp_path, monkeypatch, dtype, faulty):
+    golden, targets, group = mixtral(torch.float32), [mixtral(dtype), mixtral(dtype)], Group(2)
+    ids = torch.randint(200, (1, 64))
+    with record(golden, tmp_path / "golden"):
+        golden(input_ids=ids)
+
+    def run_rank(rank):
+        for index, layer in enumerate(targets[rank].model.layers):
+            owner = 0 if faulty and index == 1 else rank
+            layer.mlp = ShareOfExperts(layer.mlp, group, rank, torch.arange(8) // 4 == owner)
+        debugger = PrecisionDebugger(dump_path=tmp_path / "target", task="tensor", level="L0")
+        debugger.start(targets[rank], rank_id=rank)
+        targets[rank](input_ids=ids)
+        debugger.stop()
+        debugger.close()
+
+    monkeypatch.setenv("PROBE_RUN_ID", "experts")
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run_rank, range(2)))
+    report = compare(tmp_path / "target", tmp_path / "golden")
+    assert culprit(report) == "model.layers.1.mlp.experts" if faulty else report, report
 
 
 def test_the_cache_of_vllm_ascend_is_a_tuple():

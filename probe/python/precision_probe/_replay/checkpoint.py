@@ -11,7 +11,7 @@ import safetensors
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from .._native import OpenDump
 from .._recording.config import ConfigError
@@ -81,7 +81,7 @@ def _tensors(file: Path) -> dict[str, Tensor]:
     """Both kinds of file are mapped into memory, so a tensor takes no room until it is cast."""
     try:
         if file.suffix == ".safetensors":
-            opened = safetensors.safe_open(file, "pt")
+            opened: Any = safetensors.safe_open(file, "pt")
             mapped = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
         else:
             mapped = torch.load(file, "cpu", weights_only=True, mmap=True)

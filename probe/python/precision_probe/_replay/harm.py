@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ class Harm:
         self._files = (scratch / f"kept-{number}" for number in itertools.count())
         self._errors: dict[tuple[str, int, bool], _Error] = {}
         """By the module, the number of its call, and whether the value is its result or its first input."""
-        self._kl: Counter[str] = Counter()
+        self._kl: defaultdict[str, float] = defaultdict(float)
         self._squares: dict[str, Tensor] = {}
         self._tokens = 0
 
@@ -69,7 +69,8 @@ class Harm:
             squares, rows = self._squares[module].tolist()
             return {"module": module, "kl": kl / self._tokens, "error": min((squares / max(rows, 1)) ** 0.5, 1e30)}
 
-        return [entry(module, kl) for module, kl in self._kl.most_common() if 0 < kl < float("inf")]
+        ranked = sorted(self._kl.items(), key=lambda item: -item[1])
+        return [entry(module, kl) for module, kl in ranked if 0 < kl < float("inf")]
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[Tensor]:

@@ -25,5 +25,5 @@ class Job:
     def of(cls, dump: str, out: str, scratch: str, options: str, model: str | None = None) -> Job:
         """Paths come as arguments of their own, since they need not be text."""
         given = json.loads(options)
-        ranges = {name: tuple(map(tuple, given.pop(name))) for name in ("steps", "layers")}
-        return cls(Path(dump), Path(out), Path(scratch), model, **ranges, **given)
+        steps, layers = (tuple(map(tuple, given.pop(name))) for name in ("steps", "layers"))
+        return cls(Path(dump), Path(out), Path(scratch), model, steps, layers, **given)

@@ -86,7 +86,7 @@ class GradientRecorder:
     def follow(self, modules: Mapping[str, nn.Module]) -> None:
         self._modules, self._sites = modules, {}
         for path, module in modules.items():
-            kind = type(tree.uncompiled(module))
+            kind: type = type(tree.uncompiled(module))
             name = f"Module.{path}.{kind.__name__}.backward."
             if not self._config.list or any(part in name for part in self._config.list):
                 self._sites[id(module)] = (path, kind.__name__, tree.source_of(kind))

@@ -182,7 +182,7 @@ class TorchHooks(Hooks):
         return bool(new)
 
     def _watching(self, path: str, module: nn.Module, layers: Layers) -> Watching:
-        kind = type(tree.uncompiled(module))
+        kind: type = type(tree.uncompiled(module))
         layer, is_layer = layers.place_of(path)
         has_values = self._config.level != "L1" or self._config.layers_only
         is_fused = self._mode is not None and isinstance(module, _FUSED)

@@ -41,7 +41,7 @@ def _stored(x: Tensor, precision: str, *, by_row: bool = True) -> Tensor:
 def _stored_weight(weight: Tensor, precision: str) -> Tensor:
     if precision != "int4":
         return _stored(weight, precision)
-    groups = weight.unflatten(1, (-1, math.gcd(weight.shape[1], _GROUP)))
+    groups = torch.unflatten(weight, 1, (-1, math.gcd(weight.shape[1], _GROUP)))
     return _to_integers(groups, groups.abs().amax(-1, keepdim=True), 7).flatten(1)
 
 

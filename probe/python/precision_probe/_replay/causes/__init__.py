@@ -51,7 +51,7 @@ class Causes:
     @contextlib.contextmanager
     def watching_attention(self) -> Iterator[None]:
         """Transformers looks its attention up by name, and that is the one place where q, k and v all show."""
-        fused = transformers.AttentionInterface()["sdpa"]
+        fused = transformers.AttentionInterface()["sdpa"]  # type: ignore[no-untyped-call]
 
         def eager(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **kwargs)

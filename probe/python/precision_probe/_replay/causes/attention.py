@@ -77,7 +77,7 @@ def _case(attention: Attention, value: Replaced) -> Case | None:
     rows = torch.arange(count)[errors > 0]
     if not len(rows) or not theirs.isfinite().all():
         return None
-    rows = torch.cat([_spread(rows, _ROWS_LOOKED_AT), errors.argmax()[None]]).unique()
+    rows = torch.unique(torch.cat([_spread(rows, _ROWS_LOOKED_AT), errors.argmax()[None]]))
     roundings = fit.row_errors(attention.of_rows(rows).rounded(value.dtype), ours[rows])
     wrong = rows[errors[rows] > fit.ROUNDINGS * roundings.clamp_min(roundings.square().mean().sqrt())]
     if not len(wrong):

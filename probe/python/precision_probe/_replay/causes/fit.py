@@ -26,7 +26,7 @@ class Cause(NamedTuple):
 
 def row_errors(guess: Tensor, theirs: Tensor) -> Tensor:
     sizes = torch.maximum(guess.norm(dim=-1), theirs.norm(dim=-1)).clamp_min(1e-30)
-    return ((guess - theirs).norm(dim=-1) / sizes).nan_to_num(2.0)
+    return torch.nan_to_num((guess - theirs).norm(dim=-1) / sizes, 2.0)
 
 
 def error(guess: Tensor, theirs: Tensor) -> float:

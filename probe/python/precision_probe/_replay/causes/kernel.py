@@ -36,7 +36,9 @@ class Attention:
         queries, keys = q.shape[2], k.shape[2]
         sinks = options.get("s_aux")
         return cls(
-            *(tensor[0].cpu() for tensor in (q, k, v)),
+            q[0].cpu(),
+            k[0].cpu(),
+            v[0].cpu(),
             positions=torch.arange(keys - queries, keys),
             mask=mask[0, :, :, :keys].cpu() if isinstance(mask, Tensor) and mask.ndim == 4 else None,
             is_causal=bool(options.get("is_causal", getattr(module, "is_causal", True))),
