@@ -6,7 +6,7 @@ use super::scope::{Level, OPPOSITE_ROWS, RowsKey, Scope, UNRELATED_ROWS};
 use super::sum;
 use crate::base::median;
 use crate::base::tuning::{
-    ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, MIXING_DIRECTED_SHARE, MIXING_LIMIT, ROW_TAIL,
+    CANCELLED_GRADIENT, ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, MIXING_DIRECTED_SHARE, MIXING_LIMIT, ROW_TAIL,
     ROW_WISE_DIRECTED_SHARE, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
 };
 use crate::measure::metrics::Metrics;
@@ -81,6 +81,8 @@ pub struct Allowance {
     pub common_mode: f32,
     /// How many times its expected error the typical row may be off, and how much further a single row.
     pub factor: f32,
+    /// All that is left of the value is the rounding of its terms, so no pattern in it means anything.
+    pub has_cancelled: bool,
     tail: f32,
     is_row_wise: bool,
     /// The gain that comes of rounding a constant, such as a scale.
@@ -147,6 +149,7 @@ impl Allowance {
             worst_channel: scope.map_or(0.0, |scope| scope.worst_channel),
             offset: scope.map_or(0.0, |scope| scope.offset),
             factor,
+            has_cancelled: metrics.scale > 0.0 && metrics.scale < CANCELLED_GRADIENT * usual_size,
             tail,
             is_row_wise,
             common_mode: match (law, scope) {

@@ -12,7 +12,8 @@ pub const SIGNAL: Signal = Signal {
         let observed = metrics.signals.worst_channel;
         let own = CHANNEL_TAIL * allowance.expected();
         let limit = allowance.factor * allowance.tail(count) * own.max(ROW_TAIL * allowance.worst_channel);
-        (metrics.basis != Basis::Statistics).then_some(Figure { observed, excess: observed / limit })
+        (metrics.basis != Basis::Statistics && !allowance.has_cancelled)
+            .then_some(Figure { observed, excess: observed / limit })
     },
     describe: |observed, metrics, _| match metrics.basis {
         Basis::Elements => format!("is off by {} in channel {}", share(observed), metrics.worst_channel),

@@ -10,7 +10,7 @@ pub const SIGNAL: Signal = Signal {
     name: "offset",
     read: |metrics, allowance, count| {
         // The mean of one row is one number, and in logits it is the least certain of all.
-        if count < ENOUGH_ROWS {
+        if count < ENOUGH_ROWS || allowance.has_cancelled {
             return None;
         }
         // The means are of the whole tensor, so the rows that may be furthest off count most.
