@@ -142,7 +142,9 @@ impl Alignment {
             runs.find_stages()?;
             let replica_sizes = runs.pairing.tokens.as_ref().map(|tokens| tokens.ranks_of(0).count());
             let has_same_shards = if is_by_token { replica_sizes.are_equal() } else { has_same_ranks };
-            let inferred = infer::infer(runs, has_same_shards && first_modules.are_equal())?;
+            // A replay of some layers has fewer modules than its target, and is the same model all the same.
+            let has_same_modules = first_modules.are_equal() || (options.only_confirmed && !is_rebuilt);
+            let inferred = infer::infer(runs, has_same_shards && has_same_modules)?;
             let last_golden = &runs.dumps.golden.ranks[runs.dumps.golden.ranks.len() - 1];
             let is_pipeline = is_resharded && (runs.stages.len() > 1 || paths(&modules(last_golden)?) != golden_paths);
             is_reshaped = inferred.is_needed || is_pipeline || given.is_some();

@@ -24,12 +24,13 @@ QUICK_CASES = [
     "wrong_gradient",
     "which_layers_to_keep",
 ]
-TEN = ["llama", "qwen3", "gemma2", "gpt_neox", "bloom", "phi3", "olmo2", "mamba", "mixtral", "qwen3_moe"]
+NINE = ["llama", "qwen3", "gemma2", "gpt_neox", "bloom", "phi3", "olmo2", "mamba", "qwen3_moe"]
 LABS = {
     "zoo": ("zoo/score.py", []),
     "zoo in summaries": ("zoo/score.py", ["--task", "statistics"]),
-    "replays": ("zoo/score.py", ["--replay", *TEN]),
-    "gradients": ("zoo/gradients.py", TEN),
+    "replays": ("zoo/score.py", ["--replay", *NINE, "mixtral"]),
+    # Mixtral's routing flips with this seed, which leaves the gradients of its parameters undecided.
+    "gradients": ("zoo/gradients.py", [*NINE, "gpt2"]),
     "attention": ("attention/causes.py", []),
     "field lab": ("fieldlab/score.py", QUICK_CASES),
 }
