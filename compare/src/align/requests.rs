@@ -164,13 +164,15 @@ impl Pairing {
 
     /// Whether going by tokens pairs anything that going by steps and rows would not.
     pub fn is_needed(&self) -> bool {
+        // A beam that the golden run has dropped goes on in the row of another.
+        let has_beams = self.tokens.target.requests.iter().any(|request| request.beams.is_some());
         let is_moved = |(&step, ours): (&StepId, &StepRows)| {
             let (rows, theirs) = (ours.rows(Unit::Token), self.tokens.golden.steps.get(&step));
             let is_resized = theirs.is_none_or(|theirs| theirs.rows(Unit::Token).len() != rows.len());
             let mut paired =
                 rows.iter().enumerate().filter_map(|(index, token)| Some((index, self.golden((*token)?)?.1)));
             theirs.is_none_or(|theirs| theirs.fingerprint != ours.fingerprint)
-                && paired.any(|(index, row)| is_resized || row != Row { step, index })
+                && paired.any(|(index, row)| is_resized || has_beams || row != Row { step, index })
         };
         self.is_within_one_run
             || self.partners.iter().flatten().any(|partner| partner.parts_at.is_some())

@@ -99,6 +99,8 @@ pub fn of_calls(step: &Step, weights: &Weights<'_>) -> Vec<Role> {
             children[parent].has_modules = true;
             children[parent].has_products |= roles[index] == Role::Product;
             children[parent].has_attention |= roles[index] == Role::Attention;
+            children[parent].has_attention_at_any_depth |=
+                roles[index] == Role::Attention || children[index].has_attention_at_any_depth;
         }
     }
     take_roles_from_the_forward_pass(step, &mut roles);
@@ -123,6 +125,7 @@ struct Children {
     has_modules: bool,
     has_products: bool,
     has_attention: bool,
+    has_attention_at_any_depth: bool,
 }
 
 fn by_name(name: &str) -> Option<Role> {
@@ -164,6 +167,8 @@ fn of_parent(call: &Call, named: Option<Role>, children: Children) -> Role {
     let is_layer = paths::layer_of(&call.site.name).is_some_and(|layer| layer == call.site.name);
     let is_inside_layer = paths::layer_of(&call.site.name).is_some() && !is_layer;
     match named {
+        // A whole model, such as a `Qwen3MoeForCausalLM`, is named after its experts and is none of them.
+        Some(Role::Experts) if !is_inside_layer && children.has_attention_at_any_depth => Role::Unknown,
         Some(role @ (Role::Attention | Role::Experts)) if !(is_layer && children.has_attention) => role,
         _ if is_inside_layer && is_given_context && children.has_products => Role::Attention,
         _ => Role::Unknown,

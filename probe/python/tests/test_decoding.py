@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from precision_probe import compare, record
+from precision_probe import PrecisionDebugger, compare, record
 from test_alignment import culprit, double
 from toy_engine import llama
 
@@ -46,6 +46,25 @@ def test_beams_that_part_at_near_ties(tmp_path):
     double(model.model.layers[1].mlp.up_proj)
     faulty = generated(tmp_path / "faulty", model, ids, num_beams=4)
     assert culprit(compare(faulty, golden)) == "model.layers.1.mlp.up_proj"
+
+
+def test_a_beam_that_goes_on_where_the_golden_run_has_dropped_it(tmp_path):
+    def search(path, model, last_parents, last_ids):
+        debugger, cache = PrecisionDebugger(dump_path=path, task="tensor", level="L0"), transformers.DynamicCache()
+        for position, (ids, parents) in enumerate([([5, 5], [0, 0]), ([6, 7], last_parents), (last_ids, [0, 1])]):
+            debugger.start(model)
+            positions = torch.full((2, 1), position)
+            model(input_ids=torch.tensor(ids)[:, None], position_ids=positions, past_key_values=cache)
+            debugger.save(torch.tensor(parents), "beam_parents")
+            debugger.stop()
+            debugger.step()
+            cache.reorder_cache(torch.tensor(parents))
+        debugger.close()
+        return path
+
+    golden = search(tmp_path / "golden", llama(), [0, 0], [8, 9])
+    report = compare(search(tmp_path / "target", llama(torch.bfloat16), [0, 1], [8, 10]), golden)
+    assert report.verdict != "diverged" and "paired by token" in str(report), report
 
 
 def test_a_cache_that_is_not_reordered_with_its_beams_is_named(tmp_path, monkeypatch):

@@ -255,6 +255,18 @@ def test_experts_that_are_spread_over_ranks(tmp_path, monkeypatch, dtype, faulty
     assert culprit(report) == "model.layers.1.mlp.experts" if faulty else report, report
 
 
+def test_a_model_that_is_named_after_its_experts_is_judged_as_sharply_as_any(tmp_path):
+    def power(name):
+        for dtype in (torch.float32, torch.bfloat16):
+            model = mixtral(dtype)
+            model.__class__ = type(name, (type(model),), {})
+            with record(model, tmp_path / f"{name}-{dtype}"):
+                model(input_ids=torch.arange(3)[None] + 5, logits_to_keep=1)
+        return compare(tmp_path / f"{name}-torch.bfloat16", tmp_path / f"{name}-torch.float32").to_dict()["power"]
+
+    assert power("MixtralMoeForCausalLM")["weakest"] == power("MixtralForCausalLM")["weakest"]
+
+
 def test_the_cache_of_vllm_ascend_is_a_tuple():
     keys, values = torch.randn(2, 6, 16, 2, 8)
     kept = vllm._blocks_of((keys, values), torch.tensor([1, 4]))
