@@ -18,10 +18,10 @@ from toy_engine import llama
 from toys import IDS, Function, Stack, change_output, run
 
 
-def fits_a_phone(page):
+def expect_to_fit_a_phone(page):
     page.set_viewport_size({"width": 390, "height": 800})
-    page.wait_for_function("document.documentElement.scrollWidth <= 390", timeout=3000)
-    return True
+    # The charts are drawn again a moment later. `wait_for_function` would poll with `eval`, which the page forbids.
+    expect(page.locator("html")).to_have_js_property("scrollWidth", 390)
 
 
 def test_a_match_shows_its_sharpness_and_its_impact(tmp_path, probe, visit):
@@ -33,7 +33,7 @@ def test_a_match_shows_its_sharpness_and_its_impact(tmp_path, probe, visit):
     expect(page.locator("#tip")).to_contain_text(re.compile(r"position \d+\s+KL"))
     page.click("#power a")
     expect(page.locator("#panel h2")).to_contain_text(power["weakest_at"]["module"])
-    assert fits_a_phone(page)
+    expect_to_fit_a_phone(page)
 
 
 def test_an_inconclusive_page_names_what_was_lost_and_blames_nothing(tmp_path, probe, visit):
@@ -64,7 +64,7 @@ def test_a_replay_shows_harm_a_cause_and_every_fault(tmp_path, probe, visit):
     expect(page.locator("#faults a")).to_have_count(2)
     page.locator("#harm a").first.click()
     expect(page.locator("#panel h2")).to_contain_text(result["harm"][0]["module"])
-    assert fits_a_phone(page)
+    expect_to_fit_a_phone(page)
 
 
 def test_a_wrong_gradient_is_shown_in_its_backward_call(tmp_path, probe, visit):
@@ -106,7 +106,7 @@ def test_the_open_op_its_slot_and_a_slice_outlast_a_move(tmp_path, visit):
         page.fill("#slice input", "0, 0, ::16")
         page.keyboard.press("Enter")
         page.click("#theme")
-        assert fits_a_phone(page)
+        expect_to_fit_a_phone(page)
         expect(page.locator(".card[aria-pressed=true]")).to_contain_text("input.0")
         expect(page.locator(".slice td")).to_have_count(4)
         page.goto(url + "#op=layers.0.up")
