@@ -9,7 +9,7 @@ use zerocopy::FromBytes;
 use super::huge;
 use super::metrics::{Basis, Element, ElementMetrics, Metrics};
 use super::rows::RowSums;
-use super::sums::{Bf16, Channels, Real, Stored, Sums, WIDEST_LANES, add_to_channels, sums, weighted};
+use super::sums::{Bf16, Channels, Real, Stored, Sums, WIDEST_LANES, sums, weighted};
 use crate::base::tuning::{SHORTEST_ROW, SMALLEST_ROW};
 use crate::base::{Both, Run, median};
 
@@ -279,18 +279,23 @@ impl Totals {
         let start = span.elements.start;
         self.counted += span.counted as u64;
         self.note_padding(span.non_finite_in_padding);
+        let counts_in_channels = sums.golden.is_normal() && !self.channels.sizes.is_empty();
+        let channels = counts_in_channels.then(|| {
+            channels.resize(self.channels.sizes.len());
+            (channels, T::nearest(sums.golden.max(self.smallest_row).recip()))
+        });
         self.rows.push(RowSums {
             start,
             elements: span.counted,
             difference: sums.difference,
             target: sums.target,
             golden: sums.golden,
-            weighted: weighted(target, golden, span.counted),
+            weighted: weighted(target, golden, sums.magnitude / (2 * span.counted) as f64, channels),
             error_of_the_rest: 0.0,
         });
-        self.beyond_1_permille += sums.beyond_1_permille as u64;
-        self.beyond_5_permille += sums.beyond_5_permille as u64;
-        self.differing += sums.differing as u64;
+        self.beyond_1_permille += sums.beyond_1_permille;
+        self.beyond_5_permille += sums.beyond_5_permille;
+        self.differing += sums.differing;
         self.max_relative = self.max_relative.max(sums.max_relative);
         if self.worst.is_none() || sums.max_absolute > self.max_absolute {
             let largest = T::nearest(sums.max_absolute);
@@ -299,10 +304,6 @@ impl Totals {
             let (target, golden) = (target[offset].value().into(), golden[offset].value().into());
             self.worst = Some(Element { position: (start + offset) as u64, target, golden });
             self.max_absolute = sums.max_absolute;
-        }
-        if sums.golden.is_normal() {
-            channels.resize(self.channels.sizes.len());
-            add_to_channels(target, golden, T::nearest(sums.golden.max(self.smallest_row).recip()), channels);
         }
     }
 
@@ -330,7 +331,8 @@ impl Totals {
 
     fn finish(self, width: usize) -> (Metrics, Vec<RowSums>) {
         let mut metrics = Metrics::from_rows(Basis::Elements, &self.rows, width);
-        metrics.find_worst_channel(&self.channels.differences, &self.channels.sizes);
+        let channels = width.min(self.channels.sizes.len());
+        metrics.find_worst_channel(&self.channels.differences[..channels], &self.channels.sizes[..channels]);
         // Values so small that their squares are zero even in float64.
         if metrics.relative_l2 == 0.0 && metrics.scale == 0.0 {
             (metrics.relative_l2, metrics.signals.error) = (self.max_relative, self.max_relative as f32);

@@ -62,11 +62,12 @@ fn sums_of(sketches: Both<&Sketch>, groups: &[usize], layout: &Layout) -> RowSum
         buckets.golden.extend(g.iter().map(|&sum| f64::from(sum)));
     }
     let count = buckets.golden.len();
+    let magnitude: f64 = buckets.target.iter().chain(&buckets.golden).map(|sum| sum.abs()).sum();
     let buckets = buckets.map(|mut values| {
         values.resize(count.next_multiple_of(WIDEST_LANES), 0.0);
         values
     });
-    RowSums { weighted: weighted(&buckets.target, &buckets.golden, count), ..sums }
+    RowSums { weighted: weighted(&buckets.target, &buckets.golden, magnitude / (2 * count) as f64, None), ..sums }
 }
 
 /// Each bucket's squared differences and size, with each row scaled to one.

@@ -1,6 +1,8 @@
 //! The inner loops over a row of two tensors. They are laid out in lanes, which the compiler turns into AVX-512 or
 //! AVX2 as the processor allows at run time, or into NEON.
 
+use std::ops::Add;
+
 use multiversion::multiversion;
 use multiversion::target::target_cfg_f;
 use num_traits::Float;
@@ -16,16 +18,22 @@ const BLOCK: usize = 2048;
 
 /// float32, where that is exact enough, or float64.
 pub trait Real: Float + From<f32> + Into<f64> {
+    /// It is as wide as the float, so that one instruction counts the results of a comparison.
+    type Count: Copy + From<bool> + Into<u64> + Add<Output = Self::Count>;
     fn nearest(value: f64) -> Self;
 }
 
 impl Real for f32 {
+    type Count = u32;
+
     fn nearest(value: f64) -> Self {
         value as f32
     }
 }
 
 impl Real for f64 {
+    type Count = u64;
+
     fn nearest(value: f64) -> Self {
         value
     }
@@ -66,12 +74,14 @@ pub struct Sums {
     pub difference: f64,
     pub target: f64,
     pub golden: f64,
+    /// Of the absolute values of both runs.
+    pub magnitude: f64,
     pub max_absolute: f64,
     pub max_relative: f64,
     /// How many elements are 0.1% off or more, and 0.5%.
-    pub beyond_1_permille: f64,
-    pub beyond_5_permille: f64,
-    pub differing: f64,
+    pub beyond_1_permille: u64,
+    pub beyond_5_permille: u64,
+    pub differing: u64,
 }
 
 impl Sums {
@@ -89,20 +99,21 @@ impl Sums {
         let fits = |sum: f64| (1e-20..1e20).contains(&sum);
         fits(self.target)
             && fits(self.golden)
-            && (self.differing == 0.0 || fits(self.difference) && fits(self.difference / self.golden))
+            && (self.differing == 0 || fits(self.difference) && fits(self.difference / self.golden))
             && self.max_relative.is_finite()
     }
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+fma"))]
 pub fn sums<T: Real, A: Stored<Real = T>, B: Stored<Real = T>>(target: &[A], golden: &[B]) -> Sums {
+    let fuses = target_cfg_f!(any(target_feature = "fma", target_arch = "aarch64"));
     let mut sums = Sums::default();
     for (target, golden) in target.chunks(BLOCK).zip(golden.chunks(BLOCK)) {
-        // Each of the eight sums should fill one register.
+        // Each of the sums should fill one register.
         match (target_cfg_f!(target_feature = "avx512f"), size_of::<T>()) {
-            (true, 4) => add_block::<T, WIDEST_LANES>(target, golden, &mut sums),
-            (true, _) | (false, 4) => add_block::<T, 8>(target, golden, &mut sums),
-            (false, _) => add_block::<T, 4>(target, golden, &mut sums),
+            (true, 4) => add_block::<T, WIDEST_LANES>(target, golden, fuses, &mut sums),
+            (true, _) | (false, 4) => add_block::<T, 8>(target, golden, fuses, &mut sums),
+            (false, _) => add_block::<T, 4>(target, golden, fuses, &mut sums),
         }
     }
     sums
@@ -115,11 +126,34 @@ fn larger<T: PartialOrd>(a: T, b: T) -> T {
 
 /// A loop this short is always unrolled, and then becomes one instruction.
 #[inline(always)]
-fn each<T: Copy, const LANES: usize>(mut a: [T; LANES], b: [T; LANES], combine: impl Fn(T, T) -> T) -> [T; LANES] {
+fn each<T: Copy, U: Copy, const LANES: usize>(
+    mut a: [T; LANES],
+    b: [U; LANES],
+    combine: impl Fn(T, U) -> T,
+) -> [T; LANES] {
     for lane in 0..LANES {
         a[lane] = combine(a[lane], b[lane]);
     }
     a
+}
+
+/// `fuses` says that the processor has an instruction for it. Without one, `mul_add` is a slow function.
+#[inline(always)]
+fn add_products<T: Real, const LANES: usize>(
+    mut sums: [T; LANES],
+    a: [T; LANES],
+    b: [T; LANES],
+    fuses: bool,
+) -> [T; LANES] {
+    for lane in 0..LANES {
+        sums[lane] = if fuses { a[lane].mul_add(b[lane], sums[lane]) } else { a[lane] * b[lane] + sums[lane] };
+    }
+    sums
+}
+
+#[inline(always)]
+fn total<T: Real, const LANES: usize>(lanes: &[T; LANES]) -> f64 {
+    lanes.iter().map(|&lane| lane.into()).sum()
 }
 
 #[inline(always)]
@@ -135,39 +169,42 @@ fn values<S: Stored, const LANES: usize>(stored: &[S; LANES]) -> [S::Real; LANES
 fn add_block<T: Real, const LANES: usize>(
     target: &[impl Stored<Real = T>],
     golden: &[impl Stored<Real = T>],
+    fuses: bool,
     sums: &mut Sums,
 ) {
     let (zero, one_permille, five_permille) = (T::zero(), T::nearest(0.001), T::nearest(0.005));
-    let count = |condition: bool| if condition { T::one() } else { zero };
-    let [mut dd, mut tt, mut gg, mut abs, mut rel, mut one, mut five, mut any] = [[zero; LANES]; 8];
+    let [mut dd, mut tt, mut gg, mut magnitude, mut abs, mut rel] = [[zero; LANES]; 6];
+    let [mut one, mut five, mut any] = [[T::Count::from(false); LANES]; 3];
     for (t, g) in target.as_chunks::<LANES>().0.iter().zip(golden.as_chunks::<LANES>().0) {
         let (t, g): ([T; LANES], [T; LANES]) = (values(t), values(g));
-        let d = each(t, g, |t, g| t - g);
+        let d = each(t, g, |t, g| (t - g).abs());
         // NaN where both are zero, which fails each test below, as it should.
-        let ratio = each(d, g, |d, g| (d / g).abs());
-        dd = each(dd, d, |sum, d| sum + d * d);
-        tt = each(tt, t, |sum, t| sum + t * t);
-        gg = each(gg, g, |sum, g| sum + g * g);
-        abs = each(abs, d, |most, d| larger(d.abs(), most));
+        let ratio = each(d, g, |d, g| d / g.abs());
+        dd = add_products(dd, d, d, fuses);
+        tt = add_products(tt, t, t, fuses);
+        gg = add_products(gg, g, g, fuses);
+        magnitude = each(magnitude, each(t, g, |t, g| t.abs() + g.abs()), T::add);
+        abs = each(d, abs, larger);
         rel = each(each(ratio, g, |ratio, g| if g == zero { zero } else { ratio }), rel, larger);
-        one = each(one, ratio, |sum, ratio| sum + count(ratio >= one_permille));
-        five = each(five, ratio, |sum, ratio| sum + count(ratio >= five_permille));
-        any = each(any, d, |sum, d| sum + count(d != zero));
+        one = each(one, ratio, |count, ratio| count + (ratio >= one_permille).into());
+        five = each(five, ratio, |count, ratio| count + (ratio >= five_permille).into());
+        any = each(any, d, |count, d| count + (d != zero).into());
     }
-    let lanes = [dd, tt, gg, abs, rel, one, five, any];
+    let lanes = ([dd, tt, gg, magnitude, abs, rel], [one, five, any]);
     // Otherwise the compiler vectorises across the sums below, and the loop above suffers for it.
-    let [dd, tt, gg, abs, rel, one, five, any] = std::hint::black_box(&lanes);
-    let sum = |lanes: &[T; LANES]| lanes.iter().map(|&lane| lane.into()).sum::<f64>();
+    let ([dd, tt, gg, magnitude, abs, rel], [one, five, any]) = std::hint::black_box(&lanes);
+    let count = |lanes: &[T::Count; LANES]| lanes.iter().map(|&lane| lane.into()).sum::<u64>();
     let max = |lanes: &[T; LANES]| lanes.iter().copied().fold(zero, larger).into();
     *sums = Sums {
-        difference: sums.difference + sum(dd),
-        target: sums.target + sum(tt),
-        golden: sums.golden + sum(gg),
+        difference: sums.difference + total(dd),
+        target: sums.target + total(tt),
+        golden: sums.golden + total(gg),
+        magnitude: sums.magnitude + total(magnitude),
         max_absolute: larger(sums.max_absolute, max(abs)),
         max_relative: larger(sums.max_relative, max(rel)),
-        beyond_1_permille: sums.beyond_1_permille + sum(one),
-        beyond_5_permille: sums.beyond_5_permille + sum(five),
-        differing: sums.differing + sum(any),
+        beyond_1_permille: sums.beyond_1_permille + count(one),
+        beyond_5_permille: sums.beyond_5_permille + count(five),
+        differing: sums.differing + count(any),
     };
 }
 
@@ -189,37 +226,6 @@ impl Weighted {
     }
 }
 
-/// `count` is the number of elements before the zeros that fill the last lanes.
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+fma"))]
-pub fn weighted<T: Real, A: Stored<Real = T>, B: Stored<Real = T>>(
-    target: &[A],
-    golden: &[B],
-    count: usize,
-) -> Weighted {
-    let lanes = || target.as_chunks::<WIDEST_LANES>().0.iter().zip(golden.as_chunks::<WIDEST_LANES>().0);
-    let total = |lanes: [T; WIDEST_LANES]| std::hint::black_box(lanes).into_iter().map(Into::into).sum::<f64>();
-    let mut sizes = [T::zero(); WIDEST_LANES];
-    for (t, g) in lanes() {
-        sizes = each(sizes, each(values(t), values(g), |t, g| t.abs() + g.abs()), |sum, size| sum + size);
-    }
-    let outlier = OUTLIER_SIZE * total(sizes) / (2 * count) as f64;
-    if !outlier.is_normal() {
-        return Weighted::default();
-    }
-    let (scale, half) = (T::nearest(outlier.recip()), T::nearest(0.5 / outlier));
-    let [mut difference, mut size, mut along] = [[T::zero(); WIDEST_LANES]; 3];
-    for (t, g) in lanes() {
-        let (t, g): ([T; WIDEST_LANES], [T; WIDEST_LANES]) = (values(t), values(g));
-        let (apart, mean) = (each(t, g, |t, g| (t - g) * scale), each(t, g, |t, g| (t + g) * half));
-        let weight = each(mean, mean, |a, b| (a * b + T::one()).recip());
-        let weighted_apart = each(apart, weight, |apart, weight| apart * weight);
-        difference = each(difference, each(weighted_apart, apart, |a, b| a * b), |sum, term| sum + term);
-        along = each(along, each(weighted_apart, mean, |a, b| a * b), |sum, term| sum + term);
-        size = each(size, each(mean, weight, |mean, weight| mean * mean * weight), |sum, term| sum + term);
-    }
-    Weighted { difference: total(difference), size: total(size), along: total(along) }
-}
-
 /// For each channel, the squared differences and the squared golden values, with each row scaled to one.
 #[derive(Default)]
 pub struct Channels<T> {
@@ -228,9 +234,10 @@ pub struct Channels<T> {
 }
 
 impl<T: Real> Channels<T> {
+    /// Like the rows, they are padded with zeros.
     pub fn resize(&mut self, width: usize) {
-        self.differences.resize(width, T::zero());
-        self.sizes.resize(width, T::zero());
+        self.differences.resize(width.next_multiple_of(WIDEST_LANES), T::zero());
+        self.sizes.resize(width.next_multiple_of(WIDEST_LANES), T::zero());
     }
 
     /// Leaves `other` empty.
@@ -241,20 +248,58 @@ impl<T: Real> Channels<T> {
     }
 }
 
-/// Adds each channel's squared difference and squared golden value, times `weight`.
+/// `typical` is the mean absolute value of the elements. The same pass adds the row to `channels`, times its weight.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+fma"))]
-pub fn add_to_channels<T: Real, A: Stored<Real = T>, B: Stored<Real = T>>(
+pub fn weighted<T: Real, A: Stored<Real = T>, B: Stored<Real = T>>(
     target: &[A],
     golden: &[B],
-    weight: T,
-    channels: &mut Channels<T>,
-) {
-    let Channels { differences, sizes } = channels;
-    for (((&t, &g), difference), size) in target.iter().zip(golden).zip(differences).zip(sizes) {
-        let (t, g) = (t.value(), g.value());
-        *difference = *difference + (t - g) * (t - g) * weight;
-        *size = *size + g * g * weight;
+    typical: f64,
+    channels: Option<(&mut Channels<T>, T)>,
+) -> Weighted {
+    let fuses = target_cfg_f!(any(target_feature = "fma", target_arch = "aarch64"));
+    // The loop goes by the sum of the two runs, which is twice their mean.
+    let outlier = (2.0 * OUTLIER_SIZE * typical).powi(2);
+    let squared_outlier = [T::nearest(outlier); WIDEST_LANES];
+    let mut sums = [[T::zero(); WIDEST_LANES]; 3];
+    let lanes = target.as_chunks().0.iter().zip(golden.as_chunks().0);
+    if let Some((channels, weight)) = channels {
+        let weight = [weight; WIDEST_LANES];
+        let totals = channels.differences.as_chunks_mut().0.iter_mut().zip(channels.sizes.as_chunks_mut().0);
+        for ((t, g), (differences, sizes)) in lanes.zip(totals) {
+            let (t, g) = (values(t), values(g));
+            let apart = each(t, g, T::sub);
+            sums = add_weighted(sums, t, g, squared_outlier, fuses);
+            *differences = add_products(*differences, each(apart, weight, T::mul), apart, fuses);
+            *sizes = add_products(*sizes, each(g, weight, T::mul), g, fuses);
+        }
+    } else {
+        for (t, g) in lanes {
+            sums = add_weighted(sums, values(t), values(g), squared_outlier, fuses);
+        }
     }
+    if !outlier.is_normal() {
+        return Weighted::default();
+    }
+    let [difference, size, along] = std::hint::black_box(sums);
+    Weighted { difference: 4.0 * total(&difference), size: total(&size), along: 2.0 * total(&along) }
+}
+
+#[inline(always)]
+fn add_weighted<T: Real, const LANES: usize>(
+    [difference, size, along]: [[T; LANES]; 3],
+    target: [T; LANES],
+    golden: [T; LANES],
+    squared_outlier: [T; LANES],
+    fuses: bool,
+) -> [[T; LANES]; 3] {
+    let (apart, sum) = (each(target, golden, T::sub), each(target, golden, T::add));
+    let weight = each([T::one(); LANES], add_products(squared_outlier, sum, sum, fuses), T::div);
+    let weighted_apart = each(apart, weight, T::mul);
+    [
+        add_products(difference, weighted_apart, apart, fuses),
+        add_products(size, each(sum, weight, T::mul), sum, fuses),
+        add_products(along, weighted_apart, sum, fuses),
+    ]
 }
 
 #[cfg(test)]
@@ -267,8 +312,8 @@ mod tests {
         let golden: Vec<f32> = (0..BLOCK).map(|index| (index as f32).sin()).collect();
         let target: Vec<f32> = golden.iter().map(|g| g * (1.0 + 0.01 * g)).collect();
         let [mut narrow, mut wide] = [Sums::default(), Sums::default()];
-        add_block::<f32, 4>(&target, &golden, &mut narrow);
-        add_block::<f32, WIDEST_LANES>(&target, &golden, &mut wide);
+        add_block::<f32, 4>(&target, &golden, false, &mut narrow);
+        add_block::<f32, WIDEST_LANES>(&target, &golden, true, &mut wide);
         assert_eq!((narrow.beyond_5_permille, narrow.max_absolute), (wide.beyond_5_permille, wide.max_absolute));
         assert!(wide.difference > 0.0 && (narrow.difference / wide.difference - 1.0).abs() < 1e-6);
     }
