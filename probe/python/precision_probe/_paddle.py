@@ -10,7 +10,7 @@ import paddle
 from ._native import record_weight
 from ._recording.adapter import Adapter, Description
 from ._recording.calls import Interceptor
-from ._recording.hooks import Hooks, Layers, Opening, Watching, Weight, is_selected
+from ._recording.hooks import Hooks, Layers, Opening, WatchedClass, Weight, is_selected
 
 _interceptor = Interceptor(paddle.nn.Layer, lambda: not paddle.in_dynamic_mode())
 
@@ -52,9 +52,8 @@ class PaddleHooks(Hooks):
                 continue
             for path, layer in model.named_sublayers(prefix=prefix, include_self=True):
                 selected = is_selected(path, self._config.modules)
-                number, is_layer = layers.place_of(path)
                 name = path if selected else None
-                watching.append(Watching(layer, name, type(layer).__name__, layer=number, is_layer=is_layer))
+                watching.append((layer, name, WatchedClass(type(layer).__name__), layers.place_of(path)))
                 if selected:
                     self._record_weights(path, layer)
                 if isinstance(layer, paddle.nn.Embedding):

@@ -32,6 +32,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(device::graphs::end_capture, module)?)?;
     module.add_function(wrap_pyfunction!(device::graphs::replay_graph, module)?)?;
     module.add_function(wrap_pyfunction!(weights::record_weight, module)?)?;
+    module.add_function(wrap_pyfunction!(weights::record_small_weights, module)?)?;
     module.add_function(wrap_pyfunction!(intercept::enter_module, module)?)?;
     module.add_function(wrap_pyfunction!(intercept::leave_module, module)?)?;
     module.add_function(wrap_pyfunction!(intercept::call_module, module)?)?;

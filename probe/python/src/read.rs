@@ -13,7 +13,7 @@ use probe_core::dump::{Call, Dump};
 use probe_core::format::folder::{self, IfExists};
 use probe_core::format::manifest::Task;
 use probe_core::format::record::Site;
-use probe_core::value::{Content, Slot, Tensor, Value};
+use probe_core::value::{Slot, Tensor, Value};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyException, PyLookupError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -201,7 +201,7 @@ impl StoredTensor {
 
     #[getter]
     fn has_elements(&self) -> bool {
-        matches!(self.tensor.content, Content::Elements(_))
+        self.tensor.content.has_elements()
     }
 
     /// The row-major bytes, and NumPy's code for their type; with `widen`, as float32 where NumPy lacks the type.

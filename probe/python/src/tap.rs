@@ -70,18 +70,11 @@ struct Watched {
     watch: Option<Arc<Watch>>,
 }
 
-/// The Python side's `Watching`.
-#[derive(FromPyObject)]
-struct Watching {
-    module: Py<PyAny>,
-    path: Option<String>,
-    class_name: String,
-    source: String,
-    has_values: bool,
-    is_fused: bool,
-    layer: Option<usize>,
-    is_layer: bool,
-}
+/// The Python side's `Watching`: a module, its path, its class, and its layer with whether it is that layer itself.
+type Watching = (Py<PyAny>, Option<String>, WatchedClass, (Option<usize>, bool));
+
+/// The Python side's `WatchedClass`: its name, its source, `has_values` and `is_fused`.
+type WatchedClass = (String, String, bool, bool);
 
 /// The Python side's `Wiring`.
 #[derive(FromPyObject)]
@@ -323,9 +316,9 @@ impl Tap {
 
     /// Replaces the watched modules, and the weights by the address of their storage.
     fn watch(&self, modules: Vec<Watching>, weights: Vec<(u64, Py<PyAny>)>) {
-        let layers = modules.iter().filter_map(|module| module.layer).max().map_or(0, |last| last + 1);
+        let layers = modules.iter().filter_map(|(.., (layer, _))| *layer).max().map_or(0, |last| last + 1);
         let watched = modules.into_iter().map(|watching| {
-            let Watching { module, path, class_name, source, has_values, is_fused, layer, is_layer } = watching;
+            let (module, path, (class_name, source, has_values, is_fused), (layer, is_layer)) = watching;
             let nesting = match layer {
                 None => Nesting::Outside,
                 Some(_) if is_layer => Nesting::Layer,

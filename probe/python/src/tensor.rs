@@ -67,7 +67,7 @@ pub fn describe<'py>(tap: &Tap, tensor: &Bound<'py, PyAny>, exchange: Option<Exc
 }
 
 /// `None` for whatever needs a closer look in Python.
-fn through_dlpack<'py>(tap: &Tap, tensor: &Bound<'py, PyAny>, exchange: Exchange) -> Option<Dense<'py>> {
+pub fn through_dlpack<'py>(tap: &Tap, tensor: &Bound<'py, PyAny>, exchange: Exchange) -> Option<Dense<'py>> {
     let py = tensor.py();
     // SAFETY: the walker hands over the exchange of this tensor's own class.
     let (mut layout, device) = unsafe { exchange.layout(tensor) }?;

@@ -220,6 +220,6 @@ def test_large_weights_are_summarised_off_the_models_thread(tmp_path, monkeypatc
     monkeypatch.setattr(weights, "record_weight", note_thread)
     model, x = torch.nn.Linear(4096, 4096).requires_grad_(False), torch.ones(4096)
     golden = run(model, tmp_path / "golden", x)
-    assert threads == {(False, "MainThread"), (True, "probe-weights")}
+    assert threads == {(True, "probe-weights")}
     model.weight[7] *= 2
     assert compare(run(model, tmp_path / "target", x), golden).first_divergence["kind"] == "weight"

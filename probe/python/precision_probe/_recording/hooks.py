@@ -78,17 +78,18 @@ class Wiring(NamedTuple):
     if_exists: str
 
 
-class Watching(NamedTuple):
-    module: Any
-    path: str | None
-    """None if the filter leaves it out."""
-    class_name: str
+class WatchedClass(NamedTuple):
+    name: str
     source: str = ""
     has_values: bool = True
     is_fused: bool = False
-    layer: int | None = None
-    """The number of the layer that it is, or lies in, counted over all the model's stacks of layers."""
-    is_layer: bool = False
+
+
+Watching = tuple[Any, "str | None", WatchedClass, tuple["int | None", bool]]
+"""A module, its path unless the filter leaves it out, its class, and its place among the layers.
+
+Plain tuples are several times quicker to make than named ones, and a model may have a hundred thousand modules.
+"""
 
 
 def as_models(model: Any) -> Models:
@@ -124,7 +125,7 @@ class Layers:
         """The layer of each module that has been seen to hold others."""
 
     def place_of(self, path: str) -> tuple[int | None, bool]:
-        """A module's `layer` and `is_layer`."""
+        """The layer that a module is or lies in, counted over all stacks of layers; and whether it is that layer."""
         around, _, name = path.rpartition(".")
         if around not in self._around:
             self._around[around] = self.place_of(around)[0] if around else None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from .._messages import say
 from .._native import Tap, enter_module, leave_module
-from . import tree
 from .calls import is_compiling
 
 _owners: weakref.WeakValueDictionary[int, CompiledTaps] = weakref.WeakValueDictionary()
@@ -70,9 +69,9 @@ class CompiledTaps:
         self._has_fired = self._has_warned = False
         _owners[self._number] = self
 
-    def attach(self, modules: Mapping[str, nn.Module], selected: Mapping[str, nn.Module]) -> None:
+    def attach(self, compiled: Sequence[str], selected: Mapping[str, nn.Module]) -> None:
         """It must come before the first compiled call: the compiler does not look for new hooks."""
-        regions = tuple(f"{path}." if path else "" for path, module in modules.items() if tree.is_compiled(module))
+        regions = tuple(f"{path}." if path else "" for path in compiled)
         if not regions:
             return
         inside = {path: module for path, module in selected.items() if path and path.startswith(regions)}

@@ -11,7 +11,7 @@ from torch import nn
 
 from .._messages import say
 from .._native import BACKWARD_LEFT_OUT, LAYERS_ONLY
-from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
+from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, WatchedClass, Watching, is_selected
 from . import backward, beams, forward, generation, graphs, settings, tree
 from .adapter import TorchAdapter
 from .arena import is_capturing
@@ -125,7 +125,8 @@ class TorchHooks(Hooks):
 
     def _attach(self) -> None:
         modules = tree.named_modules(self._models)
-        self._scan(modules)
+        survey = tree.Survey(modules)
+        self._scan(modules, survey)
         generation.watch()
         if not self._selected:
             examples = [path for path in modules if path][:4]
@@ -135,12 +136,11 @@ class TorchHooks(Hooks):
             # A hook inside a layer would keep the compiler from fusing there, even if it recorded nothing.
             if self._config.layers_only:
                 hooked = {path: module for path, module in hooked.items() if not layers.is_inside_one(path)}
-            self._compiled.attach(modules, hooked)
+            self._compiled.attach(survey.compiled, hooked)
         if self._replay:
             self._replay.follow(modules)
-        devices = {parameter.device for parameter in tree.own_parameters(modules.values())}
-        self._devices |= devices
-        self._note(settings.of_model(next(iter(self._models.values())), devices))
+        self._devices |= survey.devices
+        self._note(settings.of_model(next(iter(self._models.values())), survey.devices))
         if self._config.layers_only:
             self._note({LAYERS_ONLY: "in every step"})
         graphs.watch()
@@ -159,7 +159,7 @@ class TorchHooks(Hooks):
         if self._replay:
             self._replay.begin_step(step)
 
-    def _scan(self, modules: dict[str, nn.Module]) -> bool:
+    def _scan(self, modules: dict[str, nn.Module], survey: tree.Survey) -> bool:
         """Returns whether a selected module is new."""
         selected = modules
         if patterns := self._config.modules:
@@ -172,28 +172,30 @@ class TorchHooks(Hooks):
         if self._gradients:
             self._gradients.follow(selected)
         layers = Layers(self._models)
-        watching = [self._watching(path, module, layers) for path, module in modules.items()]
+        classes = {kind: self._watched_class(kind) for kind in set(survey.classes)}
+        watching: list[Watching] = [
+            (module, path if path in selected else None, classes[kind], layers.place_of(path))
+            for (path, module), kind in zip(modules.items(), survey.classes)
+        ]
         spares_weights = self._mode and not self._config.keep_weights
         self.tap.watch(watching, list(tree.weight_storages(self._models.values())) if spares_weights else [])
-        for table in tree.tables(modules):
+        for table in survey.tables:
             if table not in self._tables:
                 self._tables.add(table)
                 self.tap.table(*table)
         return bool(new)
 
-    def _watching(self, path: str, module: nn.Module, layers: Layers) -> Watching:
-        kind: type = type(tree.uncompiled(module))
-        layer, is_layer = layers.place_of(path)
+    def _watched_class(self, kind: type) -> WatchedClass:
         has_values = self._config.level != "L1" or self._config.layers_only
-        is_fused = self._mode is not None and isinstance(module, _FUSED)
-        chosen = path if path in self._selected else None
-        return Watching(module, chosen, kind.__name__, tree.source_of(kind), has_values, is_fused, layer, is_layer)
+        is_fused = self._mode is not None and issubclass(kind, _FUSED)
+        return WatchedClass(kind.__name__, tree.source_of(kind), has_values, is_fused)
 
     def _look_for_new_modules(self) -> None:
         """Some models build throwaway modules in every pass, so a scan that finds nothing delays the next."""
         self._steps_until_scan -= 1
         if self._steps_until_scan == 0:
-            has_news = self._scan(tree.named_modules(self._models))
+            modules = tree.named_modules(self._models)
+            has_news = self._scan(modules, tree.Survey(modules))
             self._steps_between_scans = 1 if has_news else 2 * self._steps_between_scans
             self._steps_until_scan = self._steps_between_scans
 

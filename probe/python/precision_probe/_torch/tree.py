@@ -40,8 +40,27 @@ def named_modules(models: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     return found
 
 
-def own_parameters(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
-    return (it for module in modules for it in uncompiled(module)._parameters.values() if it is not None)
+class Survey:
+    """What attaching needs to know of the modules. One pass finds it all, since each module is a miss of the cache."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self.classes: list[type[nn.Module]] = []
+        self.compiled: list[str] = []
+        """By `torch.compile(module)`, by `module.compile()` or by vLLM's decorator."""
+        self.tables: list[tuple[str, int, int | None]] = []
+        """Each embedding's path, number of rows and padding index."""
+        parameters: list[Tensor | None] = []
+        for path, module in modules.items():
+            attributes, plain = vars(module), uncompiled(module)
+            self.classes.append(type(plain))
+            parameters += plain._parameters.values()
+            is_vllms = attributes.get("do_not_compile") is False
+            if plain is not module or attributes.get("_compiled_call_impl") is not None or is_vllms:
+                self.compiled.append(path)
+            if isinstance(rows := attributes.get("num_embeddings"), int) and rows > 0:
+                padding = attributes.get("padding_idx")
+                self.tables.append((path, rows, padding if isinstance(padding, int) and padding >= 0 else None))
+        self.devices = {parameter.device for parameter in parameters if parameter is not None}
 
 
 def source_line(file: str, line: int | None) -> str:
@@ -57,14 +76,6 @@ def source_of(kind: type[nn.Module]) -> str:
     return source_line(code.co_filename, code.co_firstlineno) if code and forward is not nn.Module.forward else ""
 
 
-def tables(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, int, int | None]]:
-    """Each embedding's path, number of rows and padding index."""
-    for path, module in modules.items():
-        if isinstance(rows := vars(module).get("num_embeddings"), int) and rows > 0:
-            padding = vars(module).get("padding_idx")
-            yield path, rows, padding if isinstance(padding, int) and padding >= 0 else None
-
-
 def weight_storages(models: Iterable[nn.Module]) -> Iterator[tuple[int, Tensor]]:
     for model in models:
         for weight in (*model.parameters(), *model.buffers()):
@@ -73,10 +84,3 @@ def weight_storages(models: Iterable[nn.Module]) -> Iterator[tuple[int, Tensor]]
                 storage = weight.untyped_storage()
                 if storage.data_ptr() and (isinstance(weight, nn.Parameter) or storage.nbytes() > _LARGEST_STATE_BYTES):
                     yield storage.data_ptr(), weight
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """By `torch.compile(module)`, by `module.compile()` or by vLLM's decorator."""
-    attributes = vars(module)
-    is_vllms = attributes.get("do_not_compile") is False
-    return "_orig_mod" in module._modules or attributes.get("_compiled_call_impl") is not None or is_vllms

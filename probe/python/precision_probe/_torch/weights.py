@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from .._native import Tap, record_weight
+from .._native import Tap, record_small_weights, record_weight
 from .._recording.hooks import Weight
 from . import tree
 from .arena import has_private_format
@@ -30,9 +30,9 @@ class WeightRecorder:
 
     def add(self, modules: Mapping[str, nn.Module]) -> None:
         later: list[tuple[Weight, int]] = []
-        allowance = _AT_ONCE_BYTES
         with torch._C.DisableTorchFunction():
-            for weight in _weights_of(modules):
+            others, allowance = record_small_weights(self._tap, _weights_of(modules), _AT_ONCE_BYTES)
+            for weight in (part for other in others for part in _stored_parts(Weight(*other))):
                 if isinstance(weight.tensor, Deferred):
                     self._add_deferred(weight)
                     continue
@@ -69,15 +69,18 @@ class WeightRecorder:
             record_weight(self._tap, weight, _rows_while_unchanged(weight.tensor, version))
 
 
-def _weights_of(modules: Mapping[str, nn.Module]) -> Iterator[Weight]:
-    """Buffers may hold running state, so they come first, and are read before the model runs."""
-    plain = zip(modules, map(tree.uncompiled, modules.values()))
-    holders = [(path, module) for path, module in plain if module._parameters or module._buffers]
-    for is_buffer in (True, False):
-        for path, module in holders:
-            for name, tensor in (module._buffers if is_buffer else module._parameters).items():
-                if tensor is not None:
-                    yield from _stored_parts(Weight(path, name, is_buffer, tensor))
+def _weights_of(modules: Mapping[str, nn.Module]) -> list[tuple[str, str, bool, Tensor]]:
+    """The fields of each `Weight`. Buffers may hold running state, so they come first, before the model runs."""
+    buffers, parameters = [], []
+    for path, module in modules.items():
+        plain = tree.uncompiled(module)
+        for name, tensor in plain._buffers.items():
+            if tensor is not None:
+                buffers.append((path, name, True, tensor))
+        for name, tensor in plain._parameters.items():
+            if tensor is not None:
+                parameters.append((path, name, False, tensor))
+    return buffers + parameters
 
 
 def _stored_parts(weight: Weight) -> Iterator[Weight]:
