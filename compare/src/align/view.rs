@@ -88,7 +88,12 @@ impl<'a> View<'a> {
         }
     }
 
-    /// The stored sketch, or one of at most `most_groups` groups made from the elements.
+    /// The groups in which two views can be compared, if either is only a sketch.
+    pub(crate) fn common_groups(views: Both<&Self>) -> Option<usize> {
+        views.map(Self::sketch_groups).into_iter().flatten().min()
+    }
+
+    /// A sketch of at most `most_groups` groups, unless it was stored folded into more.
     pub(crate) fn sketch(&self, most_groups: usize) -> Result<Option<Sketch>> {
         let layout = self.layout();
         match &self.payload {
@@ -96,7 +101,7 @@ impl<'a> View<'a> {
             Payload::Elements(bytes) => {
                 Ok(layout.dtype.is_numeric().then(|| summary::summarize(layout, bytes, most_groups).sketch))
             }
-            Payload::Sketch(sketch) => Ok(Some(sketch.clone())),
+            Payload::Sketch(sketch) => Ok(Some(sketch.clone().folded(layout, most_groups))),
         }
     }
 

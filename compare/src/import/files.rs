@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use probe_core::dump::open_regular;
+use probe_core::dump::{Bytes, open_regular};
 use probe_core::error::{Error, Result};
 
 pub fn name_of(path: &Path) -> &str {
@@ -51,6 +51,11 @@ pub fn inside(root: &Path, folder: &Path, name: &str) -> Result<Option<PathBuf>>
         (Ok(path), Ok(root)) if path.starts_with(&root) => Ok(Some(path)),
         _ => Err(Error::refused(folder, format!("it names the tensor file {name:?}, which is not inside the dump"))),
     }
+}
+
+pub fn read_or_map(path: &Path) -> Result<Bytes<'static>> {
+    let file = open_regular(path)?;
+    Bytes::of_finished(&file, path, 0, file.metadata().map_err(Error::io(path))?.len() as usize)
 }
 
 pub fn read_whole(path: &Path, limit: u64) -> Result<Vec<u8>> {

@@ -9,6 +9,7 @@ use probe_core::dtype::Dtype;
 use probe_core::error::{Error, Result};
 use probe_core::value::{Layout, Slot, Value};
 
+use super::files::read_or_map;
 use super::payloads::{Contents, Extent, Stored};
 use super::torch::{dtype_named, members};
 
@@ -27,7 +28,7 @@ pub fn read_npz(path: &Path) -> Result<Contents> {
     let slot = |(name, extent): (String, Extent)| {
         Ok(Slot { name: name.trim_end_matches(".npy").into(), value: array(&shared, extent)? })
     };
-    members(path)?.into_iter().map(slot).collect()
+    members(path, &read_or_map(path)?)?.into_iter().map(slot).collect()
 }
 
 fn array(path: &Arc<Path>, extent: Extent) -> Result<Value<Stored>> {

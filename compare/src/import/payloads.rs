@@ -59,6 +59,19 @@ impl Extent {
         } else {
             Bytes::of_finished(&self.open(path)?, path, self.start, self.len as usize)?
         };
+        self.checked(path, bytes)
+    }
+
+    /// The same from a file that has been read already.
+    pub fn read_in<'a>(&self, path: &Path, file: &'a [u8]) -> Result<Bytes<'a>> {
+        let bytes = file.get(self.start as usize..).and_then(|rest| rest.get(..self.len as usize));
+        match (bytes, self.deflated) {
+            (Some(bytes), None) => self.checked(path, Bytes::Borrowed(bytes)),
+            _ => self.read(path),
+        }
+    }
+
+    fn checked<'a>(&self, path: &Path, bytes: Bytes<'a>) -> Result<Bytes<'a>> {
         if bytes.len() as u64 != self.len || self.crc.is_some_and(|crc| crc != crc32fast::hash(&bytes)) {
             return Err(Error::damaged(path, format!("the bytes at offset {} fail their checksum", self.start)));
         }
@@ -102,6 +115,19 @@ impl Stored {
         Ok(Self { in_memory: Some(bytes), ..checked })
     }
 
+    /// The same as [`Self::row_major`], from a file that has been read already.
+    pub fn row_major_in(&self, file: &[u8]) -> Result<Bytes<'static>> {
+        if self.in_memory.is_some() || self.layout.elements() == 0 {
+            return self.row_major();
+        }
+        let storage = self.storage.read_in(&self.path, file)?;
+        Ok(Bytes::Owned(self.view(&storage[self.first..])?.row_major().into_owned()))
+    }
+
+    fn view<'a>(&self, bytes: &'a [u8]) -> Result<View<'a>> {
+        View::new(self.layout.clone(), bytes).ok_or_else(|| Error::damaged(&self.path, "it shrank"))
+    }
+
     pub fn row_major(&self) -> Result<Bytes<'static>> {
         let Some(len) = span(&self.layout).filter(|&len| len > 0) else { return Ok(Bytes::default()) };
         let (bytes, first) = if let Some(bytes) = &self.in_memory {
@@ -113,8 +139,7 @@ impl Stored {
         } else {
             (self.storage.read(&self.path)?, self.first)
         };
-        let view = View::new(self.layout.clone(), &bytes[first..]);
-        let view = view.ok_or_else(|| Error::damaged(&self.path, "it shrank"))?;
+        let view = self.view(&bytes[first..])?;
         let is_whole = view.is_contiguous() && len == bytes.len();
         Ok(if is_whole { bytes } else { Bytes::Owned(view.row_major().into_owned()) })
     }

@@ -5,12 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use probe_core::dtype::Dtype;
-use probe_core::dump::{Bytes, open_regular};
 use probe_core::error::{Error, Result};
 use probe_core::value::{Layout, MAX_DIMENSIONS, Slot, UNREADABLE, Value};
 use rustc_hash::FxHashMap;
 use zip::{CompressionMethod, ZipArchive};
 
+use super::files::read_or_map;
 use super::payloads::{Contents, Extent, Stored};
 use super::pickle::{self, Globals, Id, Object, Refusal};
 use super::pickled_arrays::{Numpy, Objects};
@@ -192,11 +192,8 @@ fn rebuild<'a>(objects: &[Object<'a, Torch<'a>>], arguments: &[Id], has_dtype: b
     Some(Torch::Tensor { key, layout: Box::new(layout) })
 }
 
-/// Where each member of a ZIP file lies, in the file's order.
-pub fn members(path: &Path) -> Result<Vec<(String, Extent)>> {
-    let file = open_regular(path)?;
-    // From memory, since the ZIP reader seeks some thirty times.
-    let bytes = Bytes::of_finished(&file, path, 0, file.metadata().map_err(Error::io(path))?.len() as usize)?;
+/// Where each member of a ZIP file lies, in the file's order. It is read from memory, since that takes some thirty seeks.
+pub fn members(path: &Path, bytes: &[u8]) -> Result<Vec<(String, Extent)>> {
     if bytes.first() == Some(&0x80) {
         return Err(Error::refused(path, "it is a bare pickle, as torch wrote before 1.6; load it and save it again"));
     }
@@ -218,7 +215,11 @@ pub fn members(path: &Path) -> Result<Vec<(String, Extent)>> {
 }
 
 pub fn read(path: &Path) -> Result<Contents> {
-    let members = members(path)?;
+    parse(path, &read_or_map(path)?)
+}
+
+pub fn parse(path: &Path, bytes: &[u8]) -> Result<Contents> {
+    let members = members(path, bytes)?;
     let by_name = members.iter().filter_map(|(name, extent)| Some((name.split_once('/')?.1, *extent))).collect();
     let mut file = File { path: path.into(), members: by_name, contents: Vec::new(), visited: 0, inline_bytes: 0 };
     let pickle = file.members.get("data.pkl").ok_or_else(|| Error::refused(path, "torch.save did not write it"))?;
@@ -228,7 +229,7 @@ pub fn read(path: &Path) -> Result<Contents> {
     if file.members.get("byteorder").is_some_and(|order| order.len == "big".len() as u64) {
         return Err(Error::refused(path, "it is big-endian"));
     }
-    let bytes = pickle.read(path)?;
+    let bytes = pickle.read_in(path, bytes)?;
     let (objects, root) = pickle::read(&bytes).map_err(|reason| Error::refused(path, reason))?;
     file.flatten(&objects, root, "", 0)?;
     Ok(file.contents)

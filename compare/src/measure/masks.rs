@@ -22,7 +22,7 @@ pub fn disagreements(masks: Both<&View<'_>>, blocked: Both<u64>) -> Result<u64> 
             blocked.target.abs_diff(if inverted { total.saturating_sub(blocked.golden) } else { blocked.golden });
         if let Some(flags) = flags.as_ref().map(Option::as_ref).complete() {
             count = flags.target.iter().zip(flags.golden).filter(|(t, g)| (t != g) != inverted).count() as u64;
-        } else if let (0, Some(groups)) = (count, masks.map(View::sketch_groups).either()) {
+        } else if let (0, Some(groups)) = (count, View::common_groups(masks)) {
             let sketch = |run| unit_sketch(masks[run], flags[run].as_deref(), inverted && is_bool[run], groups);
             count = Both::from_fn(sketch).transpose()?.complete().map_or(0, buckets_apart);
         }

@@ -78,6 +78,8 @@ pub struct Metrics {
     pub shares_nan_or_inf: bool,
     /// Another tool's checksums say so.
     pub bits_differ: bool,
+    /// In padding and in masked places too.
+    pub(crate) has_same_bytes: bool,
     pub elements: Option<ElementMetrics>,
     /// The coarsest float that would hold each run's elements, if there are enough of them to tell.
     pub(crate) held_by: Option<Both<Precision>>,

@@ -179,6 +179,7 @@ pub(super) fn compare_tensors(views: &Views<'_>, batch: Option<Batch>) -> Result
             Err(why) => return Ok(Difference::Skipped(why)),
         },
     };
+    metrics.has_same_bytes = same_bytes == Some(true);
     let stats = tensors.map(|tensor| tensor.stats.unwrap_or_default());
     metrics.shares_nan_or_inf =
         stats.all(|it| it.nan > 0 || it.pos_inf > 0) && metrics.non_finite.all(|count| count > 0);
@@ -240,7 +241,7 @@ fn of_elements(
 
 fn of_sketches(views: &Views<'_>, axis: Option<TokenAxis>) -> Result<std::result::Result<Metrics, Skip>> {
     let runs = views.runs.as_ref();
-    let groups = runs.map(View::sketch_groups).either().unwrap_or(ACTIVATION_GROUPS);
+    let groups = View::common_groups(runs).unwrap_or(ACTIVATION_GROUPS);
     let sketches = runs.map(|view| view.sketch(groups)).transpose()?.complete();
     let Some((sketches, stats)) = sketches.zip(runs.map(|view| view.tensor.stats).complete()) else {
         return Ok(Err(Skip::NotRecorded));
@@ -250,7 +251,7 @@ fn of_sketches(views: &Views<'_>, axis: Option<TokenAxis>) -> Result<std::result
     }
     let layout = runs.target.layout();
     let has_every_row = sketches.golden.groups() == layout.rows();
-    let axis = axis.filter(|axis| has_every_row && axis.run >= layout.width());
+    let axis = axis.filter(|axis| (has_every_row || axis.tokens() == 1) && axis.run >= layout.width());
     let at_once = if axis.is_some() { 1 } else { SHORTEST_ROW.div_ceil(sketches.golden.buckets.max(1)) };
     let (mut metrics, sums) = sketches::measure(sketches.as_ref(), stats, layout, views.padding.as_deref(), at_once);
     metrics.by_row = Rows::of(&sums, views, axis, BUCKETS);

@@ -51,12 +51,32 @@ impl Sketch {
         let values = &self.values[group * (1 + self.buckets)..][..1 + self.buckets];
         (values[0], &values[1..])
     }
+
+    /// What the tensor's sketch would be with this many groups. One that is folded already stays as it is.
+    pub fn folded(self, layout: &Layout, groups: usize) -> Self {
+        if self.groups() != layout.rows() || !(1..self.groups()).contains(&groups) {
+            return self;
+        }
+        let mut sums = vec![0.0; groups * (1 + self.buckets)];
+        for row in 0..self.groups() {
+            let (norm, buckets) = self.group(row);
+            let sign = if fold_is_negated(row / groups) { -1.0 } else { 1.0 };
+            let group = &mut sums[row % groups * (1 + self.buckets)..];
+            group[0] = f64::hypot(group[0], norm.into());
+            group[1..].iter_mut().zip(buckets).for_each(|(sum, &bucket)| *sum += sign * f64::from(bucket));
+        }
+        Self { values: sums.into_iter().map(narrow).collect(), ..self }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Summary {
     pub stats: Stats,
     pub sketch: Sketch,
+}
+
+fn narrow(value: f64) -> f32 {
+    (value as f32).clamp(f32::MIN, f32::MAX)
 }
 
 /// SplitMix64's output for the state `seed`.
@@ -207,7 +227,6 @@ impl Summarizer {
             }
             let is_last_of_group = self.next_row + self.groups >= self.rows;
             if is_last_of_group {
-                let narrow = |value: f64| (value as f32).clamp(f32::MIN, f32::MAX);
                 let stride = 1 + self.summary.sketch.buckets;
                 let entry = &mut self.summary.sketch.values[group * stride..][..stride];
                 entry[0] = narrow(tally.squares.sqrt());
@@ -291,5 +310,20 @@ fn add_to_buckets(values: &[f64], sums: &mut [f64; BUCKETS], first_word: u64, fl
         for (bucket, (sum, x)) in sums.iter_mut().zip(chunk).enumerate() {
             *sum += f64::from_bits(x.to_bits() ^ (signs >> bucket << 63));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sketch_that_is_folded_later_is_the_one_that_was_folded_at_once() {
+        let layout = Layout::contiguous(Dtype::F32, &[3, 23, 80]);
+        let values: Vec<f32> = (0..layout.elements()).map(|index| (index as f32).sin()).collect();
+        let later = summarize(&layout, values.as_bytes(), ACTIVATION_GROUPS).sketch.folded(&layout, 4);
+        let at_once = summarize(&layout, values.as_bytes(), 4).sketch;
+        assert_eq!(later.groups(), 4);
+        assert!(later.values.iter().zip(&at_once.values).all(|(later, at_once)| (later - at_once).abs() < 1e-5));
     }
 }

@@ -122,3 +122,31 @@ def test_uninitialised_memory_is_no_difference(tmp_path):
         torch.randn(2, 4096)
         run(Function(fill), tmp_path / name, torch.ones(4096), level="mix")
     assert compare(tmp_path / "a", tmp_path / "b")
+
+
+def decode_one_token(model, path, damage=None, **options):
+    """After a prompt of 200 tokens, which is not recorded."""
+    with torch.no_grad():
+        cache = model(torch.arange(200)[None] % 97).past_key_values
+        if damage:
+            damage(cache.layers[1].keys)
+        with record(model, path, **{"level": "L1", "task": "statistics", **options}):
+            model(torch.tensor([[5]]), past_key_values=cache)
+    return path
+
+
+@pytest.mark.parametrize("golden_options", [{}, {"task": "tensor"}, {"modules": ["*"]}])
+def test_the_folded_sketch_of_a_cache_still_shows_one_wrong_key(tmp_path, golden_options):
+    golden = decode_one_token(tiny_llama(), tmp_path / "golden", **golden_options)
+    healthy = compare(decode_one_token(tiny_llama(torch.bfloat16), tmp_path / "healthy"), golden)
+    assert healthy.verdict == "match"
+    assert healthy.to_dict()["coverage"]["not_comparable"] == 0
+    target = decode_one_token(tiny_llama(), tmp_path / "target", lambda keys: keys[0, 1, 150].zero_())
+    assert compare(target, golden).first_divergence["module"] == "model.layers.1.self_attn"
+
+
+def test_sketches_of_heads_are_folded_unless_a_filter_zooms_in(tmp_path):
+    def size(name, **options):
+        return (decode_one_token(tiny_llama(), tmp_path / name, **options) / "rank0/data-00000.bin").stat().st_size
+
+    assert size("folded") < size("zoomed", modules=["*"]) / 4

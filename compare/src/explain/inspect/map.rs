@@ -61,7 +61,7 @@ impl Grid {
 /// One sketch alone has no picture: its buckets are sums with random signs.
 pub(super) fn of_sketches(views: &Views<'_>) -> Result<Option<Map>> {
     let runs = views.runs.as_ref();
-    let Some(groups) = runs.map(View::sketch_groups).either() else { return Ok(None) };
+    let Some(groups) = View::common_groups(runs) else { return Ok(None) };
     let Some(Both { target, golden }) = runs.map(|view| view.sketch(groups)).transpose()?.complete() else {
         return Ok(None);
     };

@@ -2,7 +2,7 @@
 
 use probe_core::dump::Call;
 use probe_core::format::record::{CallKind, Site};
-use probe_core::value::{Content, Slot};
+use probe_core::value::Slot;
 
 /// What torch's function mode calls the operators that Python's syntax leads to.
 const SYNTAX: [(&str, &str); 16] = [
@@ -69,7 +69,7 @@ pub fn spellings(site: &Site, repeat: usize) -> Vec<String> {
 /// The name of a value's row in msprobe's own results and mapping files. Our calls get the name that it would give
 /// them; `repeat` is how many calls of the same name came before in the step.
 pub fn row_name(call: &Call, repeat: usize, slot: &Slot) -> String {
-    let has_file = slot.value.tensor().is_some_and(|tensor| matches!(tensor.content, Content::Elements(_)));
+    let has_file = slot.value.tensor().is_some_and(|tensor| tensor.content.has_elements());
     let site = &call.site;
     let op = if site.alias.is_empty() { call_name(site, repeat) } else { site.alias.to_string() };
     match slot.name.strip_prefix("kwargs.").filter(|_| !has_file) {

@@ -11,8 +11,8 @@ use probe_core::summary;
 use probe_core::value::{Checksum, Layout, MAX_DIMENSIONS, Reported, Slot, Stats, Tensor, Value};
 
 use crate::base::tuning::HIGHEST_MASK;
-use crate::import::files::inside;
-use crate::import::payloads::{Payloads, Stored};
+use crate::import::files::{extension_of, inside, read_or_map};
+use crate::import::payloads::{Contents, Payloads, Stored};
 use crate::import::{plain, torch};
 
 pub const TENSOR_FOLDER: &str = "dump_tensor_data";
@@ -108,27 +108,45 @@ impl Reader<'_> {
 }
 
 pub fn lone_tensor(file: &Path) -> Result<Stored> {
-    match plain::read_file(file)?.pop().filter(|slot| slot.name.is_empty()).map(|slot| slot.value) {
+    only_tensor(file, plain::read_file(file)?)
+}
+
+fn only_tensor(file: &Path, mut contents: Contents) -> Result<Stored> {
+    match contents.pop().filter(|slot| slot.name.is_empty()).map(|slot| slot.value) {
         Some(Value::Tensor(stored)) => Ok(stored),
         _ => Err(Error::damaged(file, "it holds something other than one tensor")),
     }
 }
 
+/// A dump has thousands of small files, so each is opened only once for this.
+fn read_tensor(file: &Path) -> Result<(Layout, Bytes<'static>)> {
+    let stored = if extension_of(file) == "pt" {
+        let bytes = read_or_map(file)?;
+        let stored = only_tensor(file, torch::parse(file, &bytes)?)?;
+        if let Bytes::Owned(bytes) = bytes {
+            return Ok((stored.layout.clone(), stored.row_major_in(&bytes)?));
+        }
+        stored
+    } else {
+        lone_tensor(file)?
+    };
+    Ok((stored.layout.clone(), stored.row_major()?))
+}
+
 fn elements(file: &Path, listed: &Layout) -> Result<Bytes<'static>> {
-    let stored = lone_tensor(file)?;
-    match (&stored.layout.dtype, &listed.dtype) {
-        _ if stored.layout.elements() != listed.elements() => {}
-        (saved, listed) if saved == listed => return stored.row_major(),
+    let (saved, bytes) = read_tensor(file)?;
+    match (&saved.dtype, &listed.dtype) {
+        _ if saved.elements() != listed.elements() => {}
+        (saved, listed) if saved == listed => return Ok(bytes),
         // MindSpore widens bfloat16 to save it.
         (Dtype::F32, Dtype::Bf16) => {
-            let wide = stored.row_major()?;
             return Ok(Bytes::Owned(
-                wide.as_chunks::<4>().0.iter().flat_map(|&[_, _, low, high]| [low, high]).collect(),
+                bytes.as_chunks::<4>().0.iter().flat_map(|&[_, _, low, high]| [low, high]).collect(),
             ));
         }
         _ => {}
     }
-    Err(Error::damaged(file, format!("it holds {}, where msprobe's list has {listed}", stored.layout)))
+    Err(Error::damaged(file, format!("it holds {saved}, where msprobe's list has {listed}")))
 }
 
 fn reported(entry: &JsonValue<'_>) -> Reported {

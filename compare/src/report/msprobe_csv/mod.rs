@@ -1,10 +1,10 @@
 //! One step of one rank, in the columns and by the formulas of msprobe 26's result file.
 
+mod elements;
 mod rows;
 
 use std::io::{self, Write};
 
-use probe_core::dtype::Dtype;
 use probe_core::dump::Rank;
 use probe_core::format::manifest::Task;
 use probe_core::value::{Checksum, Reported, Tensor, Value};
@@ -13,8 +13,9 @@ use rayon::prelude::*;
 use super::Comparison;
 use super::csv::as_text;
 use crate::align::{Plan, View};
-use crate::base::{Both, Result, Run};
+use crate::base::{Both, Result};
 use crate::judge::{Status, StepView};
+use elements::in_every_column;
 use rows::Row;
 
 const HEAD: &str = "NPU Name,Bench Name,NPU Dtype,Bench Dtype,NPU Tensor Shape,Bench Tensor Shape,NPU Requires_grad,Bench Requires_grad";
@@ -23,7 +24,6 @@ const OF_STATISTICS: &str =
     "Max diff,Min diff,Mean diff,L2norm diff,MaxRelativeErr,MinRelativeErr,MeanRelativeErr,NormRelativeErr";
 const STATISTICS: &str = "NPU max,NPU min,NPU mean,NPU l2norm,Bench max,Bench min,Bench mean,Bench l2norm";
 const TAIL: &str = "Requires_grad Consistent,Result,Err_message,NPU_Stack_Info";
-const BLOCK: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
@@ -87,7 +87,7 @@ fn float(value: f64) -> String {
 }
 
 fn cells(ranks: Both<&Rank>, plan: &Plan, row: Row, mode: Mode) -> Result<Vec<String>> {
-    let Row { names, values: listed, entry, status, source } = row;
+    let Row { names, values: listed, entry, status, source, has_equal_elements } = row;
     // The figures are of the rows that both runs have.
     let views = match entry.map(|entry| plan.views(entry)).transpose()?.flatten() {
         Some(views) => Some(views.runs),
@@ -116,7 +116,7 @@ fn cells(ranks: Both<&Rank>, plan: &Plan, row: Row, mode: Mode) -> Result<Vec<St
         [names, each(&class), each(&shape), grads.clone()].into_iter().flatten().map(|cell| as_text(&cell)).collect();
     match mode {
         Mode::Tensors => match &views {
-            Some(views) => cells.extend(tensor_metrics(views.as_ref())?),
+            Some(views) => cells.extend(elements::cells(views.as_ref(), has_equal_elements)?),
             None => cells.extend(in_every_column(if values.golden.is_none() { "N/A" } else { "unsupported" })),
         },
         Mode::Statistics => cells.extend(statistic_metrics(values)),
@@ -172,60 +172,4 @@ fn statistic_metrics(values: &Both<Option<Value>>) -> Vec<String> {
         _ => "diff".into(),
     };
     (0..8).map(|column| cell(column % 4, column >= 4)).collect()
-}
-
-fn in_every_column(word: &str) -> [String; 6] {
-    std::array::from_fn(|_| word.to_owned())
-}
-
-/// Unlike our own metrics, these count masks and padding, and add an epsilon where the golden value is zero.
-fn tensor_metrics(views: Both<&View<'_>>) -> Result<[String; 6]> {
-    let all = |word: &str| Ok(in_every_column(word));
-    let dtypes = views.map(|view| &view.layout().dtype);
-    let count = views.target.layout().elements();
-    if count != views.golden.layout().elements() {
-        return all("shape unmatched");
-    }
-    let (Some(bytes), true) =
-        (views.map(View::elements).transpose()?.complete(), count > 0 && dtypes.all(Dtype::is_numeric))
-    else {
-        return all("unsupported");
-    };
-    let is_single = dtypes.golden.is_float() && *dtypes.golden != Dtype::F64;
-    let (mut sums, mut largest, mut within) = ([0.0; 4], [0.0f64; 2], [0usize; 2]);
-    let limits = [0.001, 0.005].map(|limit: f64| if is_single { f64::from(limit as f32) } else { limit });
-    let mut blocks = Both::new([0.0; BLOCK], [0.0; BLOCK]);
-    for start in (0..count).step_by(BLOCK) {
-        let len = BLOCK.min(count - start);
-        for run in Run::BOTH {
-            dtypes[run].decode(&bytes[run][start * dtypes[run].size()..], &mut blocks[run][..len]);
-        }
-        for (&t, &g) in blocks.target[..len].iter().zip(&blocks.golden) {
-            if t.is_nan() != g.is_nan() || t.is_infinite() != g.is_infinite() {
-                return all("N/A");
-            }
-            let (t, g) = if t.is_finite() { (t, g) } else { (0.0, 0.0) };
-            let relative = match (is_single, g == 0.0) {
-                (true, true) => ((t as f32 + f32::EPSILON - f32::EPSILON) / f32::EPSILON).abs().into(),
-                (true, false) => ((t as f32 - g as f32) / g as f32).abs().into(),
-                (false, true) => (t / f64::EPSILON).abs(),
-                (false, false) => ((t - g) / g).abs(),
-            };
-            sums.iter_mut().zip([t * g, t * t, g * g, (t - g) * (t - g)]).for_each(|(sum, term)| *sum += term);
-            largest = [largest[0].max((t - g).abs()), largest[1].max(relative)];
-            within = [within[0] + usize::from(relative < limits[0]), within[1] + usize::from(relative < limits[1])];
-        }
-    }
-    let cosine = match [sums[1], sums[2]].map(|squares| squares.sqrt() <= f64::EPSILON) {
-        [true, true] => 1.0,
-        [false, false] => sums[0] / (sums[1].sqrt() * sums[2].sqrt()),
-        _ => f64::NAN,
-    };
-    let cosine = if cosine > 0.9999 { (cosine * 1e6).round() / 1e6 } else { cosine };
-    let [tight, loose] = within.map(|part| part as f64 / count as f64);
-    let mut cells = [cosine, sums[3].sqrt(), largest[0], largest[1], tight, loose].map(float);
-    for column in [0, 1, 4, 5].into_iter().filter(|_| count == 1) {
-        cells[column] = "unsupported".into();
-    }
-    Ok(cells)
 }

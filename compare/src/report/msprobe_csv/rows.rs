@@ -11,6 +11,7 @@ use crate::base::{Both, Run};
 use crate::import::row_name;
 use crate::judge::weights::{Standing, standing};
 use crate::judge::{Kind, Settings, Status, StepView};
+use crate::measure::values::Difference;
 use crate::semantics::slots::of_parameter;
 
 pub(super) struct Row {
@@ -20,6 +21,8 @@ pub(super) struct Row {
     pub entry: Option<usize>,
     pub status: Status,
     pub source: Name,
+    /// The comparison has found that, so they need not be read again.
+    pub has_equal_elements: bool,
 }
 
 type WeightsByModule<'a> = FxHashMap<&'a Name, Vec<&'a Weight>>;
@@ -52,6 +55,8 @@ pub(super) fn list(ranks: Both<&Rank>, view: StepView<'_>, plan: &Plan) -> Vec<R
     let differing =
         view.rank.weights.iter().filter(|weight| standing(weight, &Settings::default()) == Standing::Different);
     let differing: FxHashSet<_> = differing.map(|weight| (&weight.module, of_parameter(&weight.name))).collect();
+    let equal = view.rank.weights.iter().filter(|weight| weight.difference == Difference::Equal);
+    let equal: FxHashSet<_> = equal.map(|weight| (&weight.module, of_parameter(&weight.name))).collect();
     let weights = ranks.map(parameters);
     let repeats = plan.steps.as_ref().map(|step| Selection::default().calls_in(step));
 
@@ -83,7 +88,12 @@ pub(super) fn list(ranks: Both<&Rank>, view: StepView<'_>, plan: &Plan) -> Vec<R
                     (names.golden, values.golden) = (names.target.clone(), Some(gathered.into_owned()));
                 }
                 let names = names.map(|name| name.unwrap_or("N/A".into()));
-                rows.push(Row { names, values, entry, status, source: std::mem::take(&mut source) });
+                let has_equal_elements = match entry {
+                    Some(entry) => view.measured.difference(entry).metrics().is_some_and(|it| it.has_same_bytes),
+                    None => equal.contains(&(&site.name, own.name.clone())),
+                };
+                let source = std::mem::take(&mut source);
+                rows.push(Row { names, values, entry, status, source, has_equal_elements });
             }
         }
     }

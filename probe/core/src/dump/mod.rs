@@ -116,10 +116,12 @@ impl Rank {
         }
     }
 
-    /// The stored sketch, or one of at most `max_groups` groups made from the elements.
+    /// A sketch of at most `max_groups` groups, unless it was stored folded into more.
     pub fn sketch(&self, tensor: &Tensor, max_groups: usize) -> Result<Option<Sketch>> {
         Ok(match &tensor.content {
-            Content::Sketch { blob, .. } => Some(Sketch::from_bytes(&tensor.layout, &self.source.bytes(blob)?)),
+            Content::Sketch { blob, .. } => {
+                Some(Sketch::from_bytes(&tensor.layout, &self.source.bytes(blob)?).folded(&tensor.layout, max_groups))
+            }
             Content::Elements(blob) if tensor.layout.dtype.is_numeric() => {
                 Some(summary::summarize(&tensor.layout, &self.source.bytes(blob)?, max_groups).sketch)
             }

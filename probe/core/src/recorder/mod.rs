@@ -8,6 +8,7 @@ mod digest;
 mod encoder;
 mod flight;
 mod fork;
+mod heads;
 mod padding;
 mod page;
 mod queue;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::budget::Budget;
 use super::encoder::Encoder;
 use super::flight::Flight;
+use super::heads::HeadFolder;
 use super::padding::Trimmer;
 use super::page::Page;
 use super::queue::{Entry, Parcel, Queue, Queued, room_for};
@@ -57,6 +58,8 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
     // Only a flight recorder holds on to unpacked records, so only there do they count.
     let charged = flight.is_some().then_some(&shared.budget);
     let mut trimmer = Trimmer::default();
+    // Under a filter, operators are few, and their rows may be paired with those of another batch.
+    let mut head_folder = manifest.modules.is_empty().then(HeadFolder::default);
     let (mut batch, mut pause) = (Queue::default(), BUSY_POLL);
     while !batch.closed {
         {
@@ -77,6 +80,9 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
                 break;
             }
             complete(&mut queued.entry, &mut trimmer, shared);
+            if let (Some(folder), Entry::Step(_, record)) = (&mut head_folder, &mut queued.entry) {
+                folder.fold(record);
+            }
             match &mut flight {
                 Some(flight) => write(&mut encoder, flight.admit(queued, &shared.budget))?,
                 None => write(&mut encoder, [queued])?,
