@@ -10,7 +10,7 @@ use probe_compare::measure::weights::WeightPair;
 use probe_compare::semantics::paths;
 use probe_core::dump::{Rank, Side};
 use probe_core::format::record::{CallKind, Outcome};
-use probe_core::value::{Content, Name, Tensor, Value};
+use probe_core::value::{Name, Tensor, Value};
 use serde::Serialize;
 
 use crate::opened::Opened;
@@ -114,7 +114,7 @@ impl Writer<'_> {
                 Standing::Suspect | Standing::Different => Mark::Finding,
             });
             let (difference, tensors) = (pair.map(|pair| &pair.difference), listed.tensors(&self.ranks));
-            let has_elements = tensors.iter().flatten().any(|tensor| matches!(tensor.content, Content::Elements(_)));
+            let has_elements = tensors.iter().flatten().any(|tensor| tensor.content.has_elements());
             let value = self.opened.outline.values.len() + index;
             Card {
                 label: listed.name.to_string(),

@@ -65,7 +65,7 @@ impl Gathering {
     }
 
     pub fn has_elements(&self) -> bool {
-        let is_kept = |part: &Part| matches!(part.tensor.content, Content::Elements(_));
+        let is_kept = |part: &Part| part.tensor.content.has_elements();
         let is_alike = |part: &Part| part.tensor.layout.dtype == self.parts[0].tensor.layout.dtype;
         !self.parts.is_empty() && self.parts.iter().all(|part| is_kept(part) && (self.is_sum || is_alike(part)))
     }
@@ -144,7 +144,7 @@ impl Gathering {
     }
 
     pub(super) fn floats(&self) -> Result<Option<Vec<f64>>> {
-        Ok(self.elements()?.map(|(dtype, bytes)| decoded(&dtype, &bytes)))
+        Ok(self.elements()?.map(|(dtype, bytes)| dtype.decoded(&bytes)))
     }
 
     pub fn sketch(&self, last: usize) -> Result<Option<Sketch>> {
@@ -171,15 +171,9 @@ impl Gathering {
     }
 }
 
-fn decoded(dtype: &Dtype, bytes: &[u8]) -> Vec<f64> {
-    let mut values = vec![0.0; bytes.len() / dtype.size()];
-    dtype.decode(bytes, &mut values);
-    values
-}
-
 /// As float32. A term is compared as part of its sum, since it may be far smaller than the rounding of the other
 /// terms: a rank that holds none of a token's experts gives zeros.
 pub(super) fn completed(dtype: &Dtype, term: &[u8], other_terms: &[f64]) -> Vec<u8> {
-    let sums = decoded(dtype, term).into_iter().zip(other_terms).map(|(own, others)| (own + others) as f32);
+    let sums = dtype.decoded(term).into_iter().zip(other_terms).map(|(own, others)| (own + others) as f32);
     sums.flat_map(f32::to_le_bytes).collect()
 }

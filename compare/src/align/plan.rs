@@ -7,7 +7,7 @@ use std::sync::Arc;
 use probe_core::dump::{Call, Rank, Side, Source, Step};
 use probe_core::error::Result;
 use probe_core::format::record::CallKind;
-use probe_core::value::{Content, Layout, Name, Slot, Tensor, Value};
+use probe_core::value::{Layout, Name, Slot, Tensor, Value};
 use rustc_hash::FxBuildHasher;
 
 use super::gathering::Gathering;
@@ -207,7 +207,7 @@ impl Plan {
     pub(crate) fn layout_of_golden_elements(&self, entry: usize) -> Option<(Layout, Option<Vec<usize>>)> {
         let Counterpart::Gathered(gathering) = &self.entries[entry].counterpart else {
             let tensor = self.tensor(entry, Run::Golden)?;
-            return matches!(tensor.content, Content::Elements(_)).then(|| (tensor.layout.clone(), None));
+            return tensor.content.has_elements().then(|| (tensor.layout.clone(), None));
         };
         let whole = self.layout(entry)?;
         let layout = Layout::contiguous(gathering.dtype_of_elements(), &gathering.layout(whole).shape);

@@ -67,8 +67,13 @@ fn of_match(ranks: &[JudgedRank], coverage: &Coverage, power: Option<&Power>) ->
     if ranks[0].is_replay {
         bound += ", each op on its own";
     }
-    let caught =
-        power.map(|power| format!(", and a fault of {} in a typical op would have shown", share(power.typical)));
+    // In a replay, the typical op of a quantised model is one of those that are not quantised.
+    let caught = power.map(|power| match power.limited_by {
+        Term::Quantisation if ranks[0].is_replay => {
+            format!(", and a fault of {} in any op would have shown", share(power.weakest))
+        }
+        _ => format!(", and a fault of {} in a typical op would have shown", share(power.typical)),
+    });
     let op = &peak.op;
     format!(
         "match within {bound}: over {scope}, the error peaks at {} in {op}{}.",

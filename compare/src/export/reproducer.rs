@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use probe_core::format::record::CallKind;
-use probe_core::value::{Content, Value};
+use probe_core::value::Value;
 use serde_json::json;
 
 use super::{Item, bundle, in_new_folder, new_file, refusal};
@@ -54,7 +54,7 @@ pub fn reproducer(comparison: &Comparison, model: Option<&str>, folder: &Path) -
         }
     }
     let weights = ranks.target.weights.iter().filter(|weight| weight.module == owner.site.name);
-    let weights = weights.filter(|weight| matches!(weight.tensor.content, Content::Elements(_)));
+    let weights = weights.filter(|weight| weight.tensor.content.has_elements());
     items.extend(weights.map(|weight| item(&format!("weights.{}", weight.name), &weight.tensor)));
 
     let scalar = |value: &Value| match value {

@@ -75,9 +75,7 @@ pub(super) struct Choices {
 fn numbers(view: &View<'_>) -> Result<Option<Vec<f64>>> {
     let layout = view.layout();
     if let Some(bytes) = view.elements()? {
-        let mut numbers = vec![0.0; layout.elements()];
-        layout.dtype.decode(&bytes, &mut numbers);
-        return Ok(Some(numbers));
+        return Ok(Some(layout.dtype.decoded(&bytes)));
     }
     if layout.width() > BUCKETS || view.sketch_groups() != Some(layout.rows()) {
         return Ok(None);

@@ -66,8 +66,7 @@ fn logits(dump: &Dump, tokens: &Tokens, token: Token, step: StepId, least_width:
         let layout = &tensor.layout;
         let row = (0..layout.rows()).find(|&row| rows.token_at(layout, row) == Some(token));
         let Some((row, bytes)) = row.zip(rank.elements(tensor)?) else { continue };
-        let mut values = vec![0.0; layout.width()];
-        layout.dtype.decode(&bytes[row * layout.width() * layout.dtype.size()..], &mut values);
+        let values = layout.decoded_row(&bytes, row);
         let place = Spot::new(rank, &step, call, Some(&slot.name)).place;
         let request = rows.rows(Unit::Request).iter().position(|&last| last == Some(token));
         let settings = Sampler::of(&step).map(|sampler| sampler.rows(rank)).transpose()?.unwrap_or_default();

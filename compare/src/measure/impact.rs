@@ -70,8 +70,7 @@ impl<'a> Stored<'a> {
         if !self.is_whole {
             return (Distribution::Likeliest(likeliest_in_row(&self.bytes, self.layout, row)), rounding);
         }
-        let mut values = vec![0.0; self.layout.width()];
-        self.layout.dtype.decode(&self.bytes[row * values.len() * self.layout.dtype.size()..], &mut values);
+        let mut values = self.layout.decoded_row(&self.bytes, row);
         let largest = values.iter().copied().fold(0.0, f64::max);
         log_softmax(&mut values);
         (Distribution::Whole(values), rounding * largest)

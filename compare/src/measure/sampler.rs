@@ -51,9 +51,7 @@ pub struct SamplerFault {
 fn row_of(rank: &Rank, tensor: &Tensor, row: usize) -> Result<Option<Vec<f64>>> {
     let layout = &tensor.layout;
     let Some(bytes) = rank.elements(tensor)?.filter(|_| row < layout.rows()) else { return Ok(None) };
-    let mut values = vec![0.0; layout.width()];
-    layout.dtype.decode(&bytes[row * layout.width() * layout.dtype.size()..], &mut values);
-    Ok(Some(values))
+    Ok(Some(layout.decoded_row(&bytes, row)))
 }
 
 /// `logits` are divided by the temperature. Ties are no breach, whichever way an engine breaks them.
@@ -81,8 +79,7 @@ pub fn first_breach(rank: &Rank, sampler: &Sampler<'_>) -> Result<Option<(usize,
     let Some(bytes) = rank.elements(sampler.logits)? else { return Ok(None) };
     for (row, (token, settings)) in sampler.rows(rank)?.into_iter().enumerate() {
         let Some(token) = usize::try_from(token).ok().filter(|&token| token < layout.width()) else { continue };
-        let mut logits = vec![0.0; layout.width()];
-        layout.dtype.decode(&bytes[row * layout.width() * layout.dtype.size()..], &mut logits);
+        let mut logits = layout.decoded_row(&bytes, row);
         if !sampler.are_processed {
             logits.iter_mut().for_each(|logit| *logit /= settings.divisor());
         }

@@ -118,6 +118,13 @@ impl Dtype {
         decode(self, &bytes[..out.len() * self.size()], out);
     }
 
+    /// All the elements in `bytes`.
+    pub fn decoded(&self, bytes: &[u8]) -> Vec<f64> {
+        let mut values = vec![0.0; bytes.len() / self.size()];
+        self.decode(bytes, &mut values);
+        values
+    }
+
     /// Whether float32 holds each of its values exactly.
     pub fn fits_f32(&self) -> bool {
         self.is_float() && *self != F64

@@ -58,3 +58,20 @@ impl Error {
         Self::Foreign { path: path.to_owned(), reason: reason.to_string() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn only_a_private_dump_that_cannot_be_read_gets_advice_on_sharing() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::set_permissions(folder.path(), std::fs::Permissions::from_mode(0o700)).unwrap();
+        let message =
+            |cause: io::ErrorKind| Error::io(&folder.path().join("rank0/index.bin"))(cause.into()).to_string();
+        assert!(message(io::ErrorKind::PermissionDenied).ends_with("share it with `chmod -R a+rX DUMP`"));
+        assert!(!message(io::ErrorKind::StorageFull).contains("private"));
+    }
+}

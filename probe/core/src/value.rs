@@ -133,6 +133,12 @@ impl Layout {
         self.elements().checked_div(self.width()).unwrap_or(0)
     }
 
+    /// One row of the tensor whose row-major elements are `bytes`.
+    pub fn decoded_row(&self, bytes: &[u8], row: usize) -> Vec<f64> {
+        let row_bytes = self.width() * self.dtype.size();
+        self.dtype.decoded(&bytes[row * row_bytes..][..row_bytes])
+    }
+
     /// The coordinates of the element at a row-major position.
     pub fn coordinates(&self, mut position: usize) -> Shape {
         let mut coordinates = self.shape.clone();

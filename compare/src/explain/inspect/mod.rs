@@ -6,7 +6,7 @@ pub mod slice;
 mod worst;
 
 use probe_core::dump::Bytes;
-use probe_core::value::{Content, Layout};
+use probe_core::value::Layout;
 use serde::Serialize;
 
 pub use histogram::Histogram;
@@ -108,7 +108,7 @@ pub fn picture(subject: &Subject<'_>) -> Result<Picture> {
     let lines_up = views.iter().all(|view| view.layout().elements() == layout.elements());
     let Some(loaded) = views.iter().map(|view| load(view)).collect::<Result<Option<Vec<_>>>>()? else {
         let map = subject.pair.as_ref().map(map::of_sketches).transpose()?.flatten();
-        let has_elements = matches!(subject.whole.tensor.content, Content::Elements(_));
+        let has_elements = subject.whole.tensor.content.has_elements();
         return Ok(Picture { map, has_elements, ..Picture::default() });
     };
     let histogram = histogram::of(&loaded);
