@@ -221,6 +221,20 @@ def test_dump_enable_is_read_again_and_a_request_can_be_chosen(tmp_path):
     assert open_dump(tmp_path / "dump").steps == [3]
 
 
+def test_dump_enable_that_changes_before_the_first_step_is_not_missed(tmp_path):
+    config = {"level": "L0", "dump_path": str(tmp_path / "dump"), "dump_enable": False}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model, debugger = Stack(), PrecisionDebugger(tmp_path / "config.json")
+    (tmp_path / "config.json").write_text(json.dumps({**config, "dump_enable": True}))
+    debugger.start(model)
+    wait_until(lambda: debugger._session._switch._pending)
+    for _ in range(2):
+        model(IDS)
+        debugger.step()
+    debugger.close()
+    assert open_dump(tmp_path / "dump").steps == [1]
+
+
 def test_a_quota_stops_the_recording_cleanly(tmp_path, probe):
     run(Stack(), tmp_path / "dump", *(IDS + shift for shift in range(50)), max_bytes=1 << 20)
     assert sum(file.stat().st_size for file in tmp_path.glob("dump/*/data-*")) < 1.05 * (1 << 20)

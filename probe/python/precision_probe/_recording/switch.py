@@ -50,6 +50,8 @@ class Switch:
         self._allowed: int | None = None
         self._step_times: deque[float] = deque(maxlen=4096)
         self._stopped = threading.Event()
+        # The file has just been read. It may change again before the thread that watches it has started.
+        self._read_version = _version(config.switch_file) if config.switch_file else None
 
     def allows(self, step: int, requests: Collection[str]) -> bool:
         """It is asked in every step, and touches no file."""
@@ -77,7 +79,7 @@ class Switch:
 
     def _run(self, root: Path) -> None:
         control, config = root / "control.json", self._config.switch_file
-        seen = {control: None, **({config: _version(config)} if config else {})}
+        seen = {control: None, **({config: self._read_version} if config else {})}
         while not self._stopped.wait(_POLL_SECONDS):
             for path, known in seen.items():
                 if (version := _version(path)) in (None, known):
