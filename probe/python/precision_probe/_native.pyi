@@ -20,6 +20,9 @@ DEFAULT_QUEUE_BYTES: int
 
 class DumpError(Exception): ...
 
+class WatchedClass:
+    def __init__(self, name: str, source: str = "", has_values: bool = True, is_fused: bool = False) -> None: ...
+
 class Tap:
     def __init__(self, path: _Path, manifest: str, peers: str, wiring: object) -> None: ...
     @property

@@ -7,10 +7,10 @@ from typing import Any
 
 import paddle
 
-from ._native import record_weight
+from ._native import WatchedClass, record_weight
 from ._recording.adapter import Adapter, Description
 from ._recording.calls import Interceptor
-from ._recording.hooks import Hooks, Layers, Opening, WatchedClass, Weight, is_selected
+from ._recording.hooks import Hooks, Layers, Opening, Weight, is_selected
 
 _interceptor = Interceptor(paddle.nn.Layer, lambda: not paddle.in_dynamic_mode())
 

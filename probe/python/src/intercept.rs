@@ -6,8 +6,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::device::Copies;
-use crate::tap::{Nesting, Tap, Watch};
+use crate::tap::Tap;
 use crate::walk::{Origin, Walker, clipped};
+use crate::watch::{Nesting, Watch};
 
 pub type Answer<'py> = PyResult<Bound<'py, PyAny>>;
 

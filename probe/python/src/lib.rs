@@ -11,6 +11,7 @@ mod replay;
 mod tap;
 mod tensor;
 mod walk;
+mod watch;
 mod weights;
 
 use pyo3::prelude::*;
@@ -25,6 +26,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("FOLLOWS", probe_core::format::manifest::FOLLOWS)?;
     module.add("BACKWARD_LEFT_OUT", probe_core::format::manifest::BACKWARD_LEFT_OUT)?;
     module.add_class::<tap::Tap>()?;
+    module.add_class::<watch::WatchedClass>()?;
     module.add_class::<gradients::GradientTrack>()?;
     module.add_class::<device::delivery::Delivery>()?;
     module.add_class::<device::graphs::GraphTape>()?;

@@ -10,8 +10,9 @@ use pyo3::types::{PyDict, PyTuple};
 use rustc_hash::FxHashMap;
 
 use crate::intercept::{Answer, Arguments, recorded};
-use crate::tap::{Nesting, Tap, locked};
+use crate::tap::{Tap, locked};
 use crate::walk::{Origin, Walker};
+use crate::watch::Nesting;
 
 /// Programs that make functions on the fly must not grow the caches for ever.
 const MOST_CACHED: usize = 1 << 15;

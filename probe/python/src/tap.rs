@@ -18,10 +18,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
 
-use crate::device::{Capture, Devices, IsFollowedByCode, Loss, Results};
+use crate::device::{Capture, Devices, Loss, Results};
 use crate::intercept::raised;
 use crate::operators::Operators;
 use crate::walk::{Origin, Treatments, Walker};
+use crate::watch::{self, Nesting, Watch, Watched, Watching};
 
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
@@ -45,36 +46,6 @@ pub struct Thread {
 pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
-
-/// Where a module stands among the model's layers.
-#[derive(Clone, Copy)]
-pub enum Nesting {
-    Outside,
-    Layer,
-    InsideLayer { index: usize, layers: usize },
-}
-
-pub struct Watch {
-    pub site: Site,
-    pub nesting: Nesting,
-    pub has_values: bool,
-    /// It would leave its fused kernel, and so give other bits, if it saw a function mode.
-    pub is_fused: bool,
-    pub is_followed_by_code: IsFollowedByCode,
-}
-
-struct Watched {
-    /// Held, so that the address stays this module's.
-    _module: Py<PyAny>,
-    /// `None` for a module of the model that the filter leaves out.
-    watch: Option<Arc<Watch>>,
-}
-
-/// The Python side's `Watching`: a module, its path, its class, and its layer with whether it is that layer itself.
-type Watching = (Py<PyAny>, Option<String>, WatchedClass, (Option<usize>, bool));
-
-/// The Python side's `WatchedClass`: its name, its source, `has_values` and `is_fused`.
-type WatchedClass = (String, String, bool, bool);
 
 /// The Python side's `Wiring`.
 #[derive(FromPyObject)]
@@ -315,23 +286,9 @@ impl Tap {
     }
 
     /// Replaces the watched modules, and the weights by the address of their storage.
-    fn watch(&self, modules: Vec<Watching>, weights: Vec<(u64, Py<PyAny>)>) {
-        let layers = modules.iter().filter_map(|(.., (layer, _))| *layer).max().map_or(0, |last| last + 1);
-        let watched = modules.into_iter().map(|watching| {
-            let (module, path, (class_name, source, has_values, is_fused), (layer, is_layer)) = watching;
-            let nesting = match layer {
-                None => Nesting::Outside,
-                Some(_) if is_layer => Nesting::Layer,
-                Some(index) => Nesting::InsideLayer { index, layers },
-            };
-            let site =
-                path.map(|path| Site { source: source.into(), ..Site::new(CallKind::Module, &path, &class_name) });
-            let watch = site.map(|site| {
-                Arc::new(Watch { site, nesting, has_values, is_fused, is_followed_by_code: Arc::default() })
-            });
-            (module.as_ptr() as usize, Watched { _module: module, watch })
-        });
-        let (watched, weights) = (watched.collect(), weights.into_iter().collect());
+    fn watch(&self, modules: Vec<Watching<'_>>, weights: Vec<(u64, Py<PyAny>)>) {
+        let watched = watch::by_address(modules);
+        let weights = weights.into_iter().collect();
         // Dropped outside the locks, since a finalizer can run any code.
         let _modules = std::mem::replace(&mut *locked(&self.modules), watched);
         let _weights = std::mem::replace(&mut *locked(&self.weights), weights);

@@ -133,7 +133,7 @@ impl Budget {
         Some(Buffer { bytes, lease })
     }
 
-    /// For bytes that the writer takes next, and so frees at once.
+    /// For bytes that must not be lost, and that are few or that the writer takes next.
     pub fn overdrawn_buffer(self: &Arc<Self>, len: usize) -> Buffer {
         let size = size_class(len).1;
         Buffer { bytes: Vec::with_capacity(size), lease: self.overdraw(size) }

@@ -97,7 +97,10 @@ impl Room {
         if is_broadcast && !budget.could_ever_hold(layout.bytes()) {
             return Self::nothing(keep);
         }
-        let space = if keep == Keep::WEIGHT {
+        let space = if keep == Keep::WEIGHT && layout.bytes() <= Digest::bytes_for(layout, keep) {
+            // A copy takes no more room than the summary here, and leaves the work to the writer.
+            Space::Elements(budget.overdrawn_buffer(layout.bytes()))
+        } else if keep == Keep::WEIGHT {
             // A model's weights would not fit in any queue, and their summaries are small.
             Space::Digest(budget.overdraw(Digest::bytes_for(layout, keep)))
         } else if let Some(buffer) = budget.buffer(layout.bytes()) {

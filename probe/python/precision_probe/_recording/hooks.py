@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .._messages import say
-from .._native import Tap, pattern_covers
+from .._native import Tap, WatchedClass, pattern_covers
 from .adapter import Adapter
 from .calls import Interceptor
 from .chooser import Chooser
@@ -76,13 +76,6 @@ class Wiring(NamedTuple):
     chooser: Chooser | None
     max_bytes: int | None
     if_exists: str
-
-
-class WatchedClass(NamedTuple):
-    name: str
-    source: str = ""
-    has_values: bool = True
-    is_fused: bool = False
 
 
 Watching = tuple[Any, "str | None", WatchedClass, tuple["int | None", bool]]

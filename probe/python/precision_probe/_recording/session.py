@@ -104,7 +104,7 @@ class Session:
 
             rank = (self.rank or process.rank_and_world_size())[0]
             replaying = replay.Replay(self._target, str(self.config.replay), rank, self.on_replaced)
-            replaying.check(tree.named_modules(models))
+            replaying.check(tree.Survey(models).modules)
             self._replay = replaying
         self._has_model |= bool(models)
         with self.shielded():

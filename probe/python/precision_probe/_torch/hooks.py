@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 from torch import nn
 
 from .._messages import say
-from .._native import BACKWARD_LEFT_OUT, LAYERS_ONLY
-from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, WatchedClass, Watching, is_selected
+from .._native import BACKWARD_LEFT_OUT, LAYERS_ONLY, WatchedClass
+from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
 from . import backward, beams, forward, generation, graphs, settings, tree
 from .adapter import TorchAdapter
 from .arena import is_capturing
@@ -25,6 +26,18 @@ from .weights import WeightRecorder
 
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 """These take another path, with other rounding, when they see a function mode."""
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A short-lived tuple for each module would set off collections, and a full one walks the whole model."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class TorchHooks(Hooks):
@@ -41,7 +54,7 @@ class TorchHooks(Hooks):
         self._weights = WeightRecorder(self.tap)
         self._tables: set[tuple[str, int, int | None]] = set()
         self._selected: dict[str, nn.Module] = {}
-        self._unweighed: dict[str, nn.Module] = {}
+        self._unweighed: list[tree.NamedWeight] = []
         self._devices: set[torch.device] = set()
         self._steps_between_scans = self._steps_until_scan = 1
         self._note(settings.of_libraries())
@@ -123,13 +136,13 @@ class TorchHooks(Hooks):
         if self.tap.recording and self._models:
             self._steps.save(parents, "beam_parents")
 
+    @_without_garbage_collection()
     def _attach(self) -> None:
-        modules = tree.named_modules(self._models)
-        survey = tree.Survey(modules)
-        self._scan(modules, survey)
+        survey = tree.Survey(self._models)
+        self._scan(survey)
         generation.watch()
         if not self._selected:
-            examples = [path for path in modules if path][:4]
+            examples = [path for path in survey.modules if path][:4]
             say(f"no module matches {list(self._config.modules)}, so none is recorded; paths look like {examples}")
         if not self._config.skip_compiled:
             layers, hooked = Layers(self._models), self._selected
@@ -138,7 +151,7 @@ class TorchHooks(Hooks):
                 hooked = {path: module for path, module in hooked.items() if not layers.is_inside_one(path)}
             self._compiled.attach(survey.compiled, hooked)
         if self._replay:
-            self._replay.follow(modules)
+            self._replay.follow(survey.modules)
         self._devices |= survey.devices
         self._note(settings.of_model(next(iter(self._models.values())), survey.devices))
         if self._config.layers_only:
@@ -159,16 +172,18 @@ class TorchHooks(Hooks):
         if self._replay:
             self._replay.begin_step(step)
 
-    def _scan(self, modules: dict[str, nn.Module], survey: tree.Survey) -> bool:
+    def _scan(self, survey: tree.Survey) -> bool:
         """Returns whether a selected module is new."""
-        selected = modules
+        selected = modules = survey.modules
         if patterns := self._config.modules:
             selected = {path: module for path, module in modules.items() if is_selected(path, patterns)}
         new = selected
         if known := self._selected:
             new = {path: module for path, module in selected.items() if known.get(path) is not module}
         self._selected = selected
-        self._unweighed.update(new)
+        # Buffers may hold running state, so they come first, and are read before the model runs.
+        weights = survey.buffers + survey.parameters
+        self._unweighed += weights if new is modules else [weight for weight in weights if weight[0] in new]
         if self._gradients:
             self._gradients.follow(selected)
         layers = Layers(self._models)
@@ -194,13 +209,12 @@ class TorchHooks(Hooks):
         """Some models build throwaway modules in every pass, so a scan that finds nothing delays the next."""
         self._steps_until_scan -= 1
         if self._steps_until_scan == 0:
-            modules = tree.named_modules(self._models)
-            has_news = self._scan(modules, tree.Survey(modules))
+            has_news = self._scan(tree.Survey(self._models))
             self._steps_between_scans = 1 if has_news else 2 * self._steps_between_scans
             self._steps_until_scan = self._steps_between_scans
 
     def _record_new_weights(self) -> None:
         # The ops that summarise a weight must not become a part of a graph.
         if self._unweighed and not any(map(is_capturing, self._accelerators())):
-            unweighed, self._unweighed = self._unweighed, {}
+            unweighed, self._unweighed = self._unweighed, []
             self._weights.add(unweighed)

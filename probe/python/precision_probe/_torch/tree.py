@@ -8,6 +8,7 @@ import inspect
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
+import torch
 from torch import Tensor, nn
 
 _START_FOLDER = os.path.join(os.environ.get("PWD", ""), "")
@@ -21,46 +22,56 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return module if inner is None else inner
 
 
-def named_modules(models: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """Each module once, under its first path. The wrapper that `torch.compile` adds stands for what it wraps."""
-    found: dict[str, nn.Module] = {}
-    seen: set[int] = set()
-
-    # torch's own walk passes each module up through a generator for every level, which is slow for a large model.
-    def visit(path: str, module: nn.Module) -> None:
-        seen.add(id(module))
-        found.setdefault(path, module)
-        for name, child in module._modules.items():
-            if child is not None and id(child) not in seen:
-                visit(path if name == "_orig_mod" else f"{path}.{name}" if path else name, child)
-
-    for prefix, model in models.items():
-        if id(model) not in seen:
-            visit(prefix, model)
-    return found
+NamedWeight = tuple[str, str, bool, Tensor]
+"""The fields of a `Weight`."""
 
 
 class Survey:
-    """What attaching needs to know of the modules. One pass finds it all, since each module is a miss of the cache."""
+    """What attaching needs to know of a model. One walk finds it all, since a model may have 100,000 modules."""
 
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        """Each once, under its first path. The wrapper that `torch.compile` adds stands for what it wraps."""
         self.classes: list[type[nn.Module]] = []
         self.compiled: list[str] = []
         """By `torch.compile(module)`, by `module.compile()` or by vLLM's decorator."""
         self.tables: list[tuple[str, int, int | None]] = []
         """Each embedding's path, number of rows and padding index."""
-        parameters: list[Tensor | None] = []
-        for path, module in modules.items():
-            attributes, plain = vars(module), uncompiled(module)
-            self.classes.append(type(plain))
-            parameters += plain._parameters.values()
-            is_vllms = attributes.get("do_not_compile") is False
-            if plain is not module or attributes.get("_compiled_call_impl") is not None or is_vllms:
-                self.compiled.append(path)
-            if isinstance(rows := attributes.get("num_embeddings"), int) and rows > 0:
-                padding = attributes.get("padding_idx")
-                self.tables.append((path, rows, padding if isinstance(padding, int) and padding >= 0 else None))
-        self.devices = {parameter.device for parameter in parameters if parameter is not None}
+        self.buffers: list[NamedWeight] = []
+        self.parameters: list[NamedWeight] = []
+        self.devices: set[torch.device] = set()
+        self._seen: set[int] = set()
+        for prefix, model in models.items():
+            if id(model) not in self._seen:
+                self._visit(prefix, model)
+
+    # torch's own walk passes each module up through a generator for every level, which is slow for a large model.
+    def _visit(self, path: str, module: nn.Module) -> None:
+        self._seen.add(id(module))
+        children = module._modules
+        if path not in self.modules:
+            self._add(path, module, uncompiled(module) if children else module)
+        for name, child in children.items():
+            if child is not None and id(child) not in self._seen:
+                self._visit(path if name == "_orig_mod" else f"{path}.{name}" if path else name, child)
+
+    def _add(self, path: str, module: nn.Module, plain: nn.Module) -> None:
+        self.modules[path] = module
+        self.classes.append(type(plain))
+        attributes = vars(module)
+        is_vllms = attributes.get("do_not_compile") is False
+        if plain is not module or attributes.get("_compiled_call_impl") is not None or is_vllms:
+            self.compiled.append(path)
+        if isinstance(rows := attributes.get("num_embeddings"), int) and rows > 0:
+            padding = attributes.get("padding_idx")
+            self.tables.append((path, rows, padding if isinstance(padding, int) and padding >= 0 else None))
+        for name, buffer in plain._buffers.items():
+            if buffer is not None:
+                self.buffers.append((path, name, True, buffer))
+        for name, parameter in plain._parameters.items():
+            if parameter is not None:
+                self.parameters.append((path, name, False, parameter))
+                self.devices.add(parameter.device)
 
 
 def source_line(file: str, line: int | None) -> str:

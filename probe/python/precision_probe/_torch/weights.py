@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +28,10 @@ class WeightRecorder:
         self._tap = tap
         self._threads: deque[threading.Thread] = deque()
 
-    def add(self, modules: Mapping[str, nn.Module]) -> None:
+    def add(self, weights: Sequence[tree.NamedWeight]) -> None:
         later: list[tuple[Weight, int]] = []
         with torch._C.DisableTorchFunction():
-            others, allowance = record_small_weights(self._tap, _weights_of(modules), _AT_ONCE_BYTES)
+            others, allowance = record_small_weights(self._tap, weights, _AT_ONCE_BYTES)
             for weight in (part for other in others for part in _stored_parts(Weight(*other))):
                 if isinstance(weight.tensor, Deferred):
                     self._add_deferred(weight)
@@ -67,20 +67,6 @@ class WeightRecorder:
         while weights and self._tap.live:
             weight, version = weights.popleft()
             record_weight(self._tap, weight, _rows_while_unchanged(weight.tensor, version))
-
-
-def _weights_of(modules: Mapping[str, nn.Module]) -> list[tuple[str, str, bool, Tensor]]:
-    """The fields of each `Weight`. Buffers may hold running state, so they come first, before the model runs."""
-    buffers, parameters = [], []
-    for path, module in modules.items():
-        plain = tree.uncompiled(module)
-        for name, tensor in plain._buffers.items():
-            if tensor is not None:
-                buffers.append((path, name, True, tensor))
-        for name, tensor in plain._parameters.items():
-            if tensor is not None:
-                parameters.append((path, name, False, tensor))
-    return buffers + parameters
 
 
 def _stored_parts(weight: Weight) -> Iterator[Weight]:

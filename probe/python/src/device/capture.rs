@@ -11,7 +11,8 @@ use rustc_hash::FxHashSet;
 
 use super::stage::{ALIGNMENT, Stage, can_be_reduced};
 use super::{Copies, Loss};
-use crate::tap::{Nesting, Tap};
+use crate::tap::Tap;
+use crate::watch::Nesting;
 
 /// The last part of the arena is kept for summaries, and for tensors that have none.
 const SPARE_DIVISOR: usize = 8;
