@@ -194,7 +194,7 @@ def test_notice_goes_by_the_pace_of_a_program_that_has_just_started():
 
 
 def test_a_rank_that_hears_of_a_command_late_says_so_and_ends_with_the_others(capsys):
-    switch = Switch(SimpleNamespace(dump_enable=False, request=None))
+    switch = Switch(SimpleNamespace(dump_enable=False, request=None, switch_file=None))
     assert not switch.allows(7, ())
     switch._pending.append((6, _Command(True, steps=3)))
     assert [step for step in range(8, 12) if switch.allows(step, ())] == [8]
