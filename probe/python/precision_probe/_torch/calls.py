@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._recording.calls import Interceptor
+from .version import TORCH_VERSION
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
 
@@ -35,4 +36,4 @@ def _interceptor_for_old_torch() -> Interceptor:
     return Interceptor(torch.nn.Module, is_under_compiler, hide)
 
 
-interceptor = _interceptor_for_old_torch() if torch.__version__ < "2.16" else Interceptor(torch.nn.Module, is_compiling)
+interceptor = _interceptor_for_old_torch() if TORCH_VERSION < (2, 16) else Interceptor(torch.nn.Module, is_compiling)

@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from .._messages import say
 from .._native import Tap, enter_module, leave_module
 from .calls import is_compiling
+from .version import TORCH_VERSION
 
 _owners: weakref.WeakValueDictionary[int, CompiledTaps] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-_TRACES_OUR_HOOKS = torch.__version__ >= "2.3"
+_TRACES_OUR_HOOKS = TORCH_VERSION >= (2, 3)
 
 
 @functools.cache

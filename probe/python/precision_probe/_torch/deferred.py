@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 aten = torch.ops.aten
 _COPIES = (aten._to_copy.default, aten.clone.default, aten.alias.default, aten.detach.default)
@@ -73,7 +73,7 @@ class Deferred(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
         is_of_weights = all(isinstance(tensor, Deferred) for tensor in tensors)
         if isinstance(first, Deferred):
             if not _is_loading and func is aten.select.int and args[1] == 0:
