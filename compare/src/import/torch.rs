@@ -192,7 +192,7 @@ fn rebuild<'a>(objects: &[Object<'a, Torch<'a>>], arguments: &[Id], has_dtype: b
     Some(Torch::Tensor { key, layout: Box::new(layout) })
 }
 
-/// Where each member of a ZIP file lies, in the file's order. It is read from memory, since that takes some thirty seeks.
+/// Where each member of a ZIP file lies, in the file's order. From a file, that would take some thirty seeks.
 pub fn members(path: &Path, bytes: &[u8]) -> Result<Vec<(String, Extent)>> {
     if bytes.first() == Some(&0x80) {
         return Err(Error::refused(path, "it is a bare pickle, as torch wrote before 1.6; load it and save it again"));

@@ -136,10 +136,10 @@ class TorchHooks(Hooks):
         if self.tap.recording and self._models:
             self._steps.save(parents, "beam_parents")
 
-    @_without_garbage_collection()
     def _attach(self) -> None:
-        survey = tree.Survey(self._models)
-        self._scan(survey)
+        with _without_garbage_collection():
+            survey = tree.Survey(self._models)
+            self._scan(survey)
         generation.watch()
         if not self._selected:
             examples = [path for path in survey.modules if path][:4]
