@@ -10,6 +10,7 @@ from typing import Any
 
 from .._recording import debugger
 from .._recording.config import from_environment
+from .vllm_variables import set_vllm_variables
 
 
 class PrecisionDebugger(debugger.PrecisionDebugger):
@@ -29,8 +30,7 @@ class PrecisionDebugger(debugger.PrecisionDebugger):
 
 def stand_in() -> None:
     package, module = ModuleType("msprobe"), ModuleType("msprobe.pytorch")
-    # Code from an earlier start would lack our ops, and a later start must not get them.
-    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+    set_vllm_variables()
     # In graph mode vllm-ascend asks for a dumper of graphs, and starts it before it captures them.
     vars(module).update(
         PrecisionDebugger=PrecisionDebugger, AclGraphDumper=PrecisionDebugger, seed_all=debugger.seed_all

@@ -17,6 +17,7 @@ from .._recording.config import ConfigError
 from .._recording.session import Rows, Session
 from . import new_session
 from .vllm_sampler import SamplerRecorder
+from .vllm_variables import set_vllm_variables
 
 _METADATA = ("slot_mapping", "block_table", "block_tables", "seq_lens", "query_start_loc")
 _UNKNOWN = -1
@@ -34,8 +35,7 @@ def hook(worker_base: ModuleType) -> None:
             _Worker(worker, session)
 
     worker_base.WorkerBase.__init__ = __init__
-    # Code from an earlier start would lack our ops, and a later start must not get them.
-    os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+    set_vllm_variables()
     # Ray's actors are given only the variables that vLLM lists as its own.
     listed = getattr(sys.modules.get("vllm.envs"), "environment_variables", {})
     listed.update({name: functools.partial(os.getenv, name) for name in os.environ if name.startswith("PROBE_")})
