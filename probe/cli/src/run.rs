@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use probe_compare::base::losses;
 use probe_compare::base::words::{numbered, sentence};
-use probe_core::dump::Dump;
+use probe_core::dump::{Dump, Ending};
 use probe_core::format::folder::{self, IfExists};
 use probe_core::recorder::say;
 
@@ -217,8 +217,14 @@ fn tell(root: &Path, arguments: &Arguments, launched: &Launched) {
         Err(error) => return say(&error.to_string()),
     };
     let steps: std::collections::BTreeSet<u64> = dump.ranks.iter().flat_map(|rank| &rank.steps).copied().collect();
-    let steps =
-        if steps.is_empty() { "no failure, and so no step,".into() } else { numbered("step", &Vec::from_iter(steps)) };
+    let is_flight_recorder = dump.ranks.iter().all(|rank| rank.manifest.keep_last.is_some());
+    let steps = if !steps.is_empty() {
+        numbered("step", &Vec::from_iter(steps))
+    } else if is_flight_recorder && dump.ranks.iter().all(|rank| rank.ending == Ending::Closed) {
+        "no failure, and so no step,".into()
+    } else {
+        "no step".into()
+    };
     let ranks: Vec<u64> = dump.ranks.iter().map(|rank| rank.number().into()).collect();
     say(&format!("recorded {steps} of {0} in {1}; next: probe check {1}", numbered("rank", &ranks), root.display()));
     losses::of(&dump, "the dump").iter().for_each(|loss| say(&sentence(&loss.clause)));

@@ -52,6 +52,12 @@ def test_variables_do_the_same_and_without_them_nothing_is_imported(tmp_path):
     subprocess.run([sys.executable, "-c", "import sys; assert 'precision_probe' not in sys.modules"], check=True)
 
 
+def test_a_program_that_is_killed_before_its_first_recorded_step_is_not_said_to_have_had_no_failure(tmp_path):
+    said = launch(tmp_path, TWO_PASSES + "    import os; os.kill(os.getpid(), 9)", "--step", "5").stderr
+    assert "recorded no step of rank 0" in said and "breaks off before its first step" in said
+    assert "recorded no failure, and so no step" in launch(tmp_path, TWO_PASSES, "--keep-last", "2").stderr
+
+
 def test_it_says_why_nothing_was_recorded(tmp_path):
     assert "Python ran, but no model" in launch(tmp_path, "pass").stderr
     assert not (tmp_path / "dump").exists()
