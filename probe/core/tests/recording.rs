@@ -136,7 +136,7 @@ fn record_with_a_stalled_writer(len: usize) {
     let delivery = stall_writer(&recorder, &mut track, len, 0);
     for step in 1..=STEPS {
         record_step(&recorder, &mut track, step, len);
-        assert!(recorder.queued_bytes() <= QUEUE);
+        assert!(recorder.queued_bytes() <= QUEUE * 7 / 8);
     }
     delivery.complete(&payload(0, len), 0);
     assert!(recorder.close(PATIENCE));
@@ -167,7 +167,7 @@ fn a_writer_that_unpacks_a_call_from_a_full_queue_keeps_to_the_bound() {
     }
     for _ in 0..20 {
         std::thread::sleep(Duration::from_millis(1));
-        assert!((QUEUE * 9 / 10..=QUEUE).contains(&recorder.queued_bytes()));
+        assert!((QUEUE * 4 / 5..=QUEUE * 7 / 8).contains(&recorder.queued_bytes()));
     }
     second.complete(&payload(0, 1), 0);
     assert!(recorder.close(PATIENCE));

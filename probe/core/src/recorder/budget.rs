@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use super::locked;
 
-/// The share of the budget that snapshots may not use, kept for summaries and the records themselves.
+/// The share of the budget that snapshots may not use, so that summaries and the records themselves find room.
 const RESERVE_DIVISOR: usize = 4;
+/// The share that nothing may use. Our buffers lie among the engine's, and the allocator leaves holes between them.
+const HEADROOM_DIVISOR: usize = 8;
 const SMALLEST_BUFFER: usize = 64;
 const SIZE_CLASSES: usize = 4 * usize::BITS as usize;
 
@@ -102,7 +104,7 @@ impl Budget {
 
     /// Room for a summary or a record, which may come out of the reserve.
     pub fn lease(self: &Arc<Self>, bytes: usize) -> Option<Lease> {
-        self.lease_below(self.limit, bytes)
+        self.lease_below(self.usable(), bytes)
     }
 
     /// Room for what must not be lost and is small or rare.
@@ -122,7 +124,7 @@ impl Budget {
         }
         // Idle buffers of other sizes count towards the bound too.
         for class in (0..SIZE_CLASSES).rev() {
-            while idle.bytes + self.used() > self.limit {
+            while idle.bytes + self.used() > self.usable() {
                 let Some(freed) = idle.by_class[class].pop() else { break };
                 idle.bytes -= freed.capacity();
             }
@@ -143,6 +145,10 @@ impl Budget {
         let mut idle = locked(&self.idle);
         idle.by_class.fill(Vec::new());
         idle.bytes = 0;
+    }
+
+    fn usable(&self) -> usize {
+        self.limit - self.limit / HEADROOM_DIVISOR
     }
 
     fn snapshot_limit(&self) -> usize {
@@ -179,7 +185,7 @@ impl Drop for Buffer {
         // Not worth a wait, and in a forked child the lock may never come free.
         if let Ok(mut idle) = budget.idle.try_lock()
             && self.bytes.capacity() == size
-            && idle.bytes + budget.used() <= budget.limit
+            && idle.bytes + budget.used() <= budget.usable()
         {
             self.bytes.clear();
             idle.by_class[size_class(size).0].push(std::mem::take(&mut self.bytes));
