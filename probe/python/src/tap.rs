@@ -389,6 +389,10 @@ impl Tap {
         self.recording.store(recording, Ordering::Relaxed);
     }
 
+    fn announce_step(&self) {
+        self.with_thread(|thread| thread.track.announce_step());
+    }
+
     fn save(&self, step: u64, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = value.py();
         let mut walker = Walker::new(self, Origin::Saved, false);

@@ -1,4 +1,4 @@
-"""TEI and SGLang, by stand-ins that follow their source; and what `probe run` says of a run of nothing."""
+"""TEI, SGLang and a vLLM worker's end, by stand-ins that follow their source; and what is said of a run of nothing."""
 
 import sys
 
@@ -27,6 +27,64 @@ def test_tei_is_killed_after_a_whole_step_and_its_own_calls_are_left_out(tmp_pat
     said = launch(tmp_path, source).stderr
     assert "recorded step 0 " in said and "probe: a warning" in said and "breaks off" not in said
     assert probe("check", "dump").status == 0
+
+
+VLLM_WORKER = """
+    import os, time
+    from types import SimpleNamespace
+    import torch
+    from precision_probe import open_dump
+    from precision_probe._engines import new_session, vllm
+    from toys import IDS, Stack
+    sys.modules["vllm.v1.worker.worker_base"] = SimpleNamespace()
+
+    class Worker:
+        model, model_runner, is_doomed = Stack(), SimpleNamespace(), False
+        vllm_config = SimpleNamespace(parallel_config=SimpleNamespace())
+        def get_model(self):
+            return self.model
+        def load_model(self):
+            pass
+        def execute_model(self, scheduled):
+            if self.is_doomed:
+                os.kill(os.getpid(), 9)
+            if scheduled.total_num_scheduled_tokens:
+                self.model(IDS)
+            return SimpleNamespace()
+
+    def step(new=(), finished=()):
+        requests = [SimpleNamespace(req_id=name, prompt_token_ids=[1], num_computed_tokens=0) for name in new]
+        worker.execute_model(SimpleNamespace(
+            scheduled_new_reqs=requests, finished_req_ids=finished, total_num_scheduled_tokens=len(new),
+            num_scheduled_tokens=dict.fromkeys(new, 1),
+            scheduled_cached_reqs=SimpleNamespace(req_ids=[], num_computed_tokens=[]),
+        ))
+
+    worker, session = Worker(), new_session()
+    vllm._Worker(worker, session)
+    worker.load_model()
+    step(new=["a", "b"])
+    step(finished={finished})
+    # The queue keeps its order, so once this is on the disk, all before it is.
+    session.tap.save(0, "last", torch.ones(1))
+    while not any(entry.op == "last" for entry in open_dump("dump").entries()):
+        time.sleep(0.01)
+    worker.is_doomed = True
+    step(new={next_requests})
+"""
+
+
+@pytest.mark.parametrize(
+    ("finished", "next_requests", "is_whole"),
+    [(["a", "b"], [], True), (["a"], [], False), (["a", "b"], ["c"], False)],
+    ids=["idle", "with a request unfinished", "before the first call of its next step"],
+)
+def test_a_vllm_worker_that_is_killed_has_a_whole_dump_only_if_it_was_idle(
+    tmp_path, probe, finished, next_requests, is_whole
+):
+    said = launch(tmp_path, VLLM_WORKER.format(finished=finished, next_requests=next_requests)).stderr
+    assert "recorded step" in said and ("breaks off" not in said) == is_whole
+    assert (probe("check", "dump").status == 0) == is_whole
 
 
 SGLANG_RUNNER = """

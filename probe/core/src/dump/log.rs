@@ -61,12 +61,7 @@ pub fn open(folder: &Path) -> Result<Rank> {
     }
     let segments = Segments::open(folder, ending.is_some())?;
     let is_finished = ending == Some(Ending::Closed);
-    let ending = ending.unwrap_or_else(|| {
-        let (trails, last) = (trails(folder), steps.keys().last().map(u64::to_string));
-        let is_between_steps = trails.iter().all(|trail| trail.calls.is_empty());
-        let is_whole = last.is_some() && manifest.settings.get(WHOLE_UP_TO) == last.as_ref() && is_between_steps;
-        if is_whole { Ending::Closed } else { Ending::Torn(trails) }
-    });
+    let ending = ending.unwrap_or_else(|| unclosed_ending(folder, &manifest, steps.keys().last().copied()));
     let log = Log { folder: folder.to_owned(), index, steps, segments, is_finished, short_segments: Mutex::default() };
     // A job may have a thousand ranks, and all are open at once.
     weights.shrink_to_fit();
@@ -86,12 +81,21 @@ pub fn open(folder: &Path) -> Result<Rank> {
     })
 }
 
+/// An engine that was killed while it had nothing to do has lost nothing.
+fn unclosed_ending(folder: &Path, manifest: &Manifest, last_step: Option<u64>) -> Ending {
+    let bytes = read_breadcrumb(folder);
+    let trails = breadcrumb::parse(&bytes);
+    let whole_up_to = manifest.settings.get(WHOLE_UP_TO).and_then(|step| step.parse().ok());
+    let was_idle = trails.is_empty() && breadcrumb::latest_step(&bytes) <= last_step;
+    if last_step.is_some() && whole_up_to == last_step && was_idle { Ending::Closed } else { Ending::Torn(trails) }
+}
+
 /// The breadcrumb is a hint on top of the index, so a dump without one still opens.
-fn trails(folder: &Path) -> Vec<breadcrumb::Trail> {
+fn read_breadcrumb(folder: &Path) -> Vec<u8> {
     let mut bytes = Vec::new();
     let read =
         open_regular(&folder.join(BREADCRUMB)).map(|file| file.take(MAX_BREADCRUMB_BYTES).read_to_end(&mut bytes));
-    if matches!(read, Ok(Ok(_))) { breadcrumb::parse(&bytes) } else { Vec::new() }
+    if matches!(read, Ok(Ok(_))) { bytes } else { Vec::new() }
 }
 
 /// Stops at a torn tail: a frame that runs past the end, or the zeros that a crashed file system leaves.

@@ -58,10 +58,14 @@ impl Lane {
                 text = &mut text[field.len()..];
             }
         }
-        lane[..8].copy_from_slice(&step.to_le_bytes());
+        self.set_step(step);
         // The entry must be whole before the depth points at it.
         compiler_fence(Ordering::Release);
         self.set_depth(depth + 1);
+    }
+
+    pub fn set_step(&mut self, step: u64) {
+        self.bytes()[..8].copy_from_slice(&step.to_le_bytes());
     }
 
     pub fn set_depth(&mut self, depth: usize) {
@@ -94,6 +98,11 @@ pub fn parse(bytes: &[u8]) -> Vec<Trail> {
         (!calls.is_empty()).then_some(Trail { step: u64::from_le_bytes(*lane.first_chunk()?), calls })
     };
     bytes.chunks_exact(LANE_BYTES).filter_map(trail).collect()
+}
+
+/// The latest step that any thread began, whether or not a call of it is still open.
+pub fn latest_step(bytes: &[u8]) -> Option<u64> {
+    bytes.chunks_exact(LANE_BYTES).filter_map(|lane| lane.first_chunk().copied()).map(u64::from_le_bytes).max()
 }
 
 fn parse_entry(entry: &[u8; ENTRY_BYTES]) -> Option<Site> {

@@ -19,7 +19,7 @@ pub const LOST_BECAUSE: &str = "lost because";
 pub const LAYERS_ONLY: &str = "layers only";
 /// The setting of a replay, which holds the id of the run that it replays.
 pub const REPLAY_OF: &str = "replay of";
-/// The setting of an engine that is always killed: the last step that it finished.
+/// The setting of an engine that may be killed: the last step that it recorded before it fell idle.
 pub const WHOLE_UP_TO: &str = "whole up to step";
 /// The setting of a run that takes another's tokens in the place of its own, which holds that run's id.
 pub const FOLLOWS: &str = "follows";

@@ -63,6 +63,15 @@ impl Track {
         self.open.last().is_some_and(|call| call.name == *name)
     }
 
+    /// Leaves word that the recorder's current step has begun, which outlasts a kill that comes before its first call.
+    pub fn announce_step(&mut self) {
+        if let Some(lane) = &mut self.lane
+            && self.shared.is_live()
+        {
+            lane.set_step(self.shared.step.load(Ordering::Relaxed));
+        }
+    }
+
     pub fn enter(&mut self, site: &Site, inputs: Slots) {
         self.enter_in(self.shared.step.load(Ordering::Relaxed), site, inputs);
     }

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from .. import _messages
-from .._native import WHOLE_UP_TO
 from .._recording.session import Rows, Session
 from . import new_session
 
@@ -52,13 +51,10 @@ def _is_the_routers_own(request: Any) -> bool:
 
 
 def _end(session: Session) -> None:
-    step, was_recorded = session.step, session.recording
     session.stop()
     session.next_step()
     # The router ends its back end with SIGKILL, so the dump is never closed.
-    with session.shielded():
-        if was_recorded and session.tap:
-            session.tap.setting(WHOLE_UP_TO, str(step))
+    session.note_idle()
 
 
 def _begin(session: Session, backend: Any, request: Any) -> None:

@@ -113,6 +113,9 @@ class _Worker:
                 self._in_step = scheduled.total_num_scheduled_tokens > 0
             if self._in_step:
                 session.start({}, list(scheduled.num_scheduled_tokens), scheduled.total_num_scheduled_tokens)
+            elif not self._requests:
+                # Ray kills its actors, and vLLM kills an idle engine that has missed the signal to end.
+                session.note_idle()
         result = None
         try:
             result = method(scheduled, *args, **kwargs)

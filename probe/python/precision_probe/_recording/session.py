@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._messages import say
-from .._native import FOLLOWS, REPLAY_OF, VERSION, DumpError, Feed, OpenDump, Tap, check_free
+from .._native import FOLLOWS, REPLAY_OF, VERSION, WHOLE_UP_TO, DumpError, Feed, OpenDump, Tap, check_free
 from . import process
 from .config import Config, ConfigError, selects
 from .follow import Golden
@@ -59,6 +59,8 @@ class Session:
         self._pass = 0
         self._stepping = threading.Lock()
         self._started = self._step_is_recorded = False
+        self._last_recorded_step: int | None = None
+        self._is_idle = False
         self._ended = self._closed = False
         self._has_model = False
         self._requests: Sequence[str] = ()
@@ -145,6 +147,13 @@ class Session:
         with self.shielded():
             self._finish_step(keep)
             self.update()
+
+    def note_idle(self) -> None:
+        """For an engine that has served every request, and may now be killed without being asked to close."""
+        with self.shielded():
+            if self.tap and self._last_recorded_step is not None and not self._is_idle:
+                self.tap.setting(WHOLE_UP_TO, str(self._last_recorded_step))
+                self._is_idle = True
 
     def record_run(self, model: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         with self.shielded():
@@ -305,6 +314,7 @@ class Session:
         else:
             if self._hooks and self._step_is_recorded:
                 self._hooks.finish_step()
+                self._last_recorded_step = self.step
             self._begin_step(self.step + 1)
 
     def _take_back(self, steps: int) -> None:
@@ -342,6 +352,9 @@ class Session:
             self._step_is_recorded = True
             self._hooks.prepare_step(self.step)
         self.tap.set_step(self.step, recording)
+        if recording and self._is_idle:
+            self._is_idle = False
+            self.tap.announce_step()
         self._hooks.listen(self.tap.capturing or (listening if self.steps_by_itself else wanted))
 
     def _forget(self) -> None:
