@@ -88,7 +88,11 @@ def sampler():
 
 @case
 def engine():
-    serve(Path("npu"), PROMPTS, plant=lambda engine, _: change_output(engine.blocks[1].ffn.both, lambda out: 2 * out))
+    def doubled(out):
+        """One row is a little worse, since among equals the processor's rounding would choose which is named."""
+        return out * (2 + 4e-6 * (torch.arange(len(out)) == 10))[:, None]
+
+    serve(Path("npu"), PROMPTS, plant=lambda engine, _: change_output(engine.blocks[1].ffn.both, doubled))
     with record(model := llama(), "gpu"):
         for prompt in PROMPTS:
             model.generate(torch.tensor([prompt]), max_new_tokens=4, pad_token_id=0, eos_token_id=None)
@@ -104,7 +108,7 @@ def cause():
 
 def without_figures(text):
     """The last bits of a product depend on the processor, and the figures and the widths of columns with them."""
-    text = re.sub(r"-?\d[\d,]*\.\d+(e-?\d+)?|\d+(?=%| times)|(?<=element )\[.*?\]|(?<=row )\[.*?\]", "N", text)
+    text = re.sub(r"-?\d[\d,]*\.\d+(e-?\d+)?|\d[\d,]*(?=%| times)|(?<=element )\[.*?\]|(?<=row )\[.*?\]", "N", text)
     text = re.sub(r"(?<=source )(.*/)?(.*):\d+", r"\2", text)
     return re.sub(r"(?<=\S)  +", "  ", text) + "\n"
 
@@ -113,6 +117,9 @@ def without_figures(text):
 def test_the_output_reads_as_before(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     text, snapshot = repr(CASES[name]()), SNAPSHOTS / f"{name}.txt"
+    if name == "engine":
+        # Whether a fused product gives the same bits as its parts depends on the processor too.
+        text = re.sub(r"\d+(?= identical)", "N", text)
     if os.environ.get("SNAPSHOTS") == "update":
         print(text)
         snapshot.write_text(without_figures(text))
