@@ -8,6 +8,7 @@ mod names;
 mod operators;
 mod read;
 mod replay;
+mod stable_abi;
 mod tap;
 mod tensor;
 mod walk;

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
@@ -26,8 +26,8 @@ use crate::watch::{self, Nesting, Watch, Watched, Watching};
 
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
-/// How many open taps record operators. What our own hooks do with tensors must be hidden from those.
-static OPERATOR_TAPS: AtomicUsize = AtomicUsize::new(0);
+/// How many of our function modes are pushed, on all threads. What our hooks do with tensors must be hidden from them.
+static PUSHED_MODES: AtomicIsize = AtomicIsize::new(0);
 
 thread_local! {
     static THREADS: RefCell<Vec<(Weak<Recorder>, Thread)>> = const { RefCell::new(Vec::new()) };
@@ -99,7 +99,6 @@ pub struct Tap {
     /// By the address of their storage.
     weights: Mutex<FxHashMap<u64, Py<PyAny>>>,
     strangers: AtomicU64,
-    closed: AtomicBool,
 }
 
 impl Tap {
@@ -151,10 +150,14 @@ impl Tap {
         locked(&self.modules).get(&(module.as_ptr() as usize)).map(|watched| watched.watch.clone())
     }
 
-    pub fn holds_a_weight(&self, py: Python<'_>, storage: u64) -> bool {
+    pub fn holds_a_weight(&self, tensor: &Bound<'_, PyAny>, storage: u64) -> bool {
+        let py = tensor.py();
         let Some(weight) = locked(&self.weights).get(&storage).map(|weight| weight.bind(py).clone()) else {
             return false;
         };
+        if weight.is(tensor) {
+            return true;
+        }
         // The weight may have moved since, and left its address to an activation.
         let now =
             weight.call_method0(intern!(py, "untyped_storage")).and_then(|s| s.call_method0(intern!(py, "data_ptr")));
@@ -166,6 +169,7 @@ impl Tap {
         let Some(operators) = &self.operators else { return Ok(false) };
         let before = self.with_thread(|thread| std::mem::replace(&mut thread.listens_to_operators, on));
         if before != on {
+            PUSHED_MODES.fetch_add(if on { 1 } else { -1 }, Ordering::Relaxed);
             operators.mode.call_method1(py, intern!(py, "listen"), (on,))?;
         }
         Ok(before)
@@ -198,7 +202,7 @@ impl Tap {
     ) -> PyResult<Option<T>> {
         let hidden = || {
             // torch has taken this tap's own mode off the stack while it handles an operator.
-            if OPERATOR_TAPS.load(Ordering::Relaxed) <= usize::from(origin == Origin::Operator) {
+            if PUSHED_MODES.load(Ordering::Relaxed) <= isize::from(origin == Origin::Operator) {
                 return work();
             }
             let guard = self.adapter.bind(py).call_method0(intern!(py, "hide"))?;
@@ -261,7 +265,6 @@ impl Tap {
             on_full: if wiring.blocks { OnFull::Block } else { OnFull::Drop },
             max_bytes: wiring.max_bytes,
         };
-        OPERATOR_TAPS.fetch_add(wiring.operator_mode.is_some().into(), Ordering::Relaxed);
         Ok(Self {
             recorder: Arc::new(py.detach(|| Recorder::open(options))),
             adapter: wiring.adapter,
@@ -281,7 +284,6 @@ impl Tap {
             modules: Mutex::default(),
             weights: Mutex::default(),
             strangers: AtomicU64::new(0),
-            closed: AtomicBool::new(false),
         })
     }
 
@@ -425,9 +427,6 @@ impl Tap {
 
     /// Waits for the writer, for as long as it is never stuck for more than `patience` seconds.
     fn close(&self, py: Python<'_>, patience: f64) -> PyResult<bool> {
-        if self.operators.is_some() && !self.closed.swap(true, Ordering::Relaxed) {
-            OPERATOR_TAPS.fetch_sub(1, Ordering::Relaxed);
-        }
         self.devices.release();
         let (mut progress, mut since) = (self.recorder.progress(), Instant::now());
         while !py.detach(|| self.recorder.close(SIGNAL_CHECK)) {

@@ -11,6 +11,7 @@ use pyo3::types::PyString;
 
 use crate::device::{self, Copies};
 use crate::dlpack::Exchange;
+use crate::stable_abi::Handle;
 use crate::tap::Tap;
 
 const HOST: &str = "cpu";
@@ -37,8 +38,36 @@ pub enum Described<'py> {
 pub struct Dense<'py> {
     pub layout: Layout,
     tensor: Bound<'py, PyAny>,
-    /// Another thread can give the tensor other memory at any time, so it is the storage that is held.
-    storage: Option<Bound<'py, PyAny>>,
+    storage: Option<Storage<'py>>,
+}
+
+enum Storage<'py> {
+    /// It stays, even if another thread gives the tensor other memory.
+    Held(Bound<'py, PyAny>),
+    /// Whichever storage the tensor has at the time. That will do for as long as no other thread runs.
+    Of(Handle<'py>),
+}
+
+impl<'py> Storage<'py> {
+    fn held(tensor: &Bound<'py, PyAny>) -> PyResult<Self> {
+        tensor.call_method0(intern!(tensor.py(), "untyped_storage")).map(Self::Held)
+    }
+
+    /// `None` if the tensor's elements are not stored as they read.
+    fn of_plain(tensor: &Bound<'py, PyAny>) -> Option<Self> {
+        if let Some(handle) = Handle::of(tensor) {
+            return (!handle.is_negated()?).then_some(Self::Of(handle));
+        }
+        let is_negated = tensor.call_method0(intern!(tensor.py(), "is_neg")).ok()?.is_truthy().ok()?;
+        if is_negated { None } else { Self::held(tensor).ok() }
+    }
+
+    fn extent(&self, layout: &Layout) -> Option<(u64, u64)> {
+        match self {
+            Self::Held(storage) => extent(storage).ok(),
+            Self::Of(handle) => handle.extent(layout.dtype.size()),
+        }
+    }
 }
 
 pub fn describe<'py>(tap: &Tap, tensor: &Bound<'py, PyAny>, exchange: Option<Exchange>) -> PyResult<Described<'py>> {
@@ -63,7 +92,7 @@ pub fn describe<'py>(tap: &Tap, tensor: &Bound<'py, PyAny>, exchange: Option<Exc
     if !lies_within(&layout, address, size) {
         return Ok(Described::Opaque("tensor without storage".into()));
     }
-    Ok(Described::Dense(Dense { layout, tensor: found.tensor, storage: Some(found.storage) }))
+    Ok(Described::Dense(Dense { layout, tensor: found.tensor, storage: Some(Storage::Held(found.storage)) }))
 }
 
 /// `None` for whatever needs a closer look in Python.
@@ -79,15 +108,14 @@ pub fn through_dlpack<'py>(tap: &Tap, tensor: &Bound<'py, PyAny>, exchange: Exch
         let is_plain = layout.elements() > 0 && layout.storage != 0;
         return is_plain.then(|| Dense { layout, tensor: tensor.clone(), storage: None });
     }
-    if tensor.call_method0(intern!(py, "is_neg")).ok()?.is_truthy().ok()? {
+    if layout.elements() == 0 || layout.storage == 0 {
         return None;
     }
-    let storage = tensor.call_method0(intern!(py, "untyped_storage")).ok()?;
-    let (address, size) = extent(&storage).ok()?;
+    let storage = Storage::of_plain(tensor)?;
+    let (address, size) = storage.extent(&layout)?;
     layout.offset = layout.storage.checked_sub(address)? / layout.dtype.size() as u64;
     layout.storage = address;
-    let is_plain = layout.elements() > 0 && lies_within(&layout, address, size);
-    is_plain.then(|| Dense { layout, tensor: tensor.clone(), storage: Some(storage) })
+    lies_within(&layout, address, size).then(|| Dense { layout, tensor: tensor.clone(), storage: Some(storage) })
 }
 
 /// A storage's address and size. Neither call lets another thread run.
@@ -115,21 +143,24 @@ impl Dense<'_> {
     /// Lends the elements of a host tensor to `read`, which cannot let go of the GIL or run Python code.
     pub fn read<T>(&self, read: impl Send + FnOnce(View<'_>) -> T) -> PyResult<T> {
         let unreadable = || PyValueError::new_err("a tensor's storage was resized while it was being recorded");
-        let (address, size) = extent(self.storage.as_ref().ok_or_else(unreadable)?)?;
+        let (address, size) = self.storage.as_ref().and_then(|it| it.extent(&self.layout)).ok_or_else(unreadable)?;
         if !self.is_on_host() || !lies_within(&self.layout, address, size) {
             return Err(unreadable());
         }
         let memory = match span(&self.layout).ok_or_else(unreadable)? {
             0 => &[],
-            // SAFETY: these bytes lie in a storage that is held, and that nothing can resize while we have the GIL.
+            // SAFETY: these bytes lie in a storage that nothing can free or resize while we have the GIL.
             len => unsafe { std::slice::from_raw_parts((address + first_byte(&self.layout)) as *const u8, len) },
         };
         Ok(read(View::new(self.layout.clone(), memory).ok_or_else(unreadable)?))
     }
 
     /// What goes wrong here is this tensor's gap, and the recording goes on.
-    pub fn snapshot(self, tap: &Tap, keep: Keep, copies: &mut Copies) -> PyResult<Snapshot> {
+    pub fn snapshot(mut self, tap: &Tap, keep: Keep, copies: &mut Copies) -> PyResult<Snapshot> {
         let py = self.tensor.py();
+        if tap.blocks && matches!(self.storage, Some(Storage::Of(_))) {
+            self.storage = Storage::held(&self.tensor).ok();
+        }
         let layout = &self.layout;
         let taken = if self.is_on_host() {
             // Other threads run during a wait, so the memory is looked up only after it.

@@ -89,10 +89,10 @@ impl<'a> Walker<'a> {
     }
 
     pub fn inputs(&mut self, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
-        self.name.replace_range(.., "input");
+        "input".clone_into(&mut self.name);
         self.numbered(args.iter(), 0)?;
         if let Some(kwargs) = kwargs.filter(|kwargs| !kwargs.is_empty()) {
-            self.name.replace_range(.., "kwargs");
+            "kwargs".clone_into(&mut self.name);
             self.keyed(kwargs, 0)?;
         }
         Ok(())
@@ -100,7 +100,7 @@ impl<'a> Walker<'a> {
 
     /// A lone result is `output.0`, as if it were a tuple of one.
     pub fn outputs(&mut self, result: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.name.replace_range(.., "output");
+        "output".clone_into(&mut self.name);
         self.value(result, 0)
     }
 
@@ -146,7 +146,7 @@ impl<'a> Walker<'a> {
         };
         let keep = if self.keeps_elements { Keep::Elements } else { tap.recorder.keep_for(&dense.layout) };
         // A weight's summary is taken once, and a copy would cost as much as the op that reads it.
-        let is_weight = self.origin == Origin::Operator && tap.holds_a_weight(tensor.py(), dense.layout.storage);
+        let is_weight = self.origin == Origin::Operator && tap.holds_a_weight(tensor, dense.layout.storage);
         // A replay does not look at what the host held during the capture.
         let is_outside_graph = dense.is_on_host() && tap.is_capturing();
         let slots = &mut self.slots;
