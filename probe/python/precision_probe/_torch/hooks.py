@@ -136,10 +136,10 @@ class TorchHooks(Hooks):
         if self.tap.recording and self._models:
             self._steps.save(parents, "beam_parents")
 
+    @_without_garbage_collection()
     def _attach(self) -> None:
-        with _without_garbage_collection():
-            survey = tree.Survey(self._models)
-            self._scan(survey)
+        survey = tree.Survey(self._models)
+        self._scan(survey)
         generation.watch()
         if not self._selected:
             examples = [path for path in survey.modules if path][:4]
@@ -189,7 +189,7 @@ class TorchHooks(Hooks):
         layers = Layers(self._models)
         classes = {kind: self._watched_class(kind) for kind in set(survey.classes)}
         watching: list[Watching] = [
-            (module, path if path in selected else None, classes[kind], layers.place_of(path))
+            (module, path if not patterns or path in selected else None, classes[kind], layers.place_of(path))
             for (path, module), kind in zip(modules.items(), survey.classes)
         ]
         spares_weights = self._mode and not self._config.keep_weights
