@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use probe_core::dump::{Bytes, Call, Dump, Rank, Side, Source, Step};
+use probe_core::dump::{Bytes, Call, Dump, Rank, Side, Source, Step, Unverified};
 use probe_core::format::record::CallKind;
 use probe_core::value::{Blob, Name};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -259,6 +259,10 @@ impl Source for Renamed {
 
     fn bytes(&self, blob: &Blob) -> probe_core::error::Result<Bytes<'_>> {
         self.ranks.golden.source.bytes(blob)
+    }
+
+    fn unverified_bytes(&self, blob: &Blob) -> probe_core::error::Result<Unverified<'_>> {
+        self.ranks.golden.source.unverified_bytes(blob)
     }
 
     fn short_files(&self) -> Vec<PathBuf> {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use probe_core::dtype::Dtype;
-use probe_core::dump::{Bytes, Rank};
+use probe_core::dump::{Bytes, Rank, Unverified};
 use probe_core::error::Result;
 use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
 use probe_core::value::{Content, Layout, Stats, Tensor, content_hash};
@@ -76,6 +76,14 @@ impl<'a> View<'a> {
             Payload::Recorded(rank) => rank.elements(&self.tensor),
             Payload::Elements(bytes) => Ok(Some(Bytes::Borrowed(bytes))),
             Payload::Sketch(_) => Ok(None),
+        }
+    }
+
+    /// The same, for a reader that will go through all of them.
+    pub(crate) fn unverified_elements(&self) -> Result<Option<Unverified<'_>>> {
+        match (&self.payload, &self.tensor.content) {
+            (Payload::Recorded(rank), Content::Elements(blob)) => rank.source.unverified_bytes(blob).map(Some),
+            _ => Ok(self.elements()?.map(Unverified::passed)),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use probe_core::dtype::Dtype;
+use probe_core::dump::Unverified;
 use rayon::prelude::*;
 use zerocopy::FromBytes;
 
@@ -20,12 +21,15 @@ const PART_ELEMENTS: usize = 1 << 20;
 const MOST_PARTS: usize = 64;
 /// The channels' sums move from float32 to float64 after this many rows.
 const ROWS_IN_F32: usize = 128;
+/// The checksum follows at most this many elements behind, or else one row, so it finds them in the cache.
+const HASHED_AT_ONCE: usize = 4096;
 const ROWS_SAMPLED: usize = 7;
 
 #[derive(Clone, Copy)]
 pub struct Elements<'a> {
     pub dtype: &'a Dtype,
     pub bytes: &'a [u8],
+    payload: &'a Unverified<'a>,
 }
 
 enum InPlace<'a> {
@@ -34,6 +38,19 @@ enum InPlace<'a> {
 }
 
 impl<'a> Elements<'a> {
+    pub fn of(dtype: &'a Dtype, payload: &'a Unverified<'a>) -> Self {
+        Self { dtype, bytes: payload.bytes(), payload }
+    }
+
+    /// The same bytes, read as another type.
+    pub fn with_dtype(self, dtype: &'a Dtype) -> Self {
+        Self { dtype, ..self }
+    }
+
+    fn note_use(&self, elements: Range<usize>) {
+        self.payload.note_use(elements.start * self.dtype.size()..elements.end * self.dtype.size());
+    }
+
     fn in_place(&self, elements: &Range<usize>) -> Option<InPlace<'a>> {
         let bytes = &self.bytes[elements.start * self.dtype.size()..elements.end * self.dtype.size()];
         match self.dtype {
@@ -159,7 +176,13 @@ impl Pass<'_> {
         }
         let (mut narrow, mut wide) = (Row::<f32>::default(), Row::<f64>::default());
         let (mut narrow_channels, mut wide_channels) = (Channels::<f32>::default(), Channels::<f64>::default());
+        let mut hashed = first;
+        let note_use = |elements: Range<usize>| self.sides.into_iter().for_each(|side| side.note_use(elements.clone()));
         for (index, start) in (first..end).step_by(self.unit).enumerate() {
+            if start - hashed >= HASHED_AT_ONCE {
+                note_use(hashed..start);
+                hashed = start;
+            }
             let elements = start..end.min(start + self.unit);
             let mut span = Span { counted: elements.len(), elements, non_finite_in_padding: Both::default() };
             if index % ROWS_IN_F32 == 0 {
@@ -180,6 +203,7 @@ impl Pass<'_> {
                 row.error_of_the_rest = huge::error_of_the_rest(&wide.sides.target, &wide.sides.golden);
             }
         }
+        note_use(hashed..end);
         totals.channels.take_from(&mut narrow_channels);
         totals.channels.take_from(&mut wide_channels);
         totals
@@ -359,11 +383,14 @@ impl Totals {
 
 #[cfg(test)]
 mod tests {
+    use probe_core::dump::Bytes;
+
     use super::*;
 
     fn measured(target: &[f32], golden: &[f32], width: usize) -> Metrics {
         let bytes = Both::new(target, golden).map(|side| side.iter().flat_map(|x| x.to_le_bytes()).collect::<Vec<_>>());
-        let sides = bytes.as_ref().map(|bytes| Elements { dtype: &Dtype::F32, bytes });
+        let payloads = bytes.map(|bytes| Unverified::passed(Bytes::Owned(bytes)));
+        let sides = payloads.as_ref().map(|payload| Elements::of(&Dtype::F32, payload));
         measure(sides, Reading { width, ..Reading::default() }).0
     }
 

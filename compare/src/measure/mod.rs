@@ -16,6 +16,7 @@ mod statistics;
 pub mod step;
 mod sums;
 pub mod values;
+mod vectors;
 pub mod weights;
 
 pub use calls::MeasuredCall;

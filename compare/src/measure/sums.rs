@@ -3,11 +3,10 @@
 
 use std::ops::Add;
 
-use multiversion::multiversion;
-use multiversion::target::target_cfg_f;
 use num_traits::Float;
 use zerocopy::{FromBytes, Immutable};
 
+use super::vectors::{self, Vectors, prefetch};
 use crate::base::Both;
 use crate::base::tuning::OUTLIER_SIZE;
 
@@ -42,6 +41,8 @@ impl Real for f64 {
 /// An element as it lies in memory.
 pub trait Stored: Copy {
     type Real: Real;
+    /// Any two of its values are at least 0.1% apart.
+    const IS_COARSE: bool = false;
     fn value(self) -> Self::Real;
 }
 
@@ -61,6 +62,7 @@ pub struct Bf16([u8; 2]);
 
 impl Stored for Bf16 {
     type Real = f32;
+    const IS_COARSE: bool = true;
 
     #[inline(always)]
     fn value(self) -> f32 {
@@ -104,16 +106,23 @@ impl Sums {
     }
 }
 
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+fma"))]
-pub fn sums<T: Real, A: Stored<Real = T>, B: Stored<Real = T>>(target: &[A], golden: &[B]) -> Sums {
-    let fuses = target_cfg_f!(any(target_feature = "fma", target_arch = "aarch64"));
+pub fn sums<T: Real>(target: &[impl Stored<Real = T>], golden: &[impl Stored<Real = T>]) -> Sums {
+    vectors::with_widest(
+        #[inline(always)]
+        |vectors| sums_with(vectors, target, golden),
+    )
+}
+
+#[inline(always)]
+fn sums_with<T: Real>(vectors: Vectors, target: &[impl Stored<Real = T>], golden: &[impl Stored<Real = T>]) -> Sums {
+    let fuses = vectors.fuse_multiply_add;
     let mut sums = Sums::default();
     for (target, golden) in target.chunks(BLOCK).zip(golden.chunks(BLOCK)) {
         // Each of the sums should fill one register.
-        match (target_cfg_f!(target_feature = "avx512f"), size_of::<T>()) {
-            (true, 4) => add_block::<T, WIDEST_LANES>(target, golden, fuses, &mut sums),
-            (true, _) | (false, 4) => add_block::<T, 8>(target, golden, fuses, &mut sums),
-            (false, _) => add_block::<T, 4>(target, golden, fuses, &mut sums),
+        match (vectors.are_512_bits_wide, size_of::<T>()) {
+            (true, 4) => add_block::<T, _, _, WIDEST_LANES>(target, golden, fuses, &mut sums),
+            (true, _) | (false, 4) => add_block::<T, _, _, 8>(target, golden, fuses, &mut sums),
+            (false, _) => add_block::<T, _, _, 4>(target, golden, fuses, &mut sums),
         }
     }
     sums
@@ -137,7 +146,6 @@ fn each<T: Copy, U: Copy, const LANES: usize>(
     a
 }
 
-/// `fuses` says that the processor has an instruction for it. Without one, `mul_add` is a slow function.
 #[inline(always)]
 fn add_products<T: Real, const LANES: usize>(
     mut sums: [T; LANES],
@@ -166,9 +174,9 @@ fn values<S: Stored, const LANES: usize>(stored: &[S; LANES]) -> [S::Real; LANES
 }
 
 #[inline(always)]
-fn add_block<T: Real, const LANES: usize>(
-    target: &[impl Stored<Real = T>],
-    golden: &[impl Stored<Real = T>],
+fn add_block<T: Real, A: Stored<Real = T>, B: Stored<Real = T>, const LANES: usize>(
+    target: &[A],
+    golden: &[B],
     fuses: bool,
     sums: &mut Sums,
 ) {
@@ -188,7 +196,7 @@ fn add_block<T: Real, const LANES: usize>(
         rel = each(each(ratio, g, |ratio, g| if g == zero { zero } else { ratio }), rel, larger);
         one = each(one, ratio, |count, ratio| count + (ratio >= one_permille).into());
         five = each(five, ratio, |count, ratio| count + (ratio >= five_permille).into());
-        any = each(any, d, |count, d| count + (d != zero).into());
+        any = if A::IS_COARSE && B::IS_COARSE { one } else { each(any, d, |count, d| count + (d != zero).into()) };
     }
     let lanes = ([dd, tt, gg, magnitude, abs, rel], [one, five, any]);
     // Otherwise the compiler vectorises across the sums below, and the loop above suffers for it.
@@ -249,14 +257,27 @@ impl<T: Real> Channels<T> {
 }
 
 /// `typical` is the mean absolute value of the elements. The same pass adds the row to `channels`, times its weight.
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+fma"))]
-pub fn weighted<T: Real, A: Stored<Real = T>, B: Stored<Real = T>>(
-    target: &[A],
-    golden: &[B],
+pub fn weighted<T: Real>(
+    target: &[impl Stored<Real = T>],
+    golden: &[impl Stored<Real = T>],
     typical: f64,
     channels: Option<(&mut Channels<T>, T)>,
 ) -> Weighted {
-    let fuses = target_cfg_f!(any(target_feature = "fma", target_arch = "aarch64"));
+    vectors::with_widest(
+        #[inline(always)]
+        |vectors| weighted_with(vectors, target, golden, typical, channels),
+    )
+}
+
+#[inline(always)]
+fn weighted_with<T: Real>(
+    vectors: Vectors,
+    target: &[impl Stored<Real = T>],
+    golden: &[impl Stored<Real = T>],
+    typical: f64,
+    channels: Option<(&mut Channels<T>, T)>,
+) -> Weighted {
+    let fuses = vectors.fuse_multiply_add;
     // The loop goes by the sum of the two runs, which is twice their mean.
     let outlier = (2.0 * OUTLIER_SIZE * typical).powi(2);
     let squared_outlier = [T::nearest(outlier); WIDEST_LANES];
@@ -266,6 +287,9 @@ pub fn weighted<T: Real, A: Stored<Real = T>, B: Stored<Real = T>>(
         let weight = [weight; WIDEST_LANES];
         let totals = channels.differences.as_chunks_mut().0.iter_mut().zip(channels.sizes.as_chunks_mut().0);
         for ((t, g), (differences, sizes)) in lanes.zip(totals) {
+            // This row is in the cache by now, so memory is free to bring the next.
+            prefetch(t, size_of_val(target));
+            prefetch(g, size_of_val(golden));
             let (t, g) = (values(t), values(g));
             let apart = each(t, g, T::sub);
             sums = add_weighted(sums, t, g, squared_outlier, fuses);
@@ -312,8 +336,8 @@ mod tests {
         let golden: Vec<f32> = (0..BLOCK).map(|index| (index as f32).sin()).collect();
         let target: Vec<f32> = golden.iter().map(|g| g * (1.0 + 0.01 * g)).collect();
         let [mut narrow, mut wide] = [Sums::default(), Sums::default()];
-        add_block::<f32, 4>(&target, &golden, false, &mut narrow);
-        add_block::<f32, WIDEST_LANES>(&target, &golden, true, &mut wide);
+        add_block::<f32, _, _, 4>(&target, &golden, false, &mut narrow);
+        add_block::<f32, _, _, WIDEST_LANES>(&target, &golden, true, &mut wide);
         assert_eq!((narrow.beyond_5_permille, narrow.max_absolute), (wide.beyond_5_permille, wide.max_absolute));
         assert!(wide.difference > 0.0 && (narrow.difference / wide.difference - 1.0).abs() < 1e-6);
     }

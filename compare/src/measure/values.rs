@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 
 use probe_core::dtype::Dtype;
+use probe_core::dump::Unverified;
 use probe_core::error::Result;
 use probe_core::format::record::CallKind;
 use probe_core::summary::{ACTIVATION_GROUPS, BUCKETS};
@@ -141,11 +142,26 @@ pub(super) fn compare_tensors(views: &Views<'_>, batch: Option<Batch>) -> Result
     if is_reported {
         return statistics::compare(runs);
     }
-    // Read even where the hashes agree: a damaged file must never pass for a match.
-    let bytes = runs.map(View::elements).transpose()?.complete();
-    let elements = bytes
-        .as_ref()
-        .map(|bytes| Both::from_fn(|run| Elements { dtype: &tensors[run].layout.dtype, bytes: &bytes[run] }));
+    let payloads = runs.map(View::unverified_elements).transpose()?;
+    let difference = compare_payloads(views, payloads.as_ref().map(Option::as_ref).complete(), blocked, batch);
+    // They are read even where the hashes agree: a damaged file must never pass for a match.
+    for payload in payloads.into_iter().flatten() {
+        payload.verify()?;
+    }
+    difference
+}
+
+/// For tensors of the same shape. `blocked` counts the blocked places, if they are masks.
+fn compare_payloads(
+    views: &Views<'_>,
+    payloads: Option<Both<&Unverified<'_>>>,
+    blocked: Option<Both<u64>>,
+    batch: Option<Batch>,
+) -> Result<Difference> {
+    let runs = views.runs.as_ref();
+    let tensors = runs.map(|view| &*view.tensor);
+    let elements =
+        payloads.map(|payloads| Both::from_fn(|run| Elements::of(&tensors[run].layout.dtype, payloads[run])));
     let has_same_dtype = tensors.map(|tensor| &tensor.layout.dtype).are_equal();
     let hashes = tensors.map(|tensor| tensor.hash).complete().map(|hashes| hashes.are_equal());
     let same_bytes =
@@ -209,7 +225,7 @@ pub(super) fn compare_tensors(views: &Views<'_>, batch: Option<Batch>) -> Result
 }
 
 fn of_complex(elements: Both<Elements<'_>>, parts: Both<&Dtype>, width: usize) -> Metrics {
-    let parts = Both::from_fn(|run| Elements { dtype: parts[run], ..elements[run] });
+    let parts = Both::from_fn(|run| elements[run].with_dtype(parts[run]));
     let (metrics, _) = elements::measure(parts, Reading { width: 2 * width, ..Reading::default() });
     Metrics { by_row: Rows::single(metrics.signals.error, metrics.scale), ..metrics }
 }

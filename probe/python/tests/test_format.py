@@ -92,6 +92,22 @@ def test_an_unusable_dump_exits_2_and_names_the_path_and_the_cause(tmp_path, pro
         compare(tmp_path / "broken", golden)
 
 
+@pytest.mark.parametrize("threads", ["1", "3"])
+def test_damage_anywhere_in_a_large_tensor_is_found(tmp_path, probe, monkeypatch, threads):
+    monkeypatch.setenv("RAYON_NUM_THREADS", threads)
+    x = torch.randn(2501, 1000)
+    dumps = [run(nn.Identity(), tmp_path / name, x) for name in ("target", "golden")]
+    assert probe("compare", *dumps).status == 0
+    for dump in dumps:
+        data = dump / "rank0" / "data-00000.bin"
+        start = data.read_bytes().index(x[0].numpy().tobytes())
+        for at in (0, x.nbytes // 2, x.nbytes - 4):
+            flip(data, start + at)
+            ran = probe("compare", *dumps)
+            assert ran.status == 2 and f"{data}: damaged file" in ran.err
+            flip(data, start + at)
+
+
 def test_a_dump_in_which_nothing_ran_is_refused(tmp_path, probe):
     ran = probe("show", run(Stack(), tmp_path / "dump", step=7))
     assert ran.status == 2 and "no call was recorded" in ran.err

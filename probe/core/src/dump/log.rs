@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::bytes::{Bytes, read_at};
 use super::segments::{Segments, open_regular};
-use super::{Ending, Rank, Source, Step};
+use super::{Ending, Rank, Source, Step, Unverified};
 use crate::error::{Error, Result};
 use crate::format::frame::{HEADER_BYTES, Header};
 use crate::format::manifest::{Manifest, WHOLE_UP_TO};
@@ -182,6 +182,10 @@ impl Source for Log {
     }
 
     fn bytes(&self, blob: &Blob) -> Result<Bytes<'_>> {
+        self.unverified_bytes(blob)?.verify()
+    }
+
+    fn unverified_bytes(&self, blob: &Blob) -> Result<Unverified<'_>> {
         self.segments.read(&self.folder, blob)
     }
 }

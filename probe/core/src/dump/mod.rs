@@ -4,6 +4,7 @@ mod bytes;
 mod log;
 mod segments;
 mod step;
+mod unverified;
 
 use std::any::Any;
 use std::fs;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use bytes::Bytes;
 pub use segments::open_regular;
 pub use step::{Call, Phase, Side, Step};
+pub use unverified::Unverified;
 
 use crate::error::{Error, Result};
 use crate::format::MANIFEST;
@@ -29,6 +31,10 @@ pub trait Source: Any + Send + Sync {
     fn step(&self, number: u64) -> Result<Step>;
     /// Bytes that have passed their checksum.
     fn bytes(&self, blob: &Blob) -> Result<Bytes<'_>>;
+    /// The same for a reader that will go through all of them, and verifies them afterwards.
+    fn unverified_bytes(&self, blob: &Blob) -> Result<Unverified<'_>> {
+        self.bytes(blob).map(Unverified::passed)
+    }
     /// Files that have turned out, in the steps read so far, to be missing or cut short.
     fn short_files(&self) -> Vec<PathBuf>;
 }

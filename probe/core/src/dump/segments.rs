@@ -3,24 +3,44 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memmap2::Mmap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::bytes::{Bytes, read_at};
+use super::unverified::Unverified;
 use crate::error::{Error, Result};
 use crate::format::segment_name;
 use crate::value::{Blob, content_hash};
 
 const REMEMBERED_BYTES: usize = 64 << 10;
 
-struct Segment {
+pub(super) struct Segment {
     path: PathBuf,
     len: u64,
     map: Option<Mmap>,
     /// The offsets and hashes of large blobs that have passed their checksum, since rows may be taken from one many times.
     verified: Mutex<FxHashSet<(u64, u64)>>,
+}
+
+impl Segment {
+    /// `hash` is that of the blob's bytes as they were read.
+    pub(super) fn check(&self, blob: &Blob, hash: u64) -> Result<()> {
+        if hash != blob.hash {
+            let Blob { len, offset, .. } = blob;
+            return Err(Error::damaged(&self.path, format!("the {len} bytes at offset {offset} fail their checksum")));
+        }
+        Ok(())
+    }
+
+    pub(super) fn remember(&self, blob: &Blob) {
+        self.verified().insert((blob.offset, blob.hash));
+    }
+
+    fn verified(&self) -> MutexGuard<'_, FxHashSet<(u64, u64)>> {
+        self.verified.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 pub struct Segments(FxHashMap<u32, Segment>);
@@ -53,7 +73,7 @@ impl Segments {
         self.0.get(&blob.segment).zip(end).is_some_and(|(segment, end)| end <= segment.len)
     }
 
-    pub fn read(&self, folder: &Path, blob: &Blob) -> Result<Bytes<'_>> {
+    pub fn read(&self, folder: &Path, blob: &Blob) -> Result<Unverified<'_>> {
         let Some(segment) = self.0.get(&blob.segment).filter(|_| self.holds(blob)) else {
             return Err(Error::damaged(&folder.join(segment_name(blob.segment)), "it ends before a tensor does"));
         };
@@ -62,21 +82,12 @@ impl Segments {
             Some(bytes) => Bytes::Borrowed(bytes),
             None => Bytes::Owned(read_at(&open_regular(&segment.path)?, &segment.path, blob.offset, len)?),
         };
-        let verified = || segment.verified.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_remembered = len >= REMEMBERED_BYTES && segment.map.is_some();
-        if is_remembered && verified().contains(&(blob.offset, blob.hash)) {
-            return Ok(bytes);
+        if len < REMEMBERED_BYTES || segment.map.is_none() {
+            segment.check(blob, content_hash(&bytes))?;
+        } else if !segment.verified().contains(&(blob.offset, blob.hash)) {
+            return Ok(Unverified::new(bytes, segment, *blob));
         }
-        if content_hash(&bytes) != blob.hash {
-            return Err(Error::damaged(
-                &segment.path,
-                format!("the {len} bytes at offset {start} fail their checksum"),
-            ));
-        }
-        if is_remembered {
-            verified().insert((blob.offset, blob.hash));
-        }
-        Ok(bytes)
+        Ok(Unverified::passed(bytes))
     }
 }
 
