@@ -70,7 +70,7 @@ impl Stored for Bf16 {
     }
 }
 
-#[derive(Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Sums {
     /// These three are of squares.
     pub difference: f64,
@@ -120,9 +120,9 @@ fn sums_with<T: Real>(vectors: Vectors, target: &[impl Stored<Real = T>], golden
     for (target, golden) in target.chunks(BLOCK).zip(golden.chunks(BLOCK)) {
         // Each of the sums should fill one register.
         match (vectors.are_512_bits_wide, size_of::<T>()) {
-            (true, 4) => add_block::<T, _, _, WIDEST_LANES>(target, golden, fuses, &mut sums),
-            (true, _) | (false, 4) => add_block::<T, _, _, 8>(target, golden, fuses, &mut sums),
-            (false, _) => add_block::<T, _, _, 4>(target, golden, fuses, &mut sums),
+            (true, 4) => add_block::<T, WIDEST_LANES>(target, golden, fuses, &mut sums),
+            (true, _) | (false, 4) => add_block::<T, 8>(target, golden, fuses, &mut sums),
+            (false, _) => add_block::<T, 4>(target, golden, fuses, &mut sums),
         }
     }
     sums
@@ -160,8 +160,8 @@ fn add_products<T: Real, const LANES: usize>(
 }
 
 #[inline(always)]
-fn total<T: Real, const LANES: usize>(lanes: &[T; LANES]) -> f64 {
-    lanes.iter().map(|&lane| lane.into()).sum()
+fn add_lanes<T: Real, const LANES: usize>(sum: f64, lanes: &[T; LANES]) -> f64 {
+    lanes.iter().fold(sum, |sum, &lane| sum + lane.into())
 }
 
 #[inline(always)]
@@ -173,18 +173,33 @@ fn values<S: Stored, const LANES: usize>(stored: &[S; LANES]) -> [S::Real; LANES
     values
 }
 
+/// Narrow vectors take the lanes in several passes, so that every processor rounds alike and gives the same report.
 #[inline(always)]
-fn add_block<T: Real, A: Stored<Real = T>, B: Stored<Real = T>, const LANES: usize>(
+fn add_block<T: Real, const LANES: usize>(
+    target: &[impl Stored<Real = T>],
+    golden: &[impl Stored<Real = T>],
+    fuses: bool,
+    sums: &mut Sums,
+) {
+    for pass in 0..WIDEST_LANES / LANES {
+        add_pass::<T, _, _, LANES>(target, golden, pass, fuses, sums);
+    }
+}
+
+#[inline(always)]
+fn add_pass<T: Real, A: Stored<Real = T>, B: Stored<Real = T>, const LANES: usize>(
     target: &[A],
     golden: &[B],
+    pass: usize,
     fuses: bool,
     sums: &mut Sums,
 ) {
     let (zero, one_permille, five_permille) = (T::zero(), T::nearest(0.001), T::nearest(0.005));
     let [mut dd, mut tt, mut gg, mut magnitude, mut abs, mut rel] = [[zero; LANES]; 6];
     let [mut one, mut five, mut any] = [[T::Count::from(false); LANES]; 3];
-    for (t, g) in target.as_chunks::<LANES>().0.iter().zip(golden.as_chunks::<LANES>().0) {
-        let (t, g): ([T; LANES], [T; LANES]) = (values(t), values(g));
+    for (t, g) in target.as_chunks::<WIDEST_LANES>().0.iter().zip(golden.as_chunks::<WIDEST_LANES>().0) {
+        let t: [T; LANES] = values(&t.as_chunks().0[pass]);
+        let g: [T; LANES] = values(&g.as_chunks().0[pass]);
         let d = each(t, g, |t, g| (t - g).abs());
         // NaN where both are zero, which fails each test below, as it should.
         let ratio = each(d, g, |d, g| d / g.abs());
@@ -204,10 +219,10 @@ fn add_block<T: Real, A: Stored<Real = T>, B: Stored<Real = T>, const LANES: usi
     let count = |lanes: &[T::Count; LANES]| lanes.iter().map(|&lane| lane.into()).sum::<u64>();
     let max = |lanes: &[T; LANES]| lanes.iter().copied().fold(zero, larger).into();
     *sums = Sums {
-        difference: sums.difference + total(dd),
-        target: sums.target + total(tt),
-        golden: sums.golden + total(gg),
-        magnitude: sums.magnitude + total(magnitude),
+        difference: add_lanes(sums.difference, dd),
+        target: add_lanes(sums.target, tt),
+        golden: add_lanes(sums.golden, gg),
+        magnitude: add_lanes(sums.magnitude, magnitude),
         max_absolute: larger(sums.max_absolute, max(abs)),
         max_relative: larger(sums.max_relative, max(rel)),
         beyond_1_permille: sums.beyond_1_permille + count(one),
@@ -304,8 +319,8 @@ fn weighted_with<T: Real>(
     if !outlier.is_normal() {
         return Weighted::default();
     }
-    let [difference, size, along] = std::hint::black_box(sums);
-    Weighted { difference: 4.0 * total(&difference), size: total(&size), along: 2.0 * total(&along) }
+    let [difference, size, along] = std::hint::black_box(sums).map(|lanes| add_lanes(0.0, &lanes));
+    Weighted { difference: 4.0 * difference, size, along: 2.0 * along }
 }
 
 #[inline(always)]
@@ -330,15 +345,31 @@ fn add_weighted<T: Real, const LANES: usize>(
 mod tests {
     use super::*;
 
+    fn row() -> (Vec<f32>, Vec<f32>) {
+        let golden: Vec<f32> = (0..BLOCK).map(|index| (index as f32).sin()).collect();
+        (golden.iter().map(|g| g * (1.0 + 0.01 * g)).collect(), golden)
+    }
+
     /// The widest lanes run only on some processors.
     #[test]
-    fn all_widths_of_lanes_agree() {
-        let golden: Vec<f32> = (0..BLOCK).map(|index| (index as f32).sin()).collect();
-        let target: Vec<f32> = golden.iter().map(|g| g * (1.0 + 0.01 * g)).collect();
-        let [mut narrow, mut wide] = [Sums::default(), Sums::default()];
-        add_block::<f32, _, _, 4>(&target, &golden, false, &mut narrow);
-        add_block::<f32, _, _, WIDEST_LANES>(&target, &golden, true, &mut wide);
-        assert_eq!((narrow.beyond_5_permille, narrow.max_absolute), (wide.beyond_5_permille, wide.max_absolute));
-        assert!(wide.difference > 0.0 && (narrow.difference / wide.difference - 1.0).abs() < 1e-6);
+    fn all_widths_of_lanes_agree_to_the_bit() {
+        let (target, golden) = row();
+        let [mut narrow, mut middle, mut wide] = std::array::from_fn(|_| Sums::default());
+        add_block::<f32, 4>(&target, &golden, true, &mut narrow);
+        add_block::<f32, 8>(&target, &golden, true, &mut middle);
+        add_block::<f32, WIDEST_LANES>(&target, &golden, true, &mut wide);
+        assert!(wide.difference > 0.0);
+        assert_eq!((&narrow, &middle), (&wide, &wide));
+    }
+
+    #[test]
+    fn bfloat16_gives_the_sums_of_its_float32_values() {
+        let shorten = |row: Vec<f32>| row.iter().map(|x| Bf16(((x.to_bits() >> 16) as u16).to_le_bytes())).collect();
+        let widen = |row: &[Bf16]| row.iter().map(|x| x.value()).collect::<Vec<_>>();
+        let (target, golden) = row();
+        let (target, golden): (Vec<_>, Vec<_>) = (shorten(target), shorten(golden));
+        let found = sums(&target, &golden);
+        assert!((1..BLOCK as u64).contains(&found.differing));
+        assert_eq!(found, sums(&widen(&target), &widen(&golden)));
     }
 }
