@@ -1,5 +1,6 @@
 """TEI, SGLang and a vLLM worker's end, by stand-ins that follow their source; and what is said of a run of nothing."""
 
+import signal
 import sys
 
 import pytest
@@ -60,6 +61,12 @@ VLLM_WORKER = """
             scheduled_cached_reqs=SimpleNamespace(req_ids=[], num_computed_tokens=[]),
         ))
 
+    def is_written(op):
+        if not os.path.exists("dump/rank0/manifest.json"):
+            return False
+        dump = open_dump("dump")
+        return dump.steps and any(entry.op == op for entry in dump.entries())
+
     worker, session = Worker(), new_session()
     vllm._Worker(worker, session)
     worker.load_model()
@@ -67,7 +74,7 @@ VLLM_WORKER = """
     step(finished={finished})
     # The queue keeps its order, so once this is on the disk, all before it is.
     session.tap.save(0, "last", torch.ones(1))
-    while not any(entry.op == "last" for entry in open_dump("dump").entries()):
+    while not is_written("last"):
         time.sleep(0.01)
     worker.is_doomed = True
     step(new={next_requests})
@@ -82,8 +89,9 @@ VLLM_WORKER = """
 def test_a_vllm_worker_that_is_killed_has_a_whole_dump_only_if_it_was_idle(
     tmp_path, probe, finished, next_requests, is_whole
 ):
-    said = launch(tmp_path, VLLM_WORKER.format(finished=finished, next_requests=next_requests)).stderr
-    assert "recorded step" in said and ("breaks off" not in said) == is_whole
+    done = launch(tmp_path, VLLM_WORKER.format(finished=finished, next_requests=next_requests))
+    assert done.returncode == 128 + signal.SIGKILL, done.stderr
+    assert "recorded step" in done.stderr and ("breaks off" not in done.stderr) == is_whole
     assert (probe("check", "dump").status == 0) == is_whole
 
 
