@@ -59,6 +59,20 @@ def test_halves_written_by_different_ops_lead_to_the_last(tmp_path, probe):
     assert traced(probe, tmp_path / "dump", "-1082130432", program).json["origin"]["op"] == "Tensor.fill_"
 
 
+def test_memory_that_lay_untouched_for_many_steps_leads_to_its_last_writer(tmp_path, probe):
+    buffer, other, fills = torch.zeros(4), torch.zeros(4), {3: -1.0, 7: 2.0, 12: -1.0}
+    debugger = PrecisionDebugger(dump_path=tmp_path / "dump", task="tensor")
+    for step in range(40):
+        debugger.start()
+        (buffer if step in fills else other).fill_(fills.get(step, 5.0))
+        debugger.stop()
+        debugger.step()
+    debugger.save(buffer.view(torch.int32), "ids")
+    debugger.close()
+    origin = probe("trace", "dump", "-1082130432", "--step", "40").json["origin"]
+    assert (origin["op"], origin["step"]) == ("Tensor.fill_", 12)
+
+
 def test_a_value_from_outside_has_no_origin_and_a_pattern_is_named(tmp_path, probe):
     given = torch.tensor([0xDEADBEEF])
     ran = probe("trace", run(Function(torch.clone), tmp_path / "dump", given, level="mix"), "0xDEADBEEF")

@@ -6,6 +6,7 @@ use probe_core::dtype::Dtype;
 use probe_core::dump::{Call, Rank, Side, Step};
 use probe_core::format::record::CallKind;
 use probe_core::value::{Slot, Value};
+use rayon::prelude::*;
 
 use super::Evidence;
 use super::search::{At, find_bytes};
@@ -65,6 +66,12 @@ impl Link {
     }
 }
 
+/// A tensor that reaches a cell's memory, and whether it has the cell's bytes there.
+struct Record {
+    at: At,
+    holding: Holding,
+}
+
 pub struct Walker<'a> {
     pub rank: &'a Rank,
 }
@@ -108,33 +115,37 @@ impl Walker<'_> {
         if link.cell.address == 0 {
             return Ok(None);
         }
-        for &number in self.rank.steps.iter().rev().filter(|&&number| number <= link.at.step) {
-            let step = if number == link.at.step { link.step.clone() } else { Rc::new(self.rank.step(number)?) };
-            let end = if number == link.at.step { link.at.position } else { step.timeline.len() };
-            for (position, &(index, side)) in step.timeline[..end].iter().enumerate().rev() {
-                for (slot, tensor) in step.calls[index]
-                    .slots(side)
-                    .iter()
-                    .enumerate()
-                    .filter_map(|(at, slot)| Some((at, slot.value.tensor()?)))
-                {
-                    let holding =
-                        if tensor.is_layout_only() { Holding::Apart } else { link.cell.held_by(self.rank, tensor)? };
-                    match holding {
-                        Holding::Apart => {}
-                        Holding::No => return Ok(None),
-                        Holding::Yes | Holding::Maybe => {
-                            let (at, cell, evidence) =
-                                (At { step: number, position, slot }, link.cell.clone(), Some(Evidence::SameMemory));
-                            return Ok(Some(Link {
-                                step: step.clone(),
-                                at,
-                                cell,
-                                evidence,
-                                is_unverified: holding == Holding::Maybe,
-                            }));
-                        }
-                    }
+        let cell = &link.cell;
+        let latest = match self.latest_record(&link.step, link.at.position, cell)? {
+            Some(record) => Some((link.step.clone(), record)),
+            None => self.latest_record_before(link.at.step, cell)?.map(|(step, record)| (Rc::new(step), record)),
+        };
+        let Some((step, Record { at, holding: holding @ (Holding::Yes | Holding::Maybe) })) = latest else {
+            return Ok(None);
+        };
+        let is_unverified = holding == Holding::Maybe;
+        Ok(Some(Link { step, at, cell: cell.clone(), evidence: Some(Evidence::SameMemory), is_unverified }))
+    }
+
+    /// Memory that nothing recorded has touched takes the search through the whole dump, so it runs on all cores.
+    fn latest_record_before(&self, number: u64, cell: &Cell) -> Result<Option<(Step, Record)>> {
+        let in_step = |&earlier: &u64| {
+            let step = self.rank.step(earlier)?;
+            Ok(self.latest_record(&step, step.timeline.len(), cell)?.map(|record| (step, record)))
+        };
+        let earlier = &self.rank.steps[..self.rank.steps.partition_point(|&earlier| earlier < number)];
+        // The blocks grow, since the record is most often in the step just before.
+        earlier.par_iter().rev().by_exponential_blocks().find_map_first(|it| in_step(it).transpose()).transpose()
+    }
+
+    /// The last tensor before a position of the step's timeline that reaches the cell's memory.
+    fn latest_record(&self, step: &Step, end: usize, cell: &Cell) -> Result<Option<Record>> {
+        for (position, &(index, side)) in step.timeline[..end].iter().enumerate().rev() {
+            for (slot, value) in step.calls[index].slots(side).iter().enumerate() {
+                let Some(tensor) = value.value.tensor().filter(|tensor| !tensor.is_layout_only()) else { continue };
+                let holding = cell.held_by(self.rank, tensor)?;
+                if holding != Holding::Apart {
+                    return Ok(Some(Record { at: At { step: step.number, position, slot }, holding }));
                 }
             }
         }
