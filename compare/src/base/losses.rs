@@ -8,6 +8,8 @@ use probe_core::format::manifest::{BYPASSED, LAYERS_ONLY, LOST_BECAUSE};
 
 use super::words::{counted, numbered};
 
+pub const RECORD_WITHOUT_LOSS: &str = "record again with `probe run --on-full block`, or on_full=\"block\"";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// A rank, a file or the end of the run is not there.
@@ -68,12 +70,21 @@ pub fn of(dump: &Dump, subject: impl Display) -> Vec<Loss> {
 
 /// Why tensors were not kept whole, with the option that would have kept them.
 pub fn cause(dump: &Dump) -> &str {
+    cause_and_remedy(dump).0
+}
+
+/// What to do about that cause.
+pub fn remedy(dump: &Dump) -> &str {
+    cause_and_remedy(dump).1
+}
+
+fn cause_and_remedy(dump: &Dump) -> (&str, &str) {
     if let Some(cause) = dump.ranks.iter().find_map(|rank| rank.manifest.settings.get(LOST_BECAUSE)) {
-        cause
+        (cause, "remove that cause, and record again")
     } else if dump.ranks.iter().any(|rank| !rank.source.short_files().is_empty()) {
-        "a file is missing or cut short"
+        ("a file is missing or cut short", "copy the dump again from where it was recorded, or record it again")
     } else {
-        "its queue was full (on_full=\"block\" loses nothing)"
+        ("its queue was full (on_full=\"block\" loses nothing)", RECORD_WITHOUT_LOSS)
     }
 }
 

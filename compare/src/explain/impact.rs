@@ -2,7 +2,7 @@
 
 use super::Explanation;
 use crate::base::Number;
-use crate::base::words::{counted, rounded};
+use crate::base::words::{counted, grouped, rounded};
 use crate::judge::{Impact, Kind};
 
 pub fn sentence(impact: &Impact) -> String {
@@ -26,7 +26,7 @@ pub fn sentence(impact: &Impact) -> String {
         );
     }
     let agreeing = (agreement * impact.tokens as f64).round() as usize;
-    let agreeing = if agreeing == impact.tokens { "all".into() } else { agreeing.to_string() };
+    let agreeing = if agreeing == impact.tokens { "all".into() } else { grouped(agreeing as u64) };
     let taken = impact.logprob_difference_mean.map(|Number(difference)| {
         format!("; the log-probability of the tokens taken moves by {} on average", rounded(difference))
     });

@@ -92,7 +92,6 @@ fn doubt(kind: DoubtKind, message: impl Into<String>, next: impl Into<String>) -
     Doubt { kind, message: message.into(), next: next.into() }
 }
 
-const RECORD_WITHOUT_LOSS: &str = "record again with `probe run --on-full block`, or on_full=\"block\"";
 const WRITE_A_MAPPING: &str = "compare with `--write-mapping map.yaml`, correct that file, and pass it as `--mapping`";
 
 fn losses(&Grounds { alignment, census, .. }: &Grounds<'_>) -> Vec<Doubt> {
@@ -106,20 +105,20 @@ fn losses(&Grounds { alignment, census, .. }: &Grounds<'_>) -> Vec<Doubt> {
             Cause::Bypassed => {
                 doubt(DoubtKind::LostRecords, loss.clause, "start recording before the model is compiled or captured")
             }
-            Cause::Dropped => doubt(DoubtKind::LostRecords, loss.clause, RECORD_WITHOUT_LOSS),
+            Cause::Dropped => doubt(DoubtKind::LostRecords, loss.clause, losses::RECORD_WITHOUT_LOSS),
         }));
         let lost_weights = dump.ranks.iter().flat_map(|rank| &rank.weights).filter(|weight| weight.tensor.gap).count();
         let of_weights = (lost_weights > 0).then(|| {
             format!("{run} lacks the summaries of {}, because {}", counted(lost_weights, "weight"), losses::cause(dump))
         });
         let clauses = losses::lost(dump, run, census.gaps[run].lost).into_iter().chain(of_weights);
-        doubts.extend(clauses.map(|clause| doubt(DoubtKind::LostRecords, clause, RECORD_WITHOUT_LOSS)));
+        doubts.extend(clauses.map(|clause| doubt(DoubtKind::LostRecords, clause, losses::remedy(dump))));
     }
     // Values that are gathered from other steps show their gaps only here.
     if doubts.is_empty() && census.coverage.not_recorded > 0 {
         let clause =
             format!("{} could not be compared for gaps in the dumps", counted(census.coverage.not_recorded, "tensor"));
-        doubts.push(doubt(DoubtKind::LostRecords, clause, RECORD_WITHOUT_LOSS));
+        doubts.push(doubt(DoubtKind::LostRecords, clause, losses::RECORD_WITHOUT_LOSS));
     }
     doubts
 }

@@ -41,6 +41,7 @@ def test_an_inconclusive_page_names_what_was_lost_and_blames_nothing(tmp_path, p
     data = target / "rank0" / "data-00000.bin"
     data.write_bytes(data.read_bytes()[:-5000])
     doubts = probe("compare", target, golden, "--html", "r.html").json["doubts"]
+    assert [doubt["next"].split(" again")[0] for doubt in doubts[1:]] == ["copy the dump"]
     page = visit("r.html")
     expect(page.locator("#doubts")).to_contain_text(doubts[0]["next"].replace("`", ""))
     page.locator("#lost a").first.click()

@@ -112,8 +112,11 @@ pub fn trace(dump: &Dump, text: &str, needle: Needle, selection: &Selection, red
             .first()
             .zip(trace.path.last())
             .map(|(first, last)| (first.spot.place.step, last.spot.place.step));
-        let steps =
-            seen.map(|(first, last)| format!(", step=[\"{}-{last}\"]", first.saturating_sub(1))).unwrap_or_default();
+        let steps = match seen {
+            Some((_, 0)) => ", step=[0]".into(),
+            Some((first, last)) => format!(", step=[\"{}-{last}\"]", first.saturating_sub(1)),
+            None => String::new(),
+        };
         let what = if has_operators { "every element" } else { "the operators" };
         trace.notes.push(format!("To see {what}, record with task=\"tensor\", level=\"mix\"{steps}."));
     }
