@@ -363,6 +363,16 @@ mod tests {
     }
 
     #[test]
+    fn a_processor_without_a_fused_multiply_add_nearly_agrees() {
+        let (target, golden) = row();
+        let [mut narrow, mut wide] = [Sums::default(), Sums::default()];
+        add_block::<f32, 4>(&target, &golden, false, &mut narrow);
+        add_block::<f32, WIDEST_LANES>(&target, &golden, true, &mut wide);
+        assert_eq!((narrow.beyond_5_permille, narrow.max_absolute), (wide.beyond_5_permille, wide.max_absolute));
+        assert!(wide.difference > 0.0 && (narrow.difference / wide.difference - 1.0).abs() < 1e-6);
+    }
+
+    #[test]
     fn bfloat16_gives_the_sums_of_its_float32_values() {
         let shorten = |row: Vec<f32>| row.iter().map(|x| Bf16(((x.to_bits() >> 16) as u16).to_le_bytes())).collect();
         let widen = |row: &[Bf16]| row.iter().map(|x| x.value()).collect::<Vec<_>>();
