@@ -30,7 +30,7 @@ use probe_core::format::manifest::selects;
 use probe_core::format::record::CallKind;
 use probe_core::value::Name;
 
-pub(crate) use plan::Counterpart;
+pub(crate) use plan::{Counterpart, Entry};
 pub use plan::Plan;
 pub use skip::Skip;
 pub(crate) use step_tokens::{RowToken, StepTokens};

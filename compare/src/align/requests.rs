@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::base::Both;
-use crate::semantics::tokens::{Request, StepId, StepRows, Token, Tokens, UNKNOWN, Unit};
+use crate::semantics::tokens::{Request, Row, StepId, StepRows, Token, Tokens, UNKNOWN, Unit};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Partner {
@@ -18,13 +18,6 @@ impl Partner {
     pub fn shares(self, position: u32) -> bool {
         self.parts_at.is_none_or(|parts_at| position < parts_at)
     }
-}
-
-/// Where a token's row is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Row {
-    pub step: StepId,
-    pub index: usize,
 }
 
 pub struct Pairing {

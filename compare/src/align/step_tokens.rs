@@ -40,6 +40,16 @@ impl StepTokens {
         Self { choose_apart, rows: rows.cloned(), next_ids }
     }
 
+    /// With the padding.
+    pub fn count(&self) -> usize {
+        self.rows.as_ref().map_or(0, |rows| rows.rows(Unit::Token).len())
+    }
+
+    /// Each request that has rows in the step, and which of its tokens those are.
+    pub fn by_request(&self) -> Vec<(u32, std::ops::Range<usize>)> {
+        self.rows.as_ref().map(StepRows::by_request).unwrap_or_default()
+    }
+
     /// For a row along the last dimension of one of the target's tensors.
     pub fn of_row(&self, layout: &Layout, row: usize) -> RowToken {
         let Some(rows) = self.rows.as_ref().filter(|rows| rows.unit_of(layout).is_some()) else {

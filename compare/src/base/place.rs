@@ -27,6 +27,11 @@ impl Place {
         format!("step {}{rank}{phase}", self.step)
     }
 
+    /// The module whose code is meant, or else the call.
+    pub fn name(&self) -> &Name {
+        self.module.as_ref().filter(|module| !module.is_empty()).unwrap_or(&self.op)
+    }
+
     /// An engine's sampler, which need not be a call of the dump.
     pub(crate) fn of_sampler(step: u64, rank: u32) -> Self {
         Self { step, rank, module: None, op: "sampler".into(), slot: None, phase: Phase::Forward }

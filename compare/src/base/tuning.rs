@@ -33,12 +33,39 @@ pub const FLIP_EVIDENCE: f32 = 14.0;
 pub const TIE_MARGIN: f32 = 10.0;
 /// Under this many rows, one token's luck does not average out, and the next steps are asked as well.
 pub const ENOUGH_ROWS: usize = 8;
+/// One request is said to be wrong alone if it comes this many times nearer to its limit than any other.
+pub const LONE_REQUEST_LEAD: f32 = 2.0;
+/// Attention that could only be bounded rules out a match if a lasting error of this size would pass.
+pub const LOOSE_BOUND: f32 = 0.5;
 /// A model's result that is this far off is no match, whatever the reason.
 pub const GROSS_ERROR: f32 = 1.0 / 3.0;
 /// A gradient under this share of the one that it was made from has cancelled, and is held against the size of that.
 pub const CANCELLED_GRADIENT: f32 = 1e-4;
 /// A match needs this share of each run's tensors to have been compared.
 pub const ENOUGH_COVERAGE: f64 = 0.5;
+
+// Attention that is computed again.
+
+/// The squares of the roundings that a term of q times k may have had: those of a rope that is not fused, on each.
+pub const KEY_ROUNDINGS: f32 = 4.0;
+/// The same for a whole score, which an unfused kernel rounds before it is scaled and after.
+pub const SCORE_ROUNDINGS: f32 = 2.0;
+/// The same for a weight and for the result, which a kernel that merges parts of the keys rounds more than once.
+pub const RESULT_ROUNDINGS: f32 = 2.5;
+/// A key of this weight pulls the result towards its own value. The value of a lighter key is taken to be unrelated.
+pub const HEAVY_KEY: f32 = 0.1;
+/// How many times its expected error the typical row of attention may be off.
+pub const ATTENTION_LIMIT: f32 = 1.2;
+/// A single row of one head may be further off than that by this many times as much. More heads average that out.
+pub const HEAD_TAIL: f32 = 3.0;
+/// A form is the golden run's if it gives that run's result within this many times the expected error.
+pub const FORM_FITS: f32 = 0.9;
+/// Of one request's rows in one step, at most this many are computed again.
+pub const MOST_ROWS_RECOMPUTED: usize = 16;
+/// A long text is checked at about this many keys for each token, so that time grows no faster than the dump does.
+pub const KEYS_PER_TOKEN: usize = 256;
+/// A request's first so many decode steps are all checked, however long its text is.
+pub const FIRST_STEPS_RECOMPUTED: usize = 32;
 
 // Samplers. These follow from what samplers do, and were not fitted.
 

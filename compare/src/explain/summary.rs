@@ -91,7 +91,7 @@ pub(super) fn weakest_place(power: &Power) -> String {
         Term::Softmax => "a softmax magnifies error",
         Term::Routing => "it does not show which experts it chose",
     };
-    let (place, error) = (power.place(), share(power.weakest));
+    let (place, error) = (power.weakest_at.name(), share(power.weakest));
     format!("The check is weakest at {place}, where a fault under {error} could pass, because {because}.")
 }
 

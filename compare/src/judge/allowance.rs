@@ -58,6 +58,8 @@ pub struct Circumstances<'a> {
 
 /// One row, with what may be expected of it.
 pub struct RowAllowance {
+    /// Among the tensor's rows.
+    pub index: usize,
     /// Its error, where neither outlier channels nor a small size make it look larger than it is.
     pub observed: f32,
     expected: f32,
@@ -69,8 +71,11 @@ pub struct RowAllowance {
     spill: f32,
     /// By how much its gain lies outside those of its inputs.
     pub own_gain: f32,
+    /// The share of its error that counts, which is less than all for a small row.
+    smallness: f32,
 }
 
+impl RowAllowance { pub fn dbg(&self) -> String { format!("{} {} {} {}", self.observed, self.expected, self.mixed_in, self.spill) } }
 pub struct Allowance {
     pub rows: Vec<RowAllowance>,
     pub term: Term,
@@ -138,7 +143,7 @@ impl Allowance {
             let most = (shrinkage * row.error).max(row.bulk_error);
             let observed = if row.size > 0.0 { smallness * least.max(most / tail) } else { most };
             let own_gain = smallness * (row.gain - row.gain.clamp(input.least_gain, input.most_gain));
-            RowAllowance { observed, expected, mixed_in, rerouted, spill, own_gain }
+            RowAllowance { index, observed, expected, mixed_in, rerouted, spill, own_gain, smallness }
         };
         let errors = metrics.by_row.errors.iter().enumerate();
         let rows: Vec<_> = errors.filter_map(|(index, row)| Some(allow(index, (*row)?))).collect();
@@ -197,6 +202,11 @@ impl Allowance {
     /// The smallest error in every row that would be over the limit.
     pub fn typical_limit(&self, count: usize) -> f32 {
         median(self.rows.iter().map(|row| self.limit(row, count)))
+    }
+
+    /// The same in terms of each row's own size, however small that is.
+    pub fn catches(&self, count: usize) -> f32 {
+        median(self.rows.iter().map(|row| self.limit(row, count) / row.smallness))
     }
 
     /// The typical row's error, against what was expected of it.

@@ -4,6 +4,7 @@ use probe_core::dump::Phase;
 use probe_core::format::record::CallKind;
 
 use super::allowance::{Circumstances, Law};
+use super::cached::Cached;
 use super::evidence::RankJudge;
 use super::scope::{Level, Scope};
 use super::walk::Walk;
@@ -85,7 +86,7 @@ impl RankJudge<'_> {
             let levels = [
                 // Experts that worked on other tokens do not show how far off their gradients came in.
                 (is_untraced || (is_gradient && scope.has_hidden_choice)).then_some(walk.so_far),
-                maker_call.filter(|_| mixes).and_then(|call| self.cached.get(&call.name)).copied(),
+                maker_call.filter(|_| mixes).and_then(|call| self.cached.get(&call.name)).map(Cached::level),
                 maker.is_none().then_some(self.given_out),
                 is_unrecorded.then_some(Level::uniform(UNRECORDED_ROUNDINGS * rounding)),
                 // Statistics show only a chance part of the error upstream.

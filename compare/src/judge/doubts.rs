@@ -7,14 +7,15 @@ use probe_core::format::record::CallKind;
 use serde::Serialize;
 
 use super::coverage::Census;
-use super::scope::UNRELATED_ROWS;
+use super::power::LooseCheck;
 use super::statuses::STEPS_POOLED;
-use super::{Fork, ForkCause, JudgedRank, Power, Status, StepView, last_step, notable_steps};
+use super::{Fork, ForkCause, JudgedRank, Status, StepView, last_step, notable_steps};
 use crate::align::{Alignment, Skip};
 use crate::base::losses::{self, Cause};
 use crate::base::tuning::{ENOUGH_COVERAGE, GROSS_ERROR};
 use crate::base::words::{counted, number, share, some_of};
 use crate::base::{Both, Run, median};
+use crate::measure::attention::Obstacle;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
 use crate::semantics::{paths, runs};
@@ -34,6 +35,7 @@ pub enum DoubtKind {
     NotReplayed,
     Fork,
     TooNoisy,
+    LooseAttention,
     Unsettled,
     StoppedEarly,
 }
@@ -61,7 +63,6 @@ pub(super) struct Grounds<'a> {
     pub census: &'a Census,
     pub absences: &'a [String],
     pub forks: &'a [Fork],
-    pub power: Option<&'a Power>,
     /// After one, error that is far beyond rounding is no news.
     pub has_finding: bool,
 }
@@ -78,6 +79,7 @@ pub(super) fn gather(grounds: &Grounds<'_>) -> Vec<Doubt> {
         not_replayed,
         forks,
         too_noisy,
+        loose_attention,
         unsettled,
         stopped_early,
     ];
@@ -272,12 +274,36 @@ fn error_of_results(ranks: &[JudgedRank]) -> Option<(String, f32)> {
     medians.max_by(|(_, a), (_, b)| a.total_cmp(b))
 }
 
-fn too_noisy(&Grounds { alignment, ranks, power, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
+fn loosest(ranks: &[JudgedRank], is_wanted: fn(&LooseCheck) -> bool) -> Option<&LooseCheck> {
+    let checks = ranks.iter().flat_map(|rank| &rank.loose_checks).filter(|check| is_wanted(check));
+    checks.max_by(|a, b| a.catches.total_cmp(&b.catches))
+}
+
+fn loose_attention(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    let Some(check) = loosest(ranks, |check| check.obstacle.is_some()).filter(|_| !has_finding) else {
+        return Vec::new();
+    };
+    let sharper = if runs::is_replay(alignment.dumps().golden) {
+        "run the target in float32".into()
+    } else {
+        runs::replay_command(alignment.dumps())
+    };
+    let (why, next) = match check.obstacle {
+        Some(Obstacle::Summaries) => ("a run kept only summaries", "record both runs with task=\"tensor\"".into()),
+        Some(Obstacle::UnrecordedKeys) => {
+            ("it read keys that were not recorded", "record each request from its first token, with no prefix cached before".into())
+        }
+        _ => ("its form is not one that probe knows", sharper),
+    };
+    let (name, step, error) = (check.place.name(), check.place.step, share(check.catches));
+    let clause = format!("{name} could not be computed again, since {why}, and a fault of {error} in step {step} would pass");
+    vec![doubt(DoubtKind::LooseAttention, clause, next)]
+}
+
+fn too_noisy(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
     let dumps: Both<&Dump> = alignment.dumps();
-    // Zeros show as a gain, so the gross fault that is hardest to see is a result that is unrelated to the right one.
-    let weak_place = power
-        .filter(|power| power.weakest >= UNRELATED_ROWS)
-        .map(|power| format!("the noise at {} is so large that a wholly wrong result there would pass", power.place()));
+    let weak_place = loosest(ranks, |check| check.obstacle.is_none())
+        .map(|check| format!("the noise at {} is so large that a wholly wrong result there would pass", check.place.name()));
     let gross_result = error_of_results(ranks)
         .filter(|&(_, error)| error > GROSS_ERROR)
         .map(|(result, error)| format!("{result} is off by {}, although no single op stands out", share(error)));

@@ -7,12 +7,14 @@ use probe_core::value::Name;
 use rustc_hash::FxHashMap;
 
 use super::allowance::{Allowance, Circumstances, Law, Term};
+use super::cached::Cached;
 use super::flips::Flips;
 use super::news::News;
-use super::power::Sharpest;
+use super::power::Weakest;
 use super::precision::RunPrecision;
+use super::reading::{Readings, RequestReadings, standing_out, unusual_requests};
+use super::recomputed::Recomputed;
 use super::scope::Level;
-use super::signals::{SIGNALS, Signal};
 use super::softmax::Calibration;
 use super::statuses::{STEPS_POOLED, Statuses, kernel_of, place_of};
 use super::walk::Walk;
@@ -21,41 +23,58 @@ use super::{JudgedRank, Settings, bits};
 use crate::base::precision::Precision;
 use crate::base::tuning::{ENOUGH_ROWS, HIDDEN_ROUNDINGS};
 use crate::base::{Both, Result, median};
+use crate::measure::attention::Obstacle;
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
 use crate::semantics::roles::Role;
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Reading {
-    pub signal: &'static Signal,
-    pub observed: f32,
-    /// How many times its limit it reaches.
-    pub excess: f32,
-}
-
 /// What one float value shows.
+#[derive(Clone)]
 pub(super) struct Evidence {
-    pub reading: Reading,
-    /// For a value of few rows: the same by the limit that would hold if the next steps showed it too.
-    pub if_repeated: Option<Reading>,
+    pub readings: Readings,
+    /// The requests whose own rows are over a limit, or would be if that were repeated.
+    pub requests: Vec<RequestReadings>,
+    /// If anything is unusual: the requests whose rows stand out. Empty if the rows do not tell requests apart.
+    pub far_off: Vec<u32>,
     pub explained: f32,
-    /// The smallest lasting error that would be over the limit, and what mostly sets that.
+    /// The smallest error in every row of this step that would be over the limit, and what mostly sets that.
     pub catches: f32,
     pub term: Term,
+    /// The same if the next steps showed it too.
+    pub catches_if_lasting: f32,
+    /// For attention that could only be bounded: why.
+    pub obstacle: Option<Obstacle>,
     pub precision: Precision,
     pub downcast_to: Option<Precision>,
 }
 
 #[derive(Default)]
 pub(super) struct StepEvidence {
-    /// These two are by pair, for the first of each that holds the same bytes.
+    /// These two are by pair, for the first of each that holds the same bytes, and for each result of attention.
     pub floats: FxHashMap<usize, Evidence>,
     pub flips: FxHashMap<usize, Flips>,
     /// By call: it was paired on a guess, and its inputs show that the guess was wrong.
     pub is_mispaired: Vec<bool>,
     /// By call: it was handed floats that could not be lined up.
     pub has_unseen_inputs: Vec<bool>,
+}
+
+impl Evidence {
+    /// The readings that are over a limit, or would be if they were repeated: of all rows, and then of each request.
+    pub fn unusual(&self, step: &MeasuredStep) -> impl Iterator<Item = (Option<u32>, Readings)> + '_ {
+        let of_all = self.readings.are_unusual().then_some(self.readings);
+        // A request that has a step to itself may share the next.
+        let of_lone = if let [(request, _)] = step.requests[..] { of_all.map(|readings| (Some(request), readings)) } else { None };
+        let of_requests = self.requests.iter().map(|it| (Some(it.request), it.readings));
+        of_all.map(|readings| (None, readings)).into_iter().chain(of_lone).chain(of_requests)
+    }
+}
+
+impl StepEvidence {
+    pub fn of(&self, step: &MeasuredStep, pair: usize) -> Option<&Evidence> {
+        self.floats.get(&pair).or_else(|| self.floats.get(&step.original(pair)))
+    }
 }
 
 /// Judges one rank, whose steps it is given in order.
@@ -65,13 +84,13 @@ pub struct RankJudge<'a> {
     /// The latest steps, whose statuses depend on those that follow.
     waiting: VecDeque<(MeasuredStep, StepEvidence)>,
     statuses: Statuses,
-    sharpest: Sharpest,
+    weakest: Weakest,
     news: News,
     pub(super) owned_weights: OwnedWeights,
     pub(super) precision: RunPrecision,
     calibration: Calibration,
-    /// The error that each module has had in hand, and may have left in a cache.
-    pub(super) cached: FxHashMap<Name, Level>,
+    /// By module.
+    pub(super) cached: FxHashMap<Name, Cached>,
     /// Of what the outermost calls have given, which the model may be handed again.
     pub(super) given_out: Level,
     /// For each place: the sum of the logarithms of its rows' sizes, and their number.
@@ -87,7 +106,7 @@ impl<'a> RankJudge<'a> {
             rank,
             waiting: VecDeque::new(),
             statuses: Statuses::default(),
-            sharpest: Sharpest::default(),
+            weakest: Weakest::default(),
             news: News::default(),
             calibration: Calibration::default(),
             owned_weights: OwnedWeights::default(),
@@ -104,11 +123,12 @@ impl<'a> RankJudge<'a> {
         for group in step.groups() {
             self.weigh_group(&mut walk, group, &mut found);
         }
+        self.weigh_recomputed(&walk, &mut found);
         for (call, scope) in step.calls.iter().zip(&walk.scopes) {
             let may_cache = call.has_hidden_input || matches!(call.role, Role::Attention | Role::Convolution);
             if may_cache && call.phase == Phase::Forward {
-                let cached = self.cached.entry(call.name.clone()).or_default();
-                *cached = cached.max(scope.level());
+                let level = scope.before_mixing.unwrap_or_else(|| scope.level());
+                self.cached.entry(call.name.clone()).or_default().add(level, step.tokens.max(1));
             }
         }
         self.given_out = self.given_out.max(walk.outside.level());
@@ -125,7 +145,7 @@ impl<'a> RankJudge<'a> {
             let mut statuses = std::mem::take(&mut self.statuses);
             let mut judged = statuses.assign(self, &step, &evidence);
             self.statuses = statuses;
-            self.sharpest.add(&step, &evidence, &judged);
+            self.weakest.add(&step, &evidence, &judged);
             if self.rank.first_difference.is_none() {
                 self.rank.first_difference = bits::mark(&step, &mut judged, self.settings.is_exact);
             }
@@ -142,7 +162,8 @@ impl<'a> RankJudge<'a> {
 
     pub fn finish(mut self) -> Result<JudgedRank> {
         self.settle_all_but(0)?;
-        self.rank.power = self.sharpest.power();
+        self.rank.power = self.weakest.power();
+        self.rank.loose_checks = self.weakest.loose_checks();
         Ok(self.rank)
     }
 
@@ -170,13 +191,16 @@ impl<'a> RankJudge<'a> {
         if call.is_guess {
             let is_wrong = |pair: usize| match step.difference(pair) {
                 Difference::Floats(metrics) => {
-                    metrics.special_mismatches > 0 || found.floats[&pair].reading.excess > 1.0
+                    metrics.special_mismatches > 0 || found.floats[&pair].readings.alone.is_over()
                 }
                 Difference::Equal | Difference::Setting | Difference::Skipped(_) | Difference::Unmeasured => false,
                 other => !other.is_identical(),
             };
             walk.is_mispaired[first.call as usize] |= (!first.is_output && new().any(is_wrong))
                 || call.parent.is_some_and(|parent| walk.is_mispaired[parent as usize]);
+        }
+        if step.attention.iter().any(|result| group.contains(&result.pair)) {
+            walk.note_mixing(maker);
         }
         if !walk.is_mispaired[first.call as usize] {
             group.for_each(|pair| walk.take_in(pair));
@@ -197,33 +221,67 @@ impl<'a> RankJudge<'a> {
         let precisions = self.precisions_at(walk, pair);
         let circumstances = self.circumstances(walk, pair, metrics, group, precisions);
         let by_sizes = circumstances.amplification;
-        let is_attention = by_sizes > 1.0
-            && matches!(circumstances.law, Law::Mixing)
-            && walk.step.call_of(pair).phase == Phase::Forward;
-        let kernel = is_attention.then(|| kernel_of(walk.step, pair));
-        let amplification = kernel.map_or(by_sizes, |kernel| self.calibration.amplification(kernel, by_sizes));
+        let mixes = matches!(circumstances.law, Law::Mixing) && walk.step.call_of(pair).phase == Phase::Forward;
+        let places = (mixes && by_sizes > 1.0).then(|| (kernel_of(walk.step, pair), place_of(walk.step, pair)));
+        let amplification = places.map_or(by_sizes, |(kernel, _)| self.calibration.amplification(kernel, by_sizes));
         let allowance = Allowance::new(metrics, &Circumstances { usual_size, amplification, ..circumstances });
-        if let Some(kernel) = kernel {
-            self.calibration.learn(kernel, by_sizes, amplification * allowance.share_of_expected());
+        if let Some((kernel, place)) = places {
+            self.calibration.learn(kernel, place, by_sizes, amplification * allowance.share_of_expected());
+        }
+        let step = walk.step;
+        if std::env::var_os("DBG").is_some() && step.attention.iter().any(|it| it.pair == pair) {
+            for r in &allowance.rows { eprintln!("B {} {} {} {} {}", step.step, step.call_of(pair).name, by_sizes, amplification, r.dbg()); }
         }
         let count = match walk.distinct_tokens {
             _ if metrics.basis == Basis::Statistics => usize::MAX,
-            _ if walk.step.pairs[pair].gradient_of.is_some() => ENOUGH_ROWS * ENOUGH_ROWS,
+            _ if step.pairs[pair].gradient_of.is_some() => ENOUGH_ROWS * ENOUGH_ROWS,
             // A token that is repeated has much the same luck each time, so it counts twice at most.
             Some(distinct) if metrics.by_row.is_by_token => allowance.rows.len().min(2 * distinct),
             _ => allowance.rows.len(),
         };
-        let has_few_rows = count < ENOUGH_ROWS;
-        let pooled = if has_few_rows { STEPS_POOLED * count } else { count };
-        let explained = allowance.typical_limit(count);
+        let pooled = if count < ENOUGH_ROWS { STEPS_POOLED * count } else { count };
+        let obstacle = step.attention.iter().find(|it| it.pair == pair).and_then(|it| it.obstacle);
+        let readings = Readings::of_value(metrics, &allowance, count);
+        let is_by_request = step.requests.len() > 1 && step.has_a_row_for_each_token(metrics);
+        let requests = if is_by_request { unusual_requests(step, &allowance, count) } else { Vec::new() };
+        let has_suspects = is_by_request && (readings.are_unusual() || !requests.is_empty());
+        let excesses = allowance.rows.iter().map(|row| (row.index, row.observed / allowance.limit(row, 1)));
         Evidence {
-            reading: nearest(metrics, &allowance, count),
-            if_repeated: has_few_rows.then(|| nearest(metrics, &allowance, pooled)),
-            explained,
-            catches: allowance.typical_limit(pooled),
+            readings,
+            requests,
+            far_off: if has_suspects { standing_out(step, excesses) } else { Vec::new() },
+            explained: allowance.typical_limit(count),
+            catches: allowance.catches(count),
             term: allowance.term,
+            catches_if_lasting: allowance.typical_limit(pooled),
+obstacle,
             precision: precisions.floats.max(precisions.quantised.unwrap_or_default()),
             downcast_to,
+        }
+    }
+
+    /// Adds what computing it again has shown of each result of attention. The bound stays, since it alone would
+    /// notice that the golden run does more than the form says.
+    fn weigh_recomputed(&self, walk: &Walk<'_>, found: &mut StepEvidence) {
+        let step = walk.step;
+        for result in step.attention.iter().filter(|result| result.obstacle.is_none() || !result.rows.is_empty()) {
+            let Some(of_bound) = found.floats.get(&step.original(result.pair)).cloned() else { continue };
+            let recomputed = Recomputed::new(result, self.precisions_at(walk, result.pair).max_rounding());
+            let mut evidence = of_bound;
+            if let Some(readings) = recomputed.readings() {
+                let requests = if step.requests.len() > 1 { recomputed.unusual_requests(step) } else { Vec::new() };
+                if readings.are_unusual() || !requests.is_empty() {
+                    evidence.far_off = standing_out(step, recomputed.excesses());
+                }
+                evidence.readings = readings.or(evidence.readings);
+                evidence.requests.splice(..0, requests);
+            }
+            if result.obstacle.is_none() && recomputed.catches() < evidence.catches {
+                (evidence.catches, evidence.explained) = (recomputed.catches(), recomputed.catches());
+                evidence.catches_if_lasting = evidence.catches_if_lasting.min(evidence.catches);
+                evidence.term = if result.rows.is_empty() { Term::Upstream } else { Term::Rounding };
+            }
+            found.floats.insert(result.pair, evidence);
         }
     }
 
@@ -241,16 +299,3 @@ impl<'a> RankJudge<'a> {
     }
 }
 
-/// The first signal that is over its limit, or else the one that comes nearest.
-fn nearest(metrics: &Metrics, allowance: &Allowance, count: usize) -> Reading {
-    let mut nearest = Reading { signal: Signal::ERROR, observed: 0.0, excess: 0.0 };
-    for &signal in SIGNALS {
-        if let Some(figure) = (signal.read)(metrics, allowance, count)
-            && figure.excess > nearest.excess
-            && nearest.excess <= 1.0
-        {
-            nearest = Reading { signal, observed: figure.observed, excess: figure.excess };
-        }
-    }
-    nearest
-}

@@ -6,6 +6,7 @@ mod allowance;
 mod archive;
 mod backward;
 mod bits;
+mod cached;
 mod circumstances;
 mod coverage;
 mod doubts;
@@ -19,6 +20,8 @@ mod noise;
 mod power;
 mod precision;
 mod rank;
+mod reading;
+mod recomputed;
 mod scope;
 mod signals;
 mod softmax;
@@ -138,6 +141,8 @@ pub struct Assessment {
     /// The relative error that rounding and the error upstream would explain.
     pub explained: f32,
     pub precision: Precision,
+    /// Among the step's tokens, the one that is furthest past its limit. `None` if that is the tensor's worst row.
+    pub token: Option<u32>,
 }
 
 impl Assessment {
@@ -149,6 +154,7 @@ impl Assessment {
             limit: 0.0,
             explained: 0.0,
             precision: Precision::default(),
+            token: None,
         }
     }
 
@@ -185,4 +191,6 @@ pub struct JudgedStep {
     pub assessments: Vec<Assessment>,
     /// In the order of execution.
     pub findings: Vec<Finding>,
+    /// The requests in whose rows those show. A finding that no request has alone counts for all in the step.
+    pub wrong_requests: Vec<u32>,
 }

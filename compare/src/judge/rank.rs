@@ -7,6 +7,7 @@ use rustc_hash::FxHashSet;
 use super::archive::{Archive, ArchivedStep, Shelf};
 use super::bits::FirstDifference;
 use super::news::News;
+use super::power::LooseCheck;
 use super::tally::Tally;
 use super::{Finding, JudgedStep, Kind, Power};
 use crate::base::Result;
@@ -23,6 +24,7 @@ pub struct JudgedRank {
     pub(crate) starts_unseen: bool,
     pub(crate) is_replay: bool,
     pub(crate) power: Option<Power>,
+    pub(super) loose_checks: Vec<LooseCheck>,
     pub(super) first_difference: Option<FirstDifference>,
     /// In ascending order.
     notable: Vec<Notable>,

@@ -106,6 +106,8 @@ pub struct Scope {
     by_rows: Vec<RowInputs>,
     /// Of what is known only roughly.
     pub rough: Level,
+    /// Of all that was in it before the result of attention, or of a scan.
+    pub before_mixing: Option<Level>,
     pub worst_channel: f32,
     pub offset: f32,
     pub common_mode: f32,

@@ -1,6 +1,6 @@
 //! How much the softmax in attention magnifies error.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::scope::Scope;
 use crate::base::median;
@@ -27,6 +27,8 @@ pub fn amplification_by_sizes(scope: &Scope, rounding: f32) -> f32 {
 pub struct Calibration {
     /// By kernel: what share of the error that was expected came about.
     shares: FxHashMap<u64, Vec<f32>>,
+    /// Each layer counts once, so that a fault which begins later cannot raise its own limit.
+    places: FxHashSet<u64>,
 }
 
 impl Calibration {
@@ -41,9 +43,9 @@ impl Calibration {
     }
 
     /// `growth` is the error of a result against what was expected without any amplification.
-    pub fn learn(&mut self, kernel: u64, by_sizes: f32, growth: f32) {
+    pub fn learn(&mut self, kernel: u64, place: u64, by_sizes: f32, growth: f32) {
         let shares = self.shares.entry(kernel).or_default();
-        if shares.len() < MOST_LAYERS {
+        if shares.len() < MOST_LAYERS && self.places.insert(place) {
             shares.push(growth / by_sizes);
         }
     }

@@ -8,7 +8,8 @@ use probe_core::dump::Phase;
 use probe_core::format::record::CallKind;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::evidence::{Evidence, RankJudge, Reading, StepEvidence};
+use super::evidence::{Evidence, RankJudge, StepEvidence};
+use super::reading::{Reading, Readings};
 use super::flips::Flips;
 use super::weights::{self, Owned, Standing};
 use super::{Assessment, Finding, JudgedStep, Kind, Signal, Status};
@@ -44,15 +45,18 @@ fn looks_up_other_ids(step: &MeasuredStep, pair: usize) -> bool {
         && inputs().any(|input| matches!(step.difference(input), Difference::Integers(ids) if !ids.is_identical()))
 }
 
+/// A place, with the request whose rows are meant, or `None` for all rows.
+type Suspect = (u64, Option<u32>);
+
 /// What the steps so far have shown, and the few that wait for their turn.
 #[derive(Default)]
 pub(super) struct Statuses {
     /// How many steps have been seen, and how many have their statuses.
     seen: usize,
     assigned: usize,
-    /// The places and steps at which a value of few rows would be a finding if it were repeated.
-    /// With whether it is one by itself.
-    unusual: FxHashMap<(u64, usize), bool>,
+    /// Where and in which steps a few rows would be a finding if they were repeated. The value is true if that step
+    /// alone is over the limit.
+    unusual: FxHashMap<(Suspect, usize), bool>,
     /// Each place's flips in each step that waits, and each kernel's so far.
     flips_by_place: FxHashMap<u64, VecDeque<(usize, Flips)>>,
     flips_by_kernel: FxHashMap<u64, Flips>,
@@ -88,9 +92,11 @@ impl Statuses {
 
     pub fn see(&mut self, step: &MeasuredStep, evidence: &StepEvidence) {
         let index = self.seen;
-        let unusual =
-            evidence.floats.iter().filter(|(_, it)| it.if_repeated.is_some_and(|reading| reading.excess > 1.0));
-        self.unusual.extend(unusual.map(|(&pair, it)| ((place_of(step, pair), index), it.reading.excess > 1.0)));
+        for (&pair, evidence) in &evidence.floats {
+            for (request, readings) in evidence.unusual(step) {
+                *self.unusual.entry(((place_of(step, pair), request), index)).or_default() |= readings.alone.is_over();
+            }
+        }
         for (&pair, &flips) in &evidence.flips {
             self.flips_by_place.entry(place_of(step, pair)).or_default().push_back((index, flips));
             let of_kernel = self.flips_by_kernel.entry(kernel_of(step, pair)).or_default();
@@ -103,7 +109,7 @@ impl Statuses {
     pub fn assign(&mut self, judge: &RankJudge<'_>, step: &MeasuredStep, evidence: &StepEvidence) -> JudgedStep {
         let (index, judged) = (self.assigned, JudgedStep::default());
         let judged = self.step(Current { judge, index, step, evidence, judged, poisoned_padding: None });
-        self.unusual.retain(|&(_, step), _| step > index);
+        self.unusual.retain(|&(_, step), _| step >= index);
         self.flips_by_place.values_mut().for_each(|flips| flips.retain(|&(step, _)| step > index));
         self.assigned += 1;
         judged
@@ -126,6 +132,7 @@ impl Statuses {
             current.judged.findings.push(finding);
             self.has_diverged = true;
         }
+        current.judged.wrong_requests = self.wrong_requests(&current);
         current.judged
     }
 
@@ -174,7 +181,7 @@ impl Statuses {
         let owner = match step.call_of(pair).parent {
             _ if step.pairs[pair].is_weight => Some(call),
             // The fault may as well lie in what made those inputs.
-            Some(parent) if is_output && current.evidence.has_unseen_inputs[call as usize] && weight.is_none() => {
+            Some(parent) if is_output && current.evidence.has_unseen_inputs[call as usize] && weight.is_none() && current.judged.assessments[pair].signal != Signal::RECOMPUTED => {
                 Some(parent)
             }
             _ => step.owner_of(pair),
@@ -215,11 +222,15 @@ impl Statuses {
         let threshold = settings.thresholds.iter().rfind(|threshold| threshold.covers(step, step.pairs[pair].call));
         let limit = threshold.map(|threshold| threshold.limit as f32);
         if let Some(&earlier) = current.judged.assessments.get(step.original(pair)) {
+            // An operator's result is judged again as that of attention, unless a fault inside has explained it.
+            let is_inside = |finding: &Finding| step.lineage(finding.call).any(|call| Some(call) == step.owner_of(pair));
+            let is_judged_again = current.evidence.floats.contains_key(&pair) && !current.judged.findings.iter().any(is_inside);
             // The user's threshold for an op holds for its output, whoever handed over the same bytes before.
             let is_stricter = |limit: f32| earlier.signal != Signal::THRESHOLD || limit < earlier.limit;
             match earlier.status {
                 Status::Skipped(Skip::OtherCall) => {}
                 Status::Rounding if step.pairs[pair].is_output && limit.is_some_and(is_stricter) => {}
+                Status::Rounding | Status::Spike if is_judged_again => {}
                 Status::Made(_) => return Assessment { status: Status::Inherited, ..earlier },
                 Status::Spike => return Assessment { status: Status::Rounding, ..earlier },
                 _ => return earlier,
@@ -297,10 +308,43 @@ impl Statuses {
         Some(Assessment { signal: Signal::FLIPS, observed: flips.share(), limit, ..Assessment::plain(status) })
     }
 
-    /// Whether a place stays unusual in the steps after this one: for long enough, or until it is over its limit.
-    fn goes_on(&self, place: u64, index: usize) -> bool {
-        let mut later = (1..STEPS_POOLED).map(|ahead| self.unusual.get(&(place, index + ahead)).copied());
+    /// Whether it stays unusual in the steps after this one: for long enough, or until it is over its limit.
+    fn goes_on(&self, suspect: Suspect, index: usize) -> bool {
+        let mut later = (1..STEPS_POOLED).map(|ahead| self.unusual.get(&(suspect, index + ahead)).copied());
         later.find(|&is_over| is_over != Some(false)).is_none_or(|is_over| is_over.is_some())
+    }
+
+    /// The readings that are over their limit, now or with the steps that follow. That of all rows comes first.
+    fn over_their_limit<'a>(&'a self, current: &'a Current<'_>, pair: usize) -> impl Iterator<Item = (Option<u32>, Reading)> + 'a {
+        let unusual = current.evidence.of(current.step, pair).into_iter().flat_map(|evidence| evidence.unusual(current.step));
+        unusual.filter_map(move |(request, Readings { alone, if_repeated })| match if_repeated {
+            _ if alone.is_over() => Some((request, alone)),
+            Some(repeated) if self.goes_on((place_of(current.step, pair), request), current.index) => Some((request, repeated)),
+            _ => None,
+        })
+    }
+
+    /// Among many requests, one is unusual in one step by luck, so a request counts only from two steps in a row.
+    fn is_spike(&self, current: &Current<'_>, pair: usize, evidence: &Evidence) -> bool {
+        evidence.unusual(current.step).any(|(request, _)| {
+            let neighbours = [current.index.wrapping_sub(1), current.index + 1];
+            request.is_none() || neighbours.iter().any(|&index| self.unusual.contains_key(&((place_of(current.step, pair), request), index)))
+        })
+    }
+
+    fn wrong_requests(&self, current: &Current<'_>) -> Vec<u32> {
+        let mut wrong = Vec::new();
+        for finding in &current.judged.findings {
+            let pair = finding.pair.filter(|_| matches!(finding.kind, Kind::Value | Kind::Input));
+            let evidence = pair.and_then(|pair| current.evidence.of(current.step, pair));
+            match evidence.map(|evidence| &evidence.far_off[..]) {
+                Some(requests @ [_, ..]) => wrong.extend(requests),
+                _ => wrong.extend(current.step.requests.iter().map(|(request, _)| request)),
+            }
+        }
+        wrong.sort_unstable();
+        wrong.dedup();
+        wrong
     }
 
     fn assess_floats(
@@ -312,17 +356,15 @@ impl Statuses {
         own_kind: Kind,
     ) -> Assessment {
         let (step, is_replay) = (current.step, current.judge.rank.is_replay);
-        let evidence: &Evidence = &current.evidence.floats[&step.original(pair)];
-        let unusual = evidence.if_repeated.filter(|reading| reading.excess > 1.0 && evidence.reading.excess <= 1.0);
-        let repeated =
-            if unusual.is_some() && self.goes_on(place_of(step, pair), current.index) { unusual } else { None };
-        let Reading { signal, observed, excess } = match threshold {
+        let evidence = current.evidence.of(step, pair).expect("each float value was weighed");
+        let Reading { signal, observed, excess, token } = match threshold {
             Some(limit) => Reading {
                 signal: Signal::THRESHOLD,
                 observed: metrics.relative_l2 as f32,
                 excess: metrics.relative_l2 as f32 / limit,
+                token: None,
             },
-            None => repeated.unwrap_or(evidence.reading),
+            None => self.over_their_limit(current, pair).next().map_or(evidence.readings.alone, |(_, reading)| reading),
         };
         let is_over = excess > 1.0;
         let is_downcast = evidence.downcast_to.is_some() && threshold.is_none() && step.original(pair) == pair;
@@ -341,7 +383,7 @@ impl Statuses {
             Status::Inherited
         } else if metrics.bits_differ && self.needs_same_bits(current, pair) {
             Status::Made(Kind::Checksum)
-        } else if unusual.is_some() && threshold.is_none() {
+        } else if threshold.is_none() && self.is_spike(current, pair, evidence) {
             Status::Spike
         } else {
             Status::Rounding
@@ -351,9 +393,9 @@ impl Statuses {
         } else {
             evidence.explained
         });
-        let explained = if threshold.is_some() || signal == Signal::ERROR { limit } else { evidence.explained };
+        let explained = if threshold.is_some() || [Signal::ERROR, Signal::RECOMPUTED].contains(&signal) { limit } else { evidence.explained };
         let precision =
             evidence.downcast_to.filter(|_| status == Status::Made(Kind::Downcast)).unwrap_or(evidence.precision);
-        Assessment { status, signal, observed, limit, explained, precision }
+        Assessment { status, signal, observed, limit, explained, precision, token }
     }
 }

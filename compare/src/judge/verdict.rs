@@ -74,7 +74,6 @@ pub fn rule<'a>(
         census: &census,
         absences: &absences.unexpected,
         forks: &forks,
-        power: power.as_ref(),
         has_finding: cause.is_some(),
     });
     // Without all of its token ids a run cannot be lined up, and would only seem to have had other inputs.

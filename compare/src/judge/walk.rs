@@ -84,6 +84,16 @@ impl<'a> Walk<'a> {
         if call.kind == CallKind::Saved { call.parent } else { self.step.owner_of(pair) }
     }
 
+    /// `maker` is about to take in the result of attention, which neither it nor the code around it keeps in a cache.
+    pub fn note_mixing(&mut self, maker: Option<u32>) {
+        for call in maker.into_iter().flat_map(|maker| self.step.lineage(maker)) {
+            let scope = &mut self.scopes[call as usize];
+            if scope.before_mixing.is_none() && (Some(call) == maker || self.step.calls[call as usize].role == Role::Attention) {
+                scope.before_mixing = Some(scope.level());
+            }
+        }
+    }
+
     /// From here on, the call that was handed a value has it in hand, and so has the code around that call.
     pub fn take_in(&mut self, index: usize) {
         let (step, so_far) = (self.step, self.so_far);

@@ -1,5 +1,7 @@
 //! Measures one step of one rank. The result needs no dump to be judged.
 
+use std::ops::Range;
+
 use probe_core::dump::{Phase, Side};
 use probe_core::error::Result;
 use probe_core::format::record::CallKind;
@@ -8,8 +10,10 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::attention::{self, AttentionResult};
 use super::choices::Choices;
 use super::impact::{self, StepImpact};
+use super::metrics::Metrics;
 use super::values::{self, Difference};
 use super::{Derivation, MeasuredCall, derivation};
 use crate::align::{Counterpart, Plan, Skip};
@@ -61,6 +65,11 @@ pub struct MeasuredStep {
     pub reduced: Both<u64>,
     pub padding_left_out: bool,
     pub(crate) impact: Option<StepImpact>,
+    /// Each of the target's requests that has rows in the step, and which of the step's tokens those are.
+    pub(crate) requests: Vec<(u32, Range<usize>)>,
+    /// How many rows of tokens the step has, with its padding. It is 0 if the dumps do not say.
+    pub(crate) tokens: usize,
+    pub(crate) attention: Vec<AttentionResult>,
 }
 
 impl Pair {
@@ -127,8 +136,12 @@ impl MeasuredStep {
         Place { step: self.step, rank: self.rank, module, op, slot, phase: call.phase }
     }
 
+    pub(crate) fn has_a_row_for_each_token(&self, metrics: &Metrics) -> bool {
+        metrics.by_row.is_by_token && metrics.by_row.errors.len() == self.tokens
+    }
+
     /// The inputs of one call, or its outputs.
-    pub(crate) fn groups(&self) -> impl Iterator<Item = std::ops::Range<usize>> + '_ {
+    pub(crate) fn groups(&self) -> impl Iterator<Item = Range<usize>> + '_ {
         let groups = self.pairs.chunk_by(|a, b| (a.call, a.is_output) == (b.call, b.is_output));
         groups.scan(0, |end, group| {
             *end += group.len();
@@ -143,6 +156,7 @@ impl MeasuredStep {
                 metrics.by_row.errors = Vec::new();
             }
         }
+        self.attention.iter_mut().for_each(|result| result.rows = Vec::new());
     }
 }
 
@@ -174,7 +188,11 @@ pub(crate) fn measure(plan: &Plan, weights: &roles::Weights<'_>) -> Result<Measu
         reduced: plan.steps.as_ref().map(|step| step.reduced().count() as u64),
         padding_left_out: !plan.paddings.is_empty(),
         impact: None,
+        requests: plan.tokens.by_request(),
+        tokens: plan.tokens.count(),
+        attention: Vec::new(),
     };
+    step.attention = attention::results(plan, &step, &roles);
     step.impact = impact::measure(plan, &step, weights.vocabulary)?;
     derivation::trace(plan, &mut step);
     Ok(step)

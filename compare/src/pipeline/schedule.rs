@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rayon::prelude::*;
 
 use crate::align::{self, Alignment, RankPair};
-use crate::base::{Progress, Result};
+use crate::base::{Both, Progress, Result};
+use crate::measure::attention::Recomputer;
 use crate::measure::step::{self, MeasuredStep};
 use crate::measure::weights::{self, WeightPair};
 use crate::remote::{self, Holders, Question};
@@ -22,12 +24,14 @@ pub(super) struct Schedule<'a> {
     progress: Progress<'a>,
     done: AtomicUsize,
     total: usize,
+    /// By the index of the target's rank, while it has steps left.
+    recomputers: Mutex<BTreeMap<usize, Recomputer>>,
 }
 
 impl<'a> Schedule<'a> {
     pub fn new(alignment: &'a Alignment, progress: Progress<'a>) -> Self {
         let total = alignment.ranks.iter().map(|pair| pair.steps.len()).sum();
-        Self { alignment, progress, done: AtomicUsize::new(0), total }
+        Self { alignment, progress, done: AtomicUsize::new(0), total, recomputers: Mutex::default() }
     }
 
     /// The steps of all ranks, in ascending order.
@@ -64,17 +68,33 @@ impl<'a> Schedule<'a> {
             let measure = |&number: &u64| {
                 let step = step::measure(&self.alignment.plan_of(pair, number)?, &weights)?;
                 self.count(1);
-                Ok((number, step))
+                Ok(step)
             };
+            let mut recomputer = self.recomputers().remove(&pair.target).unwrap_or_default();
             for lot in
                 steps_of(pair, steps).chunks(STEPS_IN_FLIGHT * rayon::current_num_threads().div_ceil(pairs.len()))
             {
                 let here = lot.par_iter().filter(|number| !measured.contains_key(number)).map(measure);
-                measured.extend(here.collect::<Result<Vec<_>>>()?);
+                let mut here = here.collect::<Result<Vec<_>>>()?;
+                self.recompute_attention(pair, &mut recomputer, &mut here)?;
+                measured.extend(here.into_iter().map(|step| (step.step, step)));
                 lot.iter().filter_map(|number| measured.remove(number)).try_for_each(|step| receive(receiver, step))?;
+            }
+            if pair.steps.last() > steps.last() {
+                self.recomputers().insert(pair.target, recomputer);
             }
             Ok(())
         })
+    }
+
+    fn recomputers(&self) -> MutexGuard<'_, BTreeMap<usize, Recomputer>> {
+        self.recomputers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn recompute_attention(&self, pair: &RankPair, recomputer: &mut Recomputer, steps: &mut [MeasuredStep]) -> Result<()> {
+        let ranks = self.alignment.dumps().map(|dump| &dump.ranks[..]);
+        let indexes = Both::new(pair.target, pair.golden.unwrap_or(0));
+        Ok(recomputer.recompute(ranks, indexes, self.alignment.pairing(), steps)?)
     }
 
     /// For each rank. A node has only one rank of each run, so it takes no step that must be rearranged.

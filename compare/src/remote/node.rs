@@ -10,15 +10,20 @@ use probe_core::error::{Error, Result};
 use rayon::prelude::*;
 use serde::Serialize;
 
+use crate::align::requests::Pairing;
 use crate::align::{self, Plan};
 use crate::base::Both;
 use crate::import;
+use crate::measure::attention::Recomputer;
+use crate::measure::step::MeasuredStep;
 use crate::measure::{step, weights};
 use crate::remote::{Answer, Header, Message, Question, Whereabouts};
-use crate::semantics::{listing, roles};
+use crate::semantics::{history, listing, roles};
 
 /// A worker process serves one comparison, so what it has opened stays good.
 static OPENED: Mutex<BTreeMap<PathBuf, Dump>> = Mutex::new(BTreeMap::new());
+/// What was learnt of the two ranks whose steps were measured last. The next question is mostly about the same.
+static LATEST_RANKS: Mutex<Option<(Vec<Whereabouts>, Pairing, Recomputer)>> = Mutex::new(None);
 
 pub fn answer(message: &[u8]) -> Vec<u8> {
     let answer: Answer = postcard::from_bytes(message)
@@ -37,6 +42,25 @@ fn opened((path, number): &Whereabouts) -> Result<Rank> {
 
 fn encoded(value: impl Serialize) -> Result<Vec<u8>> {
     postcard::to_stdvec(&value).map_err(|cause| Error::Remote(format!("a node cannot send its answer: {cause}")))
+}
+
+fn recompute_attention(whereabouts: &[Whereabouts], ranks: Both<&Rank>, steps: &mut [MeasuredStep]) -> Result<()> {
+    if steps.iter().all(|step| step.attention.is_empty()) {
+        return Ok(());
+    }
+    let latest = || LATEST_RANKS.lock().unwrap_or_else(PoisonError::into_inner);
+    let known = latest().take().filter(|(known, ..)| known == whereabouts);
+    let (pairing, mut recomputer) = match known {
+        Some((_, pairing, recomputer)) => (pairing, recomputer),
+        None => {
+            let alone = ranks.map(|rank| Dump { path: rank.folder.clone(), ranks: vec![rank.clone()] });
+            let tokens = alone.as_ref().map(|dump| history::tokens_of(dump, &listing::Here)).transpose()?;
+            (Pairing::new(tokens, false), Recomputer::default())
+        }
+    };
+    recomputer.recompute(ranks.map(std::slice::from_ref), Both::default(), &pairing, steps)?;
+    *latest() = Some((whereabouts.to_vec(), pairing, recomputer));
+    Ok(())
 }
 
 fn work_on((whereabouts, question): Message) -> Result<(Vec<u8>, Vec<Vec<PathBuf>>)> {
@@ -60,7 +84,9 @@ fn work_on((whereabouts, question): Message) -> Result<(Vec<u8>, Vec<Vec<PathBuf
         (Question::MeasureSteps(steps), [target, golden]) => {
             let (ranks, weights) = (Both { target, golden }, roles::Weights::of(target));
             let measure = |(number, tokens)| step::measure(&Plan::as_recorded(ranks, number, tokens)?, &weights);
-            encoded(steps.into_par_iter().map(measure).collect::<Result<Vec<_>>>()?)
+            let mut steps = steps.into_par_iter().map(measure).collect::<Result<Vec<_>>>()?;
+            recompute_attention(&whereabouts, ranks, &mut steps)?;
+            encoded(steps)
         }
         _ => Err(Error::Remote("a node was asked about the wrong number of ranks".into())),
     };

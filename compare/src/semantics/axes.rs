@@ -23,6 +23,16 @@ pub struct TokenAxis {
     heads: usize,
 }
 
+/// How the channels of a step's tokens lie in a tensor. Earlier tokens may come before them, as in a cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrangement {
+    ByToken,
+    /// `[batch, heads, tokens, width]`, with heads of this width.
+    ByHead(usize),
+    /// One sequence stands for all, as in a rope's tables.
+    Shared,
+}
+
 impl Batch {
     /// Going by the first tensor that a module or an operator is given: ids, or hidden states.
     pub fn of(step: &Step) -> Option<Self> {
@@ -52,6 +62,60 @@ impl Batch {
             _ => return None,
         };
         Some(TokenAxis { batch: self, run: layout.elements() / self.tokens() / heads, heads })
+    }
+
+    pub fn arrangement_of(self, layout: &Layout) -> Arrangement {
+        match layout.shape[..] {
+            // With as many heads as tokens, only the strides show that the heads were moved to the front.
+            [_, second, _, width] if second != self.length || layout.strides[1] < layout.strides[2] => {
+                Arrangement::ByHead(width)
+            }
+            [length, _] | [1, length, _] if length == self.length && self.sequences > 1 => Arrangement::Shared,
+            _ => Arrangement::ByToken,
+        }
+    }
+
+    fn sequences_in(self, arrangement: Arrangement) -> usize {
+        if arrangement == Arrangement::Shared { 1 } else { self.sequences }
+    }
+
+    /// The channels of each token, in a tensor of so many elements that holds no earlier tokens.
+    pub fn width_in(self, arrangement: Arrangement, elements: usize) -> Option<usize> {
+        let tokens = self.sequences_in(arrangement) * self.length;
+        (elements > 0 && elements.is_multiple_of(tokens)).then_some(elements / tokens)
+    }
+
+    /// `None` unless the tensor has `width` channels for each token, and no more tokens than the `context` has.
+    pub fn rows_in(self, arrangement: Arrangement, elements: usize, width: usize, context: usize) -> Option<TokenRows> {
+        let sequences = self.sequences_in(arrangement);
+        let run = if let Arrangement::ByHead(run) = arrangement { run } else { width };
+        let length = elements / (sequences * width);
+        let fits = length * sequences * width == elements
+            && width.is_multiple_of(run)
+            && (self.length..=context.max(self.length)).contains(&length);
+        fits.then_some(TokenRows { batch: self, sequences, length, width, run })
+    }
+}
+
+/// Finds a token's channels in one tensor.
+#[derive(Clone, Copy)]
+pub struct TokenRows {
+    batch: Batch,
+    /// These two are the tensor's own.
+    sequences: usize,
+    length: usize,
+    width: usize,
+    /// This many channels lie side by side.
+    run: usize,
+}
+
+impl TokenRows {
+    /// The row-major position of one of a token's channels, and how many of its channels lie side by side from there.
+    pub fn find(self, token: usize, channel: usize) -> (usize, usize) {
+        let sequence = token / self.batch.length % self.sequences;
+        let place = self.length - self.batch.length + token % self.batch.length;
+        let (head, within) = (channel / self.run, channel % self.run);
+        (sequence * self.length * self.width + (head * self.length + place) * self.run + within, self.run - within)
     }
 }
 

@@ -1,6 +1,8 @@
 //! The only reader of names: what ops and slots are for, which layer they lie in, and which rows are tokens.
 
+pub(crate) mod attention;
 pub(crate) mod axes;
+pub(crate) mod context;
 pub(crate) mod findings;
 pub(crate) mod gradients;
 pub(crate) mod history;

@@ -31,6 +31,10 @@ pub fn is_replay(dump: &Dump) -> bool {
     replayed_run(dump).is_some()
 }
 
+pub fn is_rank_of_a_replay(rank: &Rank) -> bool {
+    setting(rank, REPLAY_OF).is_some()
+}
+
 pub fn is_replay_of_operators(dump: &Dump) -> bool {
     is_replay(dump) && dump.ranks[0].manifest.level == "debug"
 }
@@ -91,6 +95,20 @@ pub fn model_class(rank: &Rank) -> Option<&str> {
 /// What the run's switches round the factors of every product to, if that is coarser than float32.
 pub fn product_precision(rank: &Rank) -> Option<Precision> {
     coarse_setting(rank, "fp32_matmul").max(coarse_setting(rank, "autocast"))
+}
+
+/// What an engine quantises its KV cache to, by vLLM's names for that: `fp8`, `fp8_e5m2`, `int8_per_token_head`.
+pub fn cache_precision(rank: &Rank) -> Option<Precision> {
+    match setting(rank, "kv_cache_dtype")? {
+        // With two bits of mantissa, it is nearer to four-bit integers than to the usual fp8.
+        name if name.contains("e5m2") || name.contains('4') && !name.contains("e4m3") => Some(Precision::Int4),
+        name => name.split('_').next()?.parse().ok().filter(|precision: &Precision| precision.is_quantized()),
+    }
+}
+
+pub fn coarsest_weight(rank: &Rank) -> Option<Precision> {
+    let weights = rank.weights.iter().filter(|weight| !weight.buffer || super::paths::is_stored_weight(&weight.name));
+    weights.filter_map(|weight| Precision::of_weight(&weight.tensor.layout)).max()
 }
 
 pub fn convolution_precision(rank: &Rank) -> Option<Precision> {

@@ -1,6 +1,7 @@
 //! Which token of which request each row of a run's steps holds.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use probe_core::value::{Layout, Name};
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,13 @@ pub struct Token {
 pub struct StepId {
     pub replica: usize,
     pub number: u64,
+}
+
+/// Where a token's row is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Row {
+    pub step: StepId,
+    pub index: usize,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -86,6 +94,19 @@ impl StepRows {
         }
     }
 
+    /// Each request that has rows, and which of the step's tokens those are.
+    pub fn by_request(&self) -> Vec<(u32, Range<usize>)> {
+        let mut requests = Vec::<(u32, Range<usize>)>::new();
+        for (index, token) in self.tokens.iter().enumerate() {
+            match (token, requests.last_mut()) {
+                (Some(token), Some((request, rows))) if token.request == *request => rows.end = index + 1,
+                (Some(token), _) => requests.push((token.request, index..index + 1)),
+                (None, _) => {}
+            }
+        }
+        requests
+    }
+
     /// Knows `[tokens, …]`, `[1, tokens, …]`, `[batch, length, …]`, `[requests, …]` and `[requests, 1, …]`.
     pub fn unit_of(&self, layout: &Layout) -> Option<Unit> {
         let (tokens, requests) = (self.tokens.len(), self.requests.len());
@@ -130,6 +151,19 @@ impl Tokens {
 
     pub fn ranks_of(&self, replica: usize) -> impl Iterator<Item = usize> + '_ {
         (0..self.replicas.len()).filter(move |&rank| self.replicas[rank] == replica)
+    }
+
+    /// For each replica, its rank that stands where this one does in its own.
+    pub fn alike_in_each_replica(&self, rank: usize) -> impl Iterator<Item = (usize, usize)> + '_ {
+        let place = self.ranks_of(self.step_id(rank, 0).replica).position(|other| other == rank).unwrap_or(0);
+        let replicas = 0..=self.replicas.iter().copied().max().unwrap_or(0);
+        replicas.filter_map(move |replica| Some((replica, self.ranks_of(replica).nth(place)?)))
+    }
+
+    /// The last row of each request in a step.
+    pub fn last_rows(&self, step: StepId) -> impl Iterator<Item = Row> + use<> {
+        let requests = self.steps.get(&step).map(StepRows::by_request).unwrap_or_default();
+        requests.into_iter().map(move |(_, rows)| Row { step, index: rows.end - 1 })
     }
 
     /// A beam's earlier tokens were computed for the request from which it branched.

@@ -63,7 +63,7 @@ pub fn gather(
 
     let mut remarks = Vec::new();
     if let Some(place) = first_difference(ranks).filter(|_| ruling.verdict != Verdict::Diverged) {
-        let op = place.module.as_ref().filter(|module| !module.is_empty()).unwrap_or(&place.op);
+        let op = place.name();
         remarks.push(format!("The first bits that differ come from {op}, at {}.", place.when(ranks.len() > 1)));
     }
     match (ruling.verdict, cause) {

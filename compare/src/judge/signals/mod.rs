@@ -45,6 +45,26 @@ impl Signal {
         read: |_, _, _| None,
         describe: |observed, _, _| format!("is off by {}", share(observed)),
     };
+    /// The typical row of one request, in a step that has several.
+    pub const REQUEST_ERROR: &'static Self = &Self {
+        key: "request_error",
+        name: "error in one request",
+        read: |_, _, _| None,
+        describe: |observed, _, _| format!("is off by {} in that request", share(observed)),
+    };
+    pub const REQUEST_GAIN: &'static Self = &Self {
+        key: "request_gain",
+        name: "gain in one request",
+        read: |_, _, _| None,
+        describe: |observed, _, _| format!("has a scale that is off by {} in that request", share(observed)),
+    };
+    /// A row of attention, against the result that was computed again.
+    pub const RECOMPUTED: &'static Self = &Self {
+        key: "recomputed",
+        name: "own q, k and v",
+        read: |_, _, _| None,
+        describe: |observed, _, _| format!("is {} from what the target's own q, k and v give", share(observed)),
+    };
     /// The share of a router's choices that differ.
     pub const FLIPS: &'static Self = &Self {
         key: "flips",
@@ -78,7 +98,7 @@ pub(super) mod by_key {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<&'static Signal, D::Error> {
         let key = <&str>::deserialize(deserializer)?;
-        let mut all = SIGNALS.iter().copied().chain([Signal::THRESHOLD, Signal::FLIPS]);
+        let mut all = SIGNALS.iter().copied().chain([Signal::THRESHOLD, Signal::REQUEST_ERROR, Signal::REQUEST_GAIN, Signal::RECOMPUTED, Signal::FLIPS]);
         all.find(|signal| signal.key == key).ok_or_else(|| D::Error::custom("no such signal"))
     }
 }

@@ -1,0 +1,71 @@
+//! Holds attention against the result that was computed again from the target's own q, k and v.
+
+use super::Signal;
+use super::reading::{Reading, Readings, RequestReadings};
+use super::statuses::STEPS_POOLED;
+use crate::base::median;
+use crate::base::tuning::{ATTENTION_LIMIT, ENOUGH_ROWS, HEAD_TAIL};
+use crate::measure::attention::{AttentionResult, RecomputedRow};
+use crate::measure::step::MeasuredStep;
+
+pub(super) struct Recomputed<'a> {
+    result: &'a AttentionResult,
+    /// How many times coarser a rounding is than the dumps let on, as under `--precision`.
+    coarsening: f32,
+}
+
+impl<'a> Recomputed<'a> {
+    pub fn new(result: &'a AttentionResult, rounding: f32) -> Self {
+        Self { result, coarsening: (rounding / result.precision.rounding() as f32).max(1.0) }
+    }
+
+    /// How many times its expected error the median of `count` rows may be off.
+    fn limit(&self, count: usize) -> f32 {
+        let tail = 1.0 + HEAD_TAIL / (self.result.heads.max(1) as f32).sqrt();
+        self.coarsening * ATTENTION_LIMIT * tail.powf((count.max(1) as f32).sqrt().recip())
+    }
+
+    /// By the worst row, or by the typical one as the median of `count`.
+    fn reading(&self, rows: &[RecomputedRow], count: usize) -> Option<Reading> {
+        let worst = rows.iter().max_by(|a, b| a.misfit.ratio.total_cmp(&b.misfit.ratio))?;
+        // Of an even number the lower median counts, so that one of two rows cannot pass for both.
+        let typical = -median(rows.iter().map(|row| -row.misfit.ratio));
+        let excess = (worst.misfit.ratio / self.limit(1)).max(typical / self.limit(count));
+        Some(Reading { signal: Signal::RECOMPUTED, observed: worst.misfit.error, excess, token: Some(worst.index as u32) })
+    }
+
+    fn readings_of(&self, rows: &[RecomputedRow]) -> Option<Readings> {
+        let if_repeated = if rows.len() < ENOUGH_ROWS { self.reading(rows, STEPS_POOLED * rows.len()) } else { None };
+        Some(Readings { alone: self.reading(rows, rows.len())?, if_repeated })
+    }
+
+    /// `None` if no row was computed again.
+    pub fn readings(&self) -> Option<Readings> {
+        self.readings_of(&self.result.rows)
+    }
+
+    pub fn unusual_requests(&self, step: &MeasuredStep) -> Vec<RequestReadings> {
+        let of_requests = self.by_request(step).filter_map(|(request, rows)| Some((request, self.readings_of(rows)?)));
+        of_requests.filter(|(_, readings)| readings.are_unusual()).map(|(request, readings)| RequestReadings { request, readings }).collect()
+    }
+
+    /// Each row, with how many times the limit for a single row it reaches.
+    pub fn excesses(&self) -> impl Iterator<Item = (usize, f32)> {
+        self.result.rows.iter().map(|row| (row.index, row.misfit.ratio / self.limit(1)))
+    }
+
+    fn by_request(&self, step: &'a MeasuredStep) -> impl Iterator<Item = (u32, &'a [RecomputedRow])> {
+        let rows = &self.result.rows[..];
+        let from = move |index: usize| rows.partition_point(|row| row.index < index);
+        step.requests.iter().map(move |(request, own)| (*request, &rows[from(own.start)..from(own.end)]))
+    }
+
+    /// The smallest error in every row of this step that would be over the limit. Where no row was computed again, it
+    /// is what the rows are off by at most.
+    pub fn catches(&self) -> f32 {
+        match &self.result.rows[..] {
+            [] => self.result.left_out,
+            rows => self.limit(rows.len()) * median(rows.iter().map(|row| row.misfit.expected)),
+        }
+    }
+}

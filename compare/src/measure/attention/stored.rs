@@ -1,0 +1,192 @@
+//! Finds and reads the values of attention in any step of a rank, as the rank's own KV cache would.
+//!
+//! It keeps where tensors lie, and not their elements, and only for the steps that are still needed.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use ndarray::{Array2, ArrayViewMut2};
+use probe_core::dtype::Dtype;
+use probe_core::dump::{Bytes, Rank, Step};
+use probe_core::error::Result;
+use probe_core::value::{Blob, Content, Tensor};
+use rayon::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::wiring::{Piece, Source};
+use crate::semantics::attention::{self, SiteId, ValueId};
+use crate::semantics::axes::{Arrangement, Batch, TokenRows};
+use crate::semantics::tokens::{Row, StepId, Tokens, Unit};
+
+/// What is known of one value. Most steps have the same for every value, and share it.
+#[derive(PartialEq)]
+struct Listed {
+    /// An index into the step's blobs.
+    blob: usize,
+    dtype: Dtype,
+    arrangement: Arrangement,
+}
+
+type Directory = FxHashMap<(SiteId, ValueId), Listed>;
+
+struct StoredStep {
+    batch: Batch,
+    /// How many tokens its longest request has had by its end.
+    context: usize,
+    directory: Arc<Directory>,
+    blobs: Box<[Blob]>,
+}
+
+pub struct Stored {
+    /// By replica, the rank that is read.
+    ranks: FxHashMap<usize, Rank>,
+    sites: FxHashSet<SiteId>,
+    /// `None` for a step whose tensors have no row for each token.
+    steps: FxHashMap<StepId, Option<StoredStep>>,
+    latest_directory: Arc<Directory>,
+}
+
+/// A complex number is read as its two parts.
+pub fn dtype_of_parts(tensor: &Tensor) -> Dtype {
+    if tensor.layout.dtype.is_float() { tensor.layout.dtype.clone() } else { Dtype::F32 }
+}
+
+/// `None` unless it has a row for each token of the step.
+pub fn batch_of(step: &Step, tokens: &Tokens, id: StepId) -> Option<Batch> {
+    Batch::of(step).filter(|batch| tokens.steps.get(&id).is_some_and(|it| it.rows(Unit::Token).len() == batch.tokens()))
+}
+
+impl Stored {
+    pub fn new(ranks: FxHashMap<usize, Rank>, sites: FxHashSet<SiteId>) -> Self {
+        Self { ranks, sites, steps: FxHashMap::default(), latest_directory: Arc::default() }
+    }
+
+    pub fn load(&mut self, tokens: &Tokens, wanted: &BTreeSet<StepId>) -> Result<()> {
+        let lacking: Vec<StepId> = wanted.iter().copied().filter(|step| !self.steps.contains_key(step)).collect();
+        for lot in lacking.chunks(4 * rayon::current_num_threads()) {
+            let read = lot.par_iter().map(|&id| self.read_step(tokens, id)).collect::<Result<Vec<_>>>()?;
+            for (&id, mut step) in lot.iter().zip(read) {
+                if let Some(step) = &mut step {
+                    if step.directory != self.latest_directory {
+                        self.latest_directory = step.directory.clone();
+                    }
+                    step.directory = self.latest_directory.clone();
+                }
+                self.steps.insert(id, step);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn keep_only(&mut self, wanted: &BTreeSet<StepId>) {
+        self.steps.retain(|step, _| wanted.contains(step));
+    }
+
+    fn read_step(&self, tokens: &Tokens, id: StepId) -> Result<Option<StoredStep>> {
+        let Some(rank) = self.ranks.get(&id.replica) else { return Ok(None) };
+        let step = rank.step(id.number)?;
+        let Some(batch) = batch_of(&step, tokens, id) else { return Ok(None) };
+        let (mut directory, mut places) = (Directory::default(), FxHashMap::<Blob, usize>::default());
+        let mut blobs = Vec::new();
+        for site in attention::sites_again(&step, |site| self.sites.contains(&site)) {
+            for value in &site.values {
+                let Some(tensor @ Tensor { content: Content::Elements(blob), .. }) = value.tensor(&step) else {
+                    continue;
+                };
+                let blob = *places.entry(*blob).or_insert_with(|| {
+                    blobs.push(*blob);
+                    blobs.len() - 1
+                });
+                let listed =
+                    Listed { blob, dtype: dtype_of_parts(tensor), arrangement: batch.arrangement_of(&tensor.layout) };
+                directory.insert((site.id, value.id), listed);
+            }
+        }
+        let positions = tokens.steps[&id].rows(Unit::Token).iter().flatten().map(|token| token.position as usize);
+        let context = positions.max().map_or(0, |last| last + 1);
+        Ok(Some(StoredStep { batch, context, directory: Arc::new(directory), blobs: blobs.into() }))
+    }
+
+    pub fn reader(&self, site: SiteId) -> Reader<'_> {
+        Reader { stored: self, site, opened: FxHashMap::default() }
+    }
+}
+
+/// Reads one site. A tensor's checksum is verified once, however many requests have rows in it.
+pub struct Reader<'a> {
+    stored: &'a Stored,
+    site: SiteId,
+    opened: FxHashMap<(StepId, Source), Option<Opened<'a>>>,
+}
+
+struct Opened<'a> {
+    bytes: Bytes<'a>,
+    dtype: &'a Dtype,
+    rows: TokenRows,
+}
+
+impl<'a> Reader<'a> {
+    /// A row for each of `rows`, in which the pieces of each head stand side by side. `None` if the dump lacks one.
+    pub fn heads(&mut self, pieces: &[Piece], rows: &[Row]) -> Result<Option<Array2<f32>>> {
+        let head_width: usize = pieces.iter().map(|piece| piece.width).sum();
+        let mut heads = Array2::zeros((rows.len(), pieces[0].starts.len() * head_width));
+        let mut offset = 0;
+        for piece in pieces {
+            let mut done = 0;
+            for of_step in rows.chunk_by(|a, b| a.step == b.step) {
+                let Some(opened) = self.open(of_step[0].step, piece.source)? else { return Ok(None) };
+                let part = heads.slice_mut(ndarray::s![done..done + of_step.len(), offset..]);
+                opened.decode(piece, of_step, head_width, part);
+                done += of_step.len();
+            }
+            offset += piece.width;
+        }
+        Ok(Some(heads))
+    }
+
+    fn open(&mut self, id: StepId, source: Source) -> Result<Option<&Opened<'a>>> {
+        let (stored, site) = (self.stored, self.site);
+        let find = || {
+            let step = stored.steps.get(&id)?.as_ref()?;
+            let Listed { blob, dtype, arrangement } = step.directory.get(&(site, source.value))?;
+            let elements = step.blobs[*blob].len as usize / dtype.size();
+            Some((&step.blobs[*blob], dtype, step.batch.rows_in(*arrangement, elements, source.width, step.context)?))
+        };
+        Ok(match self.opened.entry((id, source)) {
+            std::collections::hash_map::Entry::Occupied(known) => known.into_mut().as_ref(),
+            std::collections::hash_map::Entry::Vacant(place) => {
+                let open = |(blob, dtype, rows)| {
+                    Ok(Opened { bytes: stored.ranks[&id.replica].source.bytes(blob)?, dtype, rows })
+                };
+                place.insert(find().map(open).transpose()?).as_ref()
+            }
+        })
+    }
+}
+
+impl Opened<'_> {
+    /// The piece's heads go `stride` columns apart.
+    fn decode(&self, piece: &Piece, rows: &[Row], stride: usize, mut heads: ArrayViewMut2<'_, f32>) {
+        for (row, mut channels) in rows.iter().zip(heads.rows_mut()) {
+            let channels = channels.as_slice_mut().expect("a row of a standard array is contiguous");
+            for (head, &start) in piece.starts.iter().enumerate() {
+                let mut done = 0;
+                while done < piece.width {
+                    let (position, side_by_side) = self.rows.find(row.index, start + done);
+                    let part = &mut channels[head * stride + done..][..side_by_side.min(piece.width - done)];
+                    self.decode_from(position, part);
+                    done += part.len();
+                }
+            }
+        }
+    }
+
+    fn decode_from(&self, position: usize, numbers: &mut [f32]) {
+        if self.dtype.fits_f32() {
+            return self.dtype.decode_f32(&self.bytes[position * self.dtype.size()..], numbers);
+        }
+        for (index, number) in numbers.iter_mut().enumerate() {
+            *number = self.dtype.float_at(&self.bytes, position + index) as f32;
+        }
+    }
+}

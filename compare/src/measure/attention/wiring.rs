@@ -1,0 +1,144 @@
+//! How one run's values make up q, k and v: which channels each head takes, and how the rope turns them.
+
+use ndarray::{Array2, Zip};
+use probe_core::error::Result;
+
+use super::kernel::{Operands, Query};
+use super::stored::Reader;
+use crate::semantics::attention::ValueId;
+use crate::semantics::tokens::Row;
+
+/// A recorded value, with its channels for each token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    pub value: ValueId,
+    pub width: usize,
+}
+
+/// As many channels of one value for each head.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Piece {
+    pub source: Source,
+    pub starts: Vec<usize>,
+    pub width: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wiring {
+    pub q: Piece,
+    /// Latent attention has a second piece, which all heads share.
+    pub k: Vec<Piece>,
+    pub v: Piece,
+    /// The result is multiplied by its sigmoid. It has one channel for each head, or one for each of the result's.
+    pub gate: Option<Piece>,
+    pub rope: Option<Rope>,
+    pub result: Piece,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    pub cosines: Source,
+    /// `None` if the table is complex, so that each sine follows its cosine.
+    pub sines: Option<Source>,
+    /// How far apart a table has its angles. Some list each angle twice in a row.
+    pub stride: usize,
+    pub pairs: usize,
+    /// Each channel turns with its neighbour, and not with its like in the second half.
+    pub turns_neighbours: bool,
+    /// The first channel of a head that it turns.
+    pub start: usize,
+}
+
+impl Piece {
+    /// For heads that begin at `first`, and lie `stride` channels apart.
+    pub fn strided(source: Source, heads: usize, first: usize, stride: usize, width: usize) -> Self {
+        Self { source, starts: (0..heads).map(|head| first + head * stride).collect(), width }
+    }
+
+    pub fn whole(source: Source, heads: usize) -> Self {
+        Self::strided(source, heads, 0, source.width / heads, source.width / heads)
+    }
+}
+
+impl Wiring {
+    pub fn heads(&self) -> usize {
+        self.q.starts.len()
+    }
+
+    pub fn last_head(&self) -> Self {
+        let last = |piece: &Piece| Piece { starts: piece.starts[piece.starts.len() - 1..].to_vec(), ..*piece };
+        Self {
+            q: last(&self.q),
+            k: self.k.iter().map(last).collect(),
+            v: last(&self.v),
+            gate: self.gate.as_ref().map(last),
+            rope: self.rope.clone(),
+            result: last(&self.result),
+        }
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = Source> + '_ {
+        let pieces = [&self.q, &self.v, &self.result].into_iter().chain(&self.k).chain(&self.gate);
+        let tables = self.rope.iter().flat_map(|rope| [rope.cosines].into_iter().chain(rope.sines));
+        pieces.map(|piece| piece.source).chain(tables)
+    }
+
+    /// `context` has the row for each position. `None` if the dump lacks a tensor.
+    pub fn read(&self, reader: &mut Reader<'_>, context: &[Row], queries: &[Query]) -> Result<Option<Operands>> {
+        let rows: Vec<Row> = queries.iter().map(|query| context[query.position]).collect();
+        let mut of_queries = |piece: &Piece| reader.heads(std::slice::from_ref(piece), &rows);
+        let (Some(mut q), Some(result)) = (of_queries(&self.q)?, of_queries(&self.result)?) else { return Ok(None) };
+        let gates = match self.gate.as_ref().map(of_queries).transpose()? {
+            Some(None) => return Ok(None),
+            gates => gates.flatten().map(|gates| gates.mapv(|gate| 1.0 / (1.0 + (-gate).exp()))),
+        };
+        let v = reader.heads(std::slice::from_ref(&self.v), context)?;
+        let (Some(mut k), Some(v)) = (reader.heads(&self.k, context)?, v) else { return Ok(None) };
+        if let Some(rope) = &self.rope {
+            for (heads, rows) in [(&mut q, &rows[..]), (&mut k, context)] {
+                let Some(angles) = rope.angles(reader, rows)? else { return Ok(None) };
+                rope.turn(heads, self.q.width, &angles);
+            }
+        }
+        let (heads, kv_heads) = (self.heads(), self.v.starts.len());
+        Ok(Some(Operands { q, k, v, gates, result, heads, kv_heads, queries: queries.to_vec() }))
+    }
+}
+
+impl Rope {
+    /// The cosines and the sines, with a column for each pair of channels.
+    fn angles(&self, reader: &mut Reader<'_>, rows: &[Row]) -> Result<Option<[Array2<f32>; 2]>> {
+        let mut read = |source: Source, first: usize| -> Result<_> {
+            let table = reader.heads(&[Piece::whole(source, 1)], rows)?;
+            let columns = ndarray::s![.., first..first + (self.pairs - 1) * self.stride + 1; self.stride];
+            Ok(table.map(|table| table.slice(columns).as_standard_layout().into_owned()))
+        };
+        let cosines = read(self.cosines, 0)?;
+        let sines = match self.sines {
+            Some(sines) => read(sines, 0)?,
+            None => read(self.cosines, 1)?,
+        };
+        Ok(cosines.zip(sines).map(Into::into))
+    }
+
+    fn turn(&self, heads: &mut Array2<f32>, head_width: usize, [cosines, sines]: &[Array2<f32>; 2]) {
+        let turn = |x: &mut f32, y: &mut f32, (cosine, sine): (&f32, &f32)| {
+            (*x, *y) = (*x * cosine - *y * sine, *y * cosine + *x * sine);
+        };
+        Zip::from(heads.rows_mut()).and(cosines.rows()).and(sines.rows()).for_each(|mut row, cosines, sines| {
+            let (Some(row), Some(cosines), Some(sines)) = (row.as_slice_mut(), cosines.as_slice(), sines.as_slice())
+            else {
+                unreachable!("the rows of a standard array are contiguous")
+            };
+            for head in row.chunks_exact_mut(head_width) {
+                let (turned, angles) = (&mut head[self.start..][..2 * self.pairs], cosines.iter().zip(sines));
+                if self.turns_neighbours {
+                    turned.as_chunks_mut().0.iter_mut().zip(angles).for_each(|([x, y], angle)| turn(x, y, angle));
+                } else {
+                    let (low, high) = turned.split_at_mut(self.pairs);
+                    low.iter_mut().zip(high).zip(angles).for_each(|((x, y), angle)| turn(x, y, angle));
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,129 @@
+//! Which rows of a run's steps made the keys that a request's cache should hold.
+
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::tokens::{Row, StepId, Token, Tokens, UNKNOWN, Unit};
+
+/// Rows of one step that hold tokens of one request, in their order.
+#[derive(Clone)]
+struct Stretch {
+    first: Row,
+    positions: Range<usize>,
+}
+
+pub struct Contexts {
+    /// For each request, in the order of the steps.
+    stretches: Vec<Vec<Stretch>>,
+    /// By the hash of a text, the rows that computed its last token. Empty unless a prefix cache was hit.
+    copies: FxHashMap<u64, Vec<Row>>,
+    has_copies: bool,
+}
+
+/// Several requests may have computed a prefix, and no dump says whose copy the cache has kept.
+#[derive(Clone, Copy)]
+pub enum PrefixCopy {
+    Earliest,
+    Latest,
+}
+
+/// For each of a request's first tokens, a hash of the text up to it.
+fn prefix_hashes(tokens: &Tokens, request: usize, replica: usize) -> impl Iterator<Item = u64> + '_ {
+    let request = &tokens.requests[request];
+    let known = request.tokens.iter().take_while(|&&token| token != UNKNOWN);
+    known.scan(FxBuildHasher.hash_one((request.source, replica)), |hash, token| {
+        *hash = FxBuildHasher.hash_one((*hash, token));
+        Some(*hash)
+    })
+}
+
+impl Contexts {
+    pub fn of(tokens: &Tokens) -> Self {
+        let mut stretches = vec![Vec::<Stretch>::new(); tokens.requests.len()];
+        for (&step, rows) in &tokens.steps {
+            for (index, token) in rows.rows(Unit::Token).iter().enumerate() {
+                let Some(Token { request, position }) = *token else { continue };
+                let (own, position) = (&mut stretches[request as usize], position as usize);
+                match own.last_mut() {
+                    Some(last) if last.positions.end == position && last.row_at(position) == Row { step, index } => {
+                        last.positions.end += 1;
+                    }
+                    _ => own.push(Stretch { first: Row { step, index }, positions: position..position + 1 }),
+                }
+            }
+        }
+        let mut contexts = Self { stretches, copies: FxHashMap::default(), has_copies: false };
+        contexts.find_copies(tokens);
+        contexts
+    }
+
+    fn find_copies(&mut self, tokens: &Tokens) {
+        let firsts = || self.stretches.iter().enumerate().filter_map(|(request, own)| Some((request, own.first()?)));
+        for (request, first) in firsts().filter(|&(request, _)| tokens.requests[request].branch.is_none()) {
+            let borrowed = prefix_hashes(tokens, request, first.first.step.replica).take(first.positions.start);
+            self.copies.extend(borrowed.map(|hash| (hash, Vec::new())));
+        }
+        if self.copies.is_empty() {
+            return;
+        }
+        for (request, first) in firsts() {
+            let hashes: Vec<u64> = prefix_hashes(tokens, request, first.first.step.replica).collect();
+            for stretch in &self.stretches[request] {
+                for position in stretch.positions.clone() {
+                    if let Some(rows) = hashes.get(position).and_then(|hash| self.copies.get_mut(hash)) {
+                        rows.push(stretch.row_at(position));
+                    }
+                }
+            }
+        }
+        self.copies.values_mut().for_each(|rows| rows.sort_unstable());
+        self.has_copies = self.copies.values().any(|rows| rows.len() > 1);
+    }
+
+    /// Whether a prefix that some request took from the cache was computed more than once.
+    pub fn has_copies(&self) -> bool {
+        self.has_copies
+    }
+
+    /// The step in which the request was last fed.
+    pub fn last_step(&self, request: u32) -> Option<StepId> {
+        self.stretches[request as usize].last().map(|stretch| stretch.first.step)
+    }
+
+    /// The row for each position, up to the request's last token in this step. `None` if the dump lacks one.
+    pub fn rows(&self, tokens: &Tokens, request: u32, step: StepId, copy: PrefixCopy) -> Option<Vec<Row>> {
+        let own = &self.stretches[request as usize];
+        let latest = own[..own.partition_point(|stretch| stretch.first.step <= step)].last()?;
+        let mut rows = vec![None; latest.positions.end];
+        // A beam's earlier tokens were computed for the request from which it branched.
+        let (mut owner, mut end) = (request as usize, rows.len());
+        loop {
+            for stretch in self.stretches[owner].iter().take_while(|stretch| stretch.first.step <= step) {
+                for position in stretch.positions.start..stretch.positions.end.min(end) {
+                    rows[position] = Some(stretch.row_at(position));
+                }
+            }
+            let Some(branch) = tokens.requests[owner].branch else { break };
+            (owner, end) = (branch.request as usize, end.min(branch.position as usize));
+        }
+        let first = self.stretches[owner].first()?;
+        for (row, hash) in rows.iter_mut().zip(prefix_hashes(tokens, owner, step.replica)).take(first.positions.start) {
+            let copies = self.copies.get(&hash)?;
+            let in_time = &copies[..copies.partition_point(|row| row.step <= first.first.step)];
+            let borrowed = match copy {
+                PrefixCopy::Earliest => in_time.first(),
+                PrefixCopy::Latest => in_time.last(),
+            };
+            *row = row.or(borrowed.copied());
+        }
+        rows.into_iter().collect()
+    }
+}
+
+impl Stretch {
+    fn row_at(&self, position: usize) -> Row {
+        Row { step: self.first.step, index: self.first.index + position - self.positions.start }
+    }
+}
