@@ -17,7 +17,7 @@ use super::rotation::Rotation;
 use crate::base::{Both, Run};
 use crate::semantics::paths::{LayerPattern, Named, Path};
 use crate::semantics::runs;
-use crate::semantics::tokens::{StepId, Token, Unit};
+use crate::semantics::tokens::{StepId, Unit};
 
 const CACHED_STEPS: usize = 32;
 
@@ -31,6 +31,8 @@ pub(crate) struct Runs {
     pub stages: Vec<Vec<usize>>,
     /// Only where a filter has kept them few, as after the advice to zoom in.
     names_operators: bool,
+    /// The layers that the golden run has, if a filter chose its modules.
+    golden_layers: Option<BTreeSet<i64>>,
     steps: Latest<(Run, usize, u64), Named>,
 }
 
@@ -55,7 +57,6 @@ pub(crate) struct Wanted<'a> {
 /// Where the golden run has one of the target's rows.
 pub(crate) struct GoldenRow {
     step: StepId,
-    token: Option<Token>,
     /// Among the step's tokens.
     index: usize,
 }
@@ -64,7 +65,15 @@ impl Runs {
     pub fn new(dumps: Both<Dump>, pairing: Pairing, is_by_token: bool) -> Self {
         let ranks = dumps.as_ref().map(|dump| &dump.ranks[0]);
         let names_operators = ranks.all(runs::has_operators) && !ranks.target.manifest.modules.is_empty();
-        Self { dumps, pairing, is_by_token, names_operators, stages: Vec::new(), steps: Latest::new(CACHED_STEPS) }
+        Self {
+            dumps,
+            pairing,
+            is_by_token,
+            names_operators,
+            stages: Vec::new(),
+            golden_layers: None,
+            steps: Latest::new(CACHED_STEPS),
+        }
     }
 
     pub fn by_token(&self) -> Option<&Pairing> {
@@ -87,6 +96,20 @@ impl Runs {
                 }
             }
         }
+        Ok(())
+    }
+
+    pub fn find_golden_layers(&mut self) -> Result<()> {
+        let golden = &self.dumps.golden;
+        if golden.ranks[0].manifest.modules.is_empty() {
+            return Ok(());
+        }
+        let mut layers = BTreeSet::new();
+        for (index, rank) in golden.ranks.iter().enumerate() {
+            let Some(&step) = rank.steps.first() else { continue };
+            layers.extend(self.named(Run::Golden, index, step)?.values.iter().filter_map(|value| value.path.layer));
+        }
+        self.golden_layers = Some(layers);
         Ok(())
     }
 
@@ -149,7 +172,8 @@ impl Runs {
         let step = self.step_id(run, named.rank, named.step.number);
         let found = self.token_rows(run, step, layout).map(|(count, unit)| (count, unit, 0));
         // Inside a layer, as many rows as there are requests are that many by chance.
-        let is_sure = found.is_some_and(|(_, unit, _)| unit == Some(Unit::Token) || own.path.layer.is_none());
+        let is_sure = found
+            .is_some_and(|(_, unit, _)| matches!(unit, Some(Unit::Token | Unit::Column)) || own.path.layer.is_none());
         if run == Run::Golden || is_sure {
             return found;
         }
@@ -162,6 +186,13 @@ impl Runs {
             }
             _ => found,
         }
+    }
+
+    /// Whether the golden run's filter has left out the layer that a value of the target lies in. Such a value could
+    /// only be paired with one of a neighbouring layer.
+    pub fn is_in_a_layer_left_out(&self, named: &Named, value: usize) -> bool {
+        let left_out = self.golden_layers.as_ref().zip(named.values[value].path.layer);
+        left_out.is_some_and(|(recorded, layer)| !recorded.contains(&layer))
     }
 
     pub fn width_of(&self, run: Run, named: &Named, value: usize) -> Option<usize> {
@@ -183,11 +214,11 @@ impl Runs {
 
     pub fn golden_row(&self, wanted: &Wanted<'_>, row: usize) -> Option<GoldenRow> {
         let Some(unit) = wanted.unit else {
-            return Some(GoldenRow { step: wanted.by_place_in?, token: None, index: row });
+            return Some(GoldenRow { step: wanted.by_place_in?, index: row });
         };
         let own = self.pairing.tokens.target.steps[&wanted.step].rows(unit).get(wanted.first_row + row)?;
-        let (token, row) = self.pairing.golden((*own)?)?;
-        Some(GoldenRow { step: row.step, token: Some(token), index: row.index })
+        let (_, row) = self.pairing.golden((*own)?)?;
+        Some(GoldenRow { step: row.step, index: row.index })
     }
 
     /// The ranks that have a value, each with it.
@@ -217,10 +248,7 @@ impl Runs {
             let Some((count, unit)) = self.golden_rows(wanted, step, &parts[0].tensor.layout) else { continue };
             let row_in_tensor = |golden: &GoldenRow| match unit {
                 None => (count == wanted.count).then_some(golden.index),
-                Some(Unit::Token) => Some(golden.index),
-                Some(unit) => {
-                    self.pairing.tokens.golden.steps[&step].rows(unit).iter().position(|&t| t == golden.token)
-                }
+                Some(unit) => self.pairing.tokens.golden.steps[&step].row_for(unit, golden.index),
             };
             let rows: Vec<_> = rows.iter().filter_map(|(row, golden)| Some((*row, row_in_tensor(golden)?))).collect();
             let have_these_rows = parts.iter().all(|part| part.tensor.layout.elements() == count * part.width);

@@ -130,6 +130,9 @@ fn groups(&Inference { runs, step_pairs, ref trees, .. }: &Inference<'_>) -> Vec
     };
     for (index, step_pair) in step_pairs.iter().enumerate() {
         for (value, named) in step_pair.named.values.iter().enumerate() {
+            if runs.is_in_a_layer_left_out(&step_pair.named, value) {
+                continue;
+            }
             let Some(width) = runs.width_of(Run::Target, &step_pair.named, value) else {
                 ragged.insert(pattern(step_pair, value));
                 continue;
@@ -200,11 +203,16 @@ impl Inference<'_> {
             is_forced |= own.side == Side::Outputs && named.step.calls[own.call].parent.is_none() && is_whole_model;
             // A replay holds copies of the target's own values, which would fit whatever they are.
             is_forced |= is_replay(&self.runs.dumps.golden) && named.is_result(value) && named.is_leaf(own.call);
+            let trees = || self.trees[index].iter().map(|(trees, _)| trees);
+            is_forced |= named.is_result(value) && trees().any(|trees| trees.is_adapted(own.call));
+            // Where the golden run has merged the adapter, it has nothing like the products inside.
+            is_unknowable |= own.side == Side::Outputs
+                && trees().all(|trees| trees.is_lone(own.call))
+                && named.step.lineage(own.call).skip(1).any(|outer| trees().any(|trees| trees.is_adapted(outer)));
             let mut floats =
                 named.values_of(own.call, Side::Inputs).filter(|&input| named.tensor(input).layout.dtype.is_float());
-            is_unknowable |= floats.next() == Some(value)
-                && floats.count() >= 2
-                && self.trees[index].iter().all(|(trees, _)| trees.is_lone(own.call));
+            is_unknowable |=
+                floats.next() == Some(value) && floats.count() >= 2 && trees().all(|trees| trees.is_lone(own.call));
             instances.push(instance);
         }
         // What a kernel that only the target has should be given, such as a rotated q, the golden run cannot say.

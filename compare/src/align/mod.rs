@@ -30,8 +30,8 @@ use probe_core::format::manifest::selects;
 use probe_core::format::record::CallKind;
 use probe_core::value::Name;
 
-pub(crate) use plan::{Counterpart, Entry};
 pub use plan::Plan;
+pub(crate) use plan::{Counterpart, Entry};
 pub use skip::Skip;
 pub(crate) use step_tokens::{RowToken, StepTokens};
 pub use view::{View, Views};
@@ -140,6 +140,7 @@ impl Alignment {
         if has_modules && (is_by_token || is_resharded || is_rebuilt || given.is_some()) {
             let runs = &mut alignment.runs;
             runs.find_stages()?;
+            runs.find_golden_layers()?;
             let replica_sizes = runs.pairing.tokens.as_ref().map(|tokens| tokens.ranks_of(0).count());
             let has_same_shards = if is_by_token { replica_sizes.are_equal() } else { has_same_ranks };
             // A replay of some layers has fewer modules than its target, and is the same model all the same.

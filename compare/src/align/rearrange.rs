@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use super::gather::Runs;
 use super::plan::{Counterpart, Entry, PairedCall, Plan};
 use super::recipe::{Mapping, Recipe};
-use super::{Alignment, RankPair, Skip};
+use super::{Alignment, RankPair, Skip, rules};
 use crate::base::{Both, Error, Result, Run};
 use crate::semantics::padding::Paddings;
 use crate::semantics::paths::{self, Named};
@@ -107,6 +107,7 @@ pub(super) fn plan(alignment: &Alignment, recipes: &Recipes, pair: &RankPair, nu
         tokens: alignment.tokens_in(pair, number),
     };
     plan.leave_out_bookkeeping();
+    rules::apply(&mut plan);
     Ok(plan)
 }
 
@@ -134,7 +135,9 @@ fn entries(named: &Named, calls: &[PairedCall], found: Vec<Counterpart>) -> Vec<
 }
 
 fn counterpart(runs: &Runs, named: &Named, value: usize, recipe: Option<&Recipe>) -> Result<Counterpart> {
-    let Some(wanted) = runs.wanted(named, value) else { return Ok(Counterpart::None(Skip::Unaligned)) };
+    let (Some(wanted), false) = (runs.wanted(named, value), runs.is_in_a_layer_left_out(named, value)) else {
+        return Ok(Counterpart::None(Skip::Unaligned));
+    };
     let layout = &named.tensor(value).layout;
     // Sampled ids are what forks are told by, and other integers follow the batch unless they go by token.
     let is_sampled = named.values[value].side == Side::Outputs && wanted.path.layer.is_none() && wanted.width == 1;

@@ -1,7 +1,7 @@
 //! What the two module trees say about which values belong together, before any value is looked at.
 
 use probe_core::dump::Side;
-use probe_core::format::record::CallKind;
+use probe_core::format::record::{CallKind, Weight};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::gather::Runs;
@@ -23,6 +23,9 @@ pub struct Trees<'a> {
     fusions: FxHashMap<usize, Fusion>,
     /// On each side, the modules that have weights.
     weighted: Both<FxHashSet<&'a str>>,
+    /// Those that have a matrix of weights, and those that keep theirs in a base layer.
+    matrices: Both<FxHashSet<&'a str>>,
+    adapted: Both<FxHashSet<&'a str>>,
 }
 
 enum Fusion {
@@ -73,11 +76,20 @@ fn stacks(named: &Named) -> Vec<&str> {
 impl<'a> Trees<'a> {
     pub fn new(runs: &'a Runs, named: Both<&'a Named>, shards: Both<usize>) -> Self {
         let (partners, taken) = (vec![None; named.target.calls.len()], vec![false; named.golden.calls.len()]);
-        let weighted = runs
-            .dumps
-            .as_ref()
-            .map(|dump| dump.ranks.iter().flat_map(|rank| &rank.weights).map(|weight| &weight.module[..]).collect());
-        let mut trees = Self { runs, named, shards, partners, taken, fusions: FxHashMap::default(), weighted };
+        let modules = |of: fn(&'a Weight) -> Option<&'a str>| -> Both<FxHashSet<&'a str>> {
+            runs.dumps.as_ref().map(|dump| dump.ranks.iter().flat_map(|rank| &rank.weights).filter_map(of).collect())
+        };
+        let mut trees = Self {
+            runs,
+            named,
+            shards,
+            partners,
+            taken,
+            fusions: FxHashMap::default(),
+            weighted: modules(|weight| Some(&weight.module)),
+            matrices: modules(|weight| (weight.tensor.layout.shape.len() == 2).then_some(&weight.module)),
+            adapted: modules(|weight| paths::holder_of_base_layer(&weight.module)),
+        };
         let stacks = named.map(stacks);
         // A prefix is no part of a name: stacks go by their order, and other modules by their last part.
         let plain = |run: Run, path: &Path| match path.layer {
@@ -175,10 +187,44 @@ impl<'a> Trees<'a> {
         }
     }
 
-    /// `None` if that run recorded no weights at all.
+    /// `None` if that run recorded no weights at all. A module that holds an adapter has those of its base layer.
     fn has_weights(&self, run: Run, call: usize) -> Option<bool> {
-        (!self.weighted[run].is_empty())
-            .then(|| self.weighted[run].contains(&self.named[run].step.calls[call].site.name[..]))
+        let has_own = self.weighted[run].contains(&self.named[run].step.calls[call].site.name[..]);
+        (!self.weighted[run].is_empty()).then(|| has_own || self.holds_adapter(run, call))
+    }
+
+    /// Whether it wraps a product, and may add an adapter's result to that product's. Unless the product's name says
+    /// so, it is the first child, has the wrapper's widths, and hands its result to no other child.
+    fn holds_adapter(&self, run: Run, call: usize) -> bool {
+        let (named, calls) = (self.named[run], &self.named[run].step.calls);
+        if self.adapted[run].contains(&calls[call].site.name[..]) {
+            return true;
+        }
+        let inside = (call + 1..calls.len()).take_while(|&later| named.step.lineage(later).any(|outer| outer == call));
+        let mut children =
+            inside.filter(|&it| calls[it].parent == Some(call) && calls[it].site.kind == CallKind::Module);
+        let Some(product) = children.next().filter(|&first| self.matrices[run].contains(&calls[first].site.name[..]))
+        else {
+            return false;
+        };
+        let width = |call: usize, side| self.main_value(run, call, side).map(|(_, width)| width);
+        let contents = |call: usize, side| paths::fingerprint(named.tensor(self.main_value(run, call, side)?.0));
+        calls[call].inputs.len() == 1
+            && [Side::Inputs, Side::Outputs].into_iter().all(|side| width(product, side) == width(call, side))
+            && children.all(|other| contents(other, Side::Inputs) != contents(product, Side::Outputs))
+    }
+
+    /// Whether this module or a golden one that it stands for holds an adapter. Its result would agree with that of the
+    /// product inside if the adapter were missing, so values must not choose its partner.
+    pub fn is_adapted(&self, call: usize) -> bool {
+        let goldens = match self.fusions.get(&call) {
+            Some(Fusion::From(parts)) => parts.clone(),
+            Some(Fusion::Into(other, _)) => vec![*other],
+            None => self.partners[call].into_iter().collect(),
+        };
+        !goldens.is_empty()
+            && (self.holds_adapter(Run::Target, call)
+                || goldens.into_iter().any(|other| self.holds_adapter(Run::Golden, other)))
     }
 
     /// Whether the golden run has nothing like this module.

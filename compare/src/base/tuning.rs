@@ -12,6 +12,8 @@ pub const MIXING_LIMIT: f32 = 3.2;
 /// A single row may be further off than the typical one, by this many times those factors. The median of `n` rows gets
 /// the `√n`-th root of that.
 pub const ROW_TAIL: f32 = 2.0;
+/// The same once an op that keeps tokens apart has shown, in its first step, that it does not magnify error.
+pub const CALIBRATED_TAIL: f32 = 1.15;
 /// How much further than its tensor's limit one channel may be off. Trained weights magnify a few channels greatly.
 pub const CHANNEL_TAIL: f32 = 10.0;
 /// Rounding has no direction, so only this share of a row-wise op's limit may be a gain or an offset.
@@ -31,12 +33,21 @@ pub const FLIPS_PER_ERROR: f32 = 6.0;
 pub const FLIP_EVIDENCE: f32 = 14.0;
 /// A choice is a near-tie if its margin is within this many times the typical error of the scores.
 pub const TIE_MARGIN: f32 = 10.0;
+/// Two tokens are no near-tie if their margins in the two runs add up to this many nats, whatever the error.
+pub const WIDE_MARGIN: f32 = 3.0;
+/// A token's logits may be this many times further off than the errors of all ops together.
+pub const OUTPUT_LIMIT: f32 = 5.0;
 /// Under this many rows, one token's luck does not average out, and the next steps are asked as well.
 pub const ENOUGH_ROWS: usize = 8;
 /// One request is said to be wrong alone if it comes this many times nearer to its limit than any other.
 pub const LONE_REQUEST_LEAD: f32 = 2.0;
-/// Attention that could only be bounded rules out a match if a lasting error of this size would pass.
+/// Attention that can only be bounded may be this many times further off than in its first step, for the same error
+/// going in. That is never more than `MIXING_LIMIT`.
+pub const BOUNDED_ATTENTION_LIMIT: f32 = 2.0;
+/// Such a bound is loose where an error of this size would pass although it lasts.
 pub const LOOSE_BOUND: f32 = 0.5;
+/// A flip of experts loosens every limit for a token or a few, which is no doubt. More steps than this are one.
+pub const STEPS_LOOSE_BY_FLIPS: usize = 5;
 /// A model's result that is this far off is no match, whatever the reason.
 pub const GROSS_ERROR: f32 = 1.0 / 3.0;
 /// A gradient under this share of the one that it was made from has cancelled, and is held against the size of that.
@@ -102,7 +113,11 @@ pub const HUGE_VALUE_GAP: f64 = 100.0;
 pub const OUTLIER_SIZE: f64 = 2.0;
 /// A row is measured against at least this share of the usual row's size, since small rows come from cancellation.
 pub const SMALLEST_ROW: f32 = 0.5;
+/// By chance, no bucket of a sketch holds more than this share of a row.
+pub const LARGEST_BUCKET: f64 = 0.35;
 /// A row of fewer elements says little about its size, its gain or its channels.
 pub const SHORTEST_ROW: usize = 32;
+/// An input is a buffer that was not read if it is this many times further off than what the call writes over it.
+pub const UNREAD_BUFFER_FACTOR: f32 = 4.0;
 /// Replicas that sum in other orders stay within this many roundings of each other.
 pub const REPLICA_ROUNDINGS: f64 = 32.0;

@@ -12,13 +12,14 @@ use crate::base::words::{
     counted, grouped, number, redacted_error, redacted_value, share, share_below, special_values,
 };
 use crate::base::{Both, Result, Run};
-use crate::judge::{Assessment, Finding, Kind, Signal, Status, StepView};
+use crate::judge::{Assessment, Finding, JudgedRank, Kind, Signal, Status, StepView, lone_wrong_request};
 use crate::measure::metrics::Basis;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
 use crate::measure::weights::WeightPair;
 use crate::semantics::findings::{Cause, Findings};
 use crate::semantics::roles::Role;
+use crate::semantics::tokens::{Token, Unit};
 use crate::semantics::{paths, rope, slots};
 
 /// A finding within this many times its limit is told as a narrow one, and one beyond the second as a wide one.
@@ -32,6 +33,10 @@ pub struct Explanation {
     pub kind: Kind,
     /// The request and the position of the token that is furthest off, where rows are tokens.
     pub token: Option<(Name, u32)>,
+    /// If no other request shows a fault, how many requests there are.
+    pub alone_among: Option<usize>,
+    /// It shows in attention that reads earlier steps' keys, and no other cause is known.
+    pub may_be_of_a_cache: bool,
     pub looks_like: Option<Symptom>,
     /// Of the value that shows it.
     pub layout: Option<Layout>,
@@ -40,9 +45,38 @@ pub struct Explanation {
 }
 
 impl Explanation {
+    /// For the first finding. Only errors that were held against a limit are looked for again in later requests.
+    pub(crate) fn among_requests(
+        mut self,
+        alignment: &Alignment,
+        ranks: &[JudgedRank],
+        view: StepView<'_>,
+        finding: &Finding,
+    ) -> Self {
+        let is_by_limit =
+            finding.kind == Kind::Value && finding.pair.is_some_and(|pair| view.judged.assessments[pair].limit > 0.0);
+        if let (Some((request, count)), Some((name, _)), true) = (lone_wrong_request(ranks), &self.token, is_by_limit)
+            && alignment.pairing().tokens.target.requests[request as usize].name == *name
+        {
+            self.alone_among = Some(count);
+        }
+        self
+    }
+
     /// For a cause that lies in no value of a step.
     pub(super) fn plain(sentence: String, place: Place, kind: Kind, token: Option<(Name, u32)>) -> Self {
-        Self { sentence, place, kind, token, looks_like: None, layout: None, evidence: Vec::new(), context: Vec::new() }
+        Self {
+            sentence,
+            place,
+            kind,
+            token,
+            alone_among: None,
+            may_be_of_a_cache: false,
+            looks_like: None,
+            layout: None,
+            evidence: Vec::new(),
+            context: Vec::new(),
+        }
     }
 }
 
@@ -64,8 +98,11 @@ pub fn explain(alignment: &Alignment, view: StepView<'_>, finding: &Finding, red
         Some(_) => "; but TF32 or HF32 would explain that, and the dumps do not rule them out",
         None => "",
     };
+    let may_be_of_a_cache = case.reads_a_cache() && !looks_like.as_ref().is_some_and(Symptom::is_cause);
+    let is_recomputed = case.assessment().is_some_and(|it| it.signal == Signal::RECOMPUTED);
+    let of_cache = if may_be_of_a_cache && is_recomputed { "; its kernel or its KV cache is wrong" } else { "" };
     Ok(Explanation {
-        sentence: case.sentence() + of_tf32,
+        sentence: case.sentence() + of_tf32 + of_cache,
         place: Place {
             step: step.step,
             rank: step.rank,
@@ -75,7 +112,9 @@ pub fn explain(alignment: &Alignment, view: StepView<'_>, finding: &Finding, red
             phase: step.calls[finding.call as usize].phase,
         },
         kind: finding.kind,
-        token: case.token(),
+        token: case.named_token(),
+        may_be_of_a_cache,
+        alone_among: None,
         layout: finding.pair.and_then(|pair| case.layout(pair)).cloned(),
         evidence: case.evidence(looks_like.as_ref()),
         context: finding.pair.map(|pair| case.context(pair)).unwrap_or_default(),
@@ -99,16 +138,34 @@ impl Case<'_> {
         of_rounding.and_then(Assessment::excess).is_some_and(|excess| excess < NARROW_EXCESS)
     }
 
-    pub fn token(&self) -> Option<(Name, u32)> {
+    fn named_token(&self) -> Option<(Name, u32)> {
+        let token = self.token()?;
+        Some((self.request_name(token), token.position))
+    }
+
+    pub fn request_name(&self, token: Token) -> Name {
+        self.alignment.pairing().tokens.target.requests[token.request as usize].name.clone()
+    }
+
+    /// Whether the finding is in the result of attention, for a token whose request began in an earlier step.
+    fn reads_a_cache(&self) -> bool {
+        let is_attention = self.step.attention.iter().any(|result| Some(result.pair) == self.finding.pair);
+        let rows = self.alignment.rows(self.step.rank, self.step.step).map_or(&[][..], |rows| rows.rows(Unit::Token));
+        let begins_here = |token: Token| rows.contains(&Some(Token { position: 0, ..token }));
+        is_attention && self.token().is_some_and(|token| !begins_here(token))
+    }
+
+    /// The one that is furthest off.
+    pub fn token(&self) -> Option<Token> {
         let pair = self.finding.pair?;
         let (layout, metrics) = (self.layout(pair)?, self.step.difference(pair).metrics()?);
-        let row = match metrics.elements {
-            Some(elements) if metrics.special_mismatches > 0 => elements.worst.position as usize / layout.width(),
-            _ => metrics.worst_row as usize,
-        };
-        let tokens = &self.alignment.pairing().tokens.target;
-        let token = self.alignment.rows(self.step.rank, self.step.step)?.token_at(layout, row)?;
-        Some((tokens.requests[token.request as usize].name.clone(), token.position))
+        let (assessment, rows) = (self.assessment()?, self.alignment.rows(self.step.rank, self.step.step)?);
+        let is_exact = metrics.special_mismatches > 0 || matches!(self.step.difference(pair), Difference::Integers(_));
+        match (metrics.elements, assessment.token) {
+            (Some(elements), _) if is_exact => rows.token_at(layout, elements.worst.position as usize / layout.width()),
+            (_, Some(index)) => *rows.rows(Unit::Token).get(index as usize)?,
+            _ => rows.token_at(layout, metrics.of_part(assessment.part).worst_row as usize),
+        }
     }
 
     /// By the outermost call that lies in one, since a module that layers share has the first layer's path.
@@ -254,15 +311,21 @@ impl Case<'_> {
         }
         let is_by_limit = metrics.special_mismatches == 0 && assessment.status != Status::Made(Kind::Checksum);
         let (true, Some(excess)) = (is_by_limit, assessment.excess()) else { return self.briefly(pair) };
+        let metrics = metrics.of_part(assessment.part);
         let mut what = (assessment.signal.describe)(assessment.observed, metrics, layout);
         if assessment.signal == Signal::THRESHOLD {
             return format!("{what}, over the threshold of {}", share(assessment.limit));
         }
         let mut limit = share_below(assessment.limit, assessment.observed);
         // A gain or an offset may be the smaller part of the error, and yet the part that rounding cannot make.
-        if assessment.signal != Signal::FLIPS && metrics.signals.error > 1.5 * assessment.observed {
+        if ![Signal::FLIPS, Signal::RECOMPUTED].contains(&assessment.signal)
+            && metrics.signals.error > 1.5 * assessment.observed
+        {
             what = format!("is off by {} overall, and {what}", share(metrics.signals.error));
             limit += " of the latter";
+        }
+        if let Some(part) = assessment.part {
+            what = format!("has a {} that {what}", part.letter());
         }
         let rounding = if assessment.precision.is_quantized() {
             format!("{} rounding", assessment.precision)

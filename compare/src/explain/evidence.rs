@@ -191,7 +191,7 @@ impl Case<'_> {
     fn replay_command(&self) -> String {
         let layer = self.layer().and_then(paths::layer_number).map(|layer| format!(" --layers {layer}"));
         let request = self.token().filter(|_| self.alignment.pairing().tokens.target.requests.len() > 1);
-        let request = request.map(|(request, _)| format!(" --request {}", words::shell_word(&request)));
+        let request = request.map(|token| format!(" --request {}", words::shell_word(&self.request_name(token))));
         runs::replay_command(self.alignment.dumps()) + &layer.unwrap_or_default() + &request.unwrap_or_default()
     }
 }

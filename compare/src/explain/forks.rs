@@ -47,7 +47,7 @@ pub(super) fn remarks(forks: &[Fork]) -> Vec<String> {
             ForkCause::Divergence => ", after the divergence".into(),
             ForkCause::Beam => ", where the search keeps another of its best candidates".into(),
             ForkCause::Sampler => " in the sampler".into(),
-            ForkCause::NotGreedy | ForkCause::Unknown => continue,
+            ForkCause::WideMargin | ForkCause::NotGreedy | ForkCause::Unknown => continue,
         };
         clauses.push(fork.beginning() + &ending);
     }

@@ -38,14 +38,15 @@ pub fn sentence(
 
 fn of_divergence(
     alignment: &Alignment,
-    Explanation { sentence, place, token, looks_like, .. }: &Explanation,
+    Explanation { sentence, place, token, alone_among, looks_like, .. }: &Explanation,
 ) -> String {
     let mut when = place.when(alignment.dumps().target.ranks.len() > 1 || place.rank > 0);
-    if let (Some((request, position)), true) = (token, alignment.is_by_token()) {
+    if let Some((request, position)) = token {
         when += &format!(" (request {request}, position {position})");
     }
     let cause = looks_like.as_ref().filter(|it| it.is_cause()).map(|cause| format!("; {}", cause.text));
-    format!("diverged at {when}: {sentence}{}.", cause.unwrap_or_default())
+    let alone = alone_among.map(|count| format!("; of {}, that one alone shows a fault", counted(count, "request")));
+    format!("diverged at {when}: {sentence}{}{}.", cause.unwrap_or_default(), alone.unwrap_or_default())
 }
 
 fn of_match(ranks: &[JudgedRank], coverage: &Coverage, power: Option<&Power>) -> String {

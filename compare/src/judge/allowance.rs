@@ -6,8 +6,8 @@ use super::scope::{Level, OPPOSITE_ROWS, RowsKey, Scope, UNRELATED_ROWS};
 use super::sum;
 use crate::base::median;
 use crate::base::tuning::{
-    CANCELLED_GRADIENT, ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, MIXING_DIRECTED_SHARE, MIXING_LIMIT, ROW_TAIL,
-    ROW_WISE_DIRECTED_SHARE, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
+    BOUNDED_ATTENTION_LIMIT, CALIBRATED_TAIL, CANCELLED_GRADIENT, ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS,
+    MIXING_DIRECTED_SHARE, MIXING_LIMIT, ROW_TAIL, ROW_WISE_DIRECTED_SHARE, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
 };
 use crate::measure::metrics::Metrics;
 use crate::measure::rows::RowError;
@@ -54,6 +54,10 @@ pub struct Circumstances<'a> {
     pub amplification: f32,
     /// The size that this value's rows usually have.
     pub usual_size: f32,
+    /// How many times its expected error the typical row had at this place in the first step, if that is known.
+    pub growth: Option<f32>,
+    /// It is the result of attention or of a scan, and was not computed again.
+    pub is_bounded_attention: bool,
 }
 
 /// One row, with what may be expected of it.
@@ -75,10 +79,11 @@ pub struct RowAllowance {
     smallness: f32,
 }
 
-impl RowAllowance { pub fn dbg(&self) -> String { format!("{} {} {} {}", self.observed, self.expected, self.mixed_in, self.spill) } }
 pub struct Allowance {
     pub rows: Vec<RowAllowance>,
     pub term: Term,
+    /// What the op is expected to add to the error that it is given.
+    pub own_error: f32,
     /// Of the inputs.
     pub worst_channel: f32,
     pub offset: f32,
@@ -89,7 +94,10 @@ pub struct Allowance {
     /// All that is left of the value is the rounding of its terms, so no pattern in it means anything.
     pub has_cancelled: bool,
     tail: f32,
+    /// The same for the size of an error, which is less where the first step has shown how little the op magnifies.
+    calibrated_tail: f32,
     is_row_wise: bool,
+    concentration: f32,
     /// The gain that comes of rounding a constant, such as a scale.
     constant_rounding: f32,
     width: usize,
@@ -97,18 +105,25 @@ pub struct Allowance {
 
 impl Allowance {
     pub fn new(metrics: &Metrics, circumstances: &Circumstances<'_>) -> Self {
-        let Circumstances { ref law, scope, elsewhere, rounding, quantisation, amplification, usual_size } =
+        let Circumstances { ref law, scope, elsewhere, rounding, quantisation, amplification, usual_size, .. } =
             *circumstances;
         let key = RowsKey::of(&metrics.by_row);
         // A product of a few columns has no average: all of them may come out small, with the error of larger terms.
         let is_row_wise = matches!(law, Law::RowWise) && metrics.by_row.width >= SHORTEST_ROW;
         let is_well_seen = is_row_wise || matches!(law, Law::Sum(_));
         let own_error = if is_well_seen { rounding } else { HIDDEN_ROUNDINGS * rounding }.max(quantisation);
-        let factor = if is_well_seen { ROW_WISE_LIMIT } else { MIXING_LIMIT };
+        let growth = circumstances.growth.map_or(f32::INFINITY, |growth| growth.max(1.0));
+        let factor = match circumstances.is_bounded_attention {
+            true => MIXING_LIMIT.min(BOUNDED_ATTENTION_LIMIT * growth),
+            false if is_well_seen => ROW_WISE_LIMIT,
+            false => MIXING_LIMIT,
+        };
         // A row for each head of a token is little more than one score times a vector, and that score may cancel.
         let has_parts_of_tokens =
             matches!(law, Law::Mixing) && scope.is_some_and(|scope| scope.has_several_rows_for_each_token(key));
         let tail = ROW_TAIL * factor * if has_parts_of_tokens { MIXING_LIMIT } else { 1.0 };
+        let keeps_rows_apart = is_row_wise || (matches!(law, Law::Unknown) && metrics.by_row.width >= SHORTEST_ROW);
+        let calibrated_tail = if keeps_rows_apart { tail.min(CALIBRATED_TAIL * factor * growth) } else { tail };
         let others = match law {
             Law::Sum(_) => Level::default(),
             Law::RowWise | Law::Unknown | Law::RoutingWeights => {
@@ -150,17 +165,20 @@ impl Allowance {
         let typical = median(rows.iter().map(|row| row.expected + row.mixed_in)) / amplification;
         Self {
             term: leading_term(circumstances, typical, own_error),
+            own_error: amplification * own_error,
             rows,
             worst_channel: scope.map_or(0.0, |scope| scope.worst_channel),
             offset: scope.map_or(0.0, |scope| scope.offset),
             factor,
             has_cancelled: metrics.scale > 0.0 && metrics.scale < CANCELLED_GRADIENT * usual_size,
             tail,
+            calibrated_tail,
             is_row_wise,
             common_mode: match (law, scope) {
                 (Law::Unknown, Some(scope)) => scope.common_mode.max(metrics.common_mode),
                 _ => metrics.common_mode,
             },
+            concentration: metrics.concentration,
             constant_rounding: if is_row_wise { rounding } else { HIDDEN_ROUNDINGS * rounding },
             width: metrics.by_row.width,
         }
@@ -168,12 +186,16 @@ impl Allowance {
 
     /// How much further than that of very many rows the median of `count` may be off.
     pub fn tail(&self, count: usize) -> f32 {
-        self.tail.powf((count.max(1) as f32).sqrt().recip())
+        tail_of_median(self.tail, count)
     }
 
     /// For the median of `count` rows like this one.
     pub fn limit(&self, row: &RowAllowance, count: usize) -> f32 {
-        let mut of_rounding = self.factor * self.tail(count) * row.expected;
+        self.limit_with(self.calibrated_tail, row, count)
+    }
+
+    fn limit_with(&self, tail: f32, row: &RowAllowance, count: usize) -> f32 {
+        let mut of_rounding = self.factor * tail_of_median(tail, count) * row.expected;
         // An error that is large already cannot grow as a small one does.
         if self.is_row_wise && count >= ENOUGH_ROWS {
             of_rounding /= (of_rounding / OPPOSITE_ROWS).hypot(1.0);
@@ -196,7 +218,11 @@ impl Allowance {
         };
         // Each row goes to other experts by itself, so those changes cancel among rows.
         let cancelled = row.rerouted * (1.0 - among_rows);
-        (self.limit(row, count) - cancelled) * (share + by_chance) + self.constant_rounding
+        (self.limit_with(self.tail, row, count) - cancelled) * (share + by_chance) + self.constant_rounding
+    }
+
+    pub fn gain_limit(&self, row: &RowAllowance, count: usize) -> f32 {
+        self.directed_limit(row, count, self.common_mode.powi(2).max(self.concentration))
     }
 
     /// The smallest error in every row that would be over the limit.
@@ -209,6 +235,11 @@ impl Allowance {
         median(self.rows.iter().map(|row| self.limit(row, count) / row.smallness))
     }
 
+    /// The largest error of a row that may have gone into these.
+    pub fn worst_given(&self) -> f32 {
+        self.rows.iter().map(|row| row.expected.max(row.spill)).fold(0.0, f32::max)
+    }
+
     /// The typical row's error, against what was expected of it.
     pub fn share_of_expected(&self) -> f32 {
         median(self.rows.iter().map(|row| row.observed / row.expected))
@@ -217,6 +248,15 @@ impl Allowance {
     /// The root mean square of what is expected, with what other rows and other experts may add.
     pub fn expected(&self) -> f32 {
         Level::of(self.rows.iter().map(|row| row.expected + row.mixed_in + row.rerouted / self.factor)).overall
+    }
+}
+
+/// How much further than that of very many rows the median of `count` may be off, if one row may be `tail` times.
+pub fn tail_of_median(tail: f32, count: usize) -> f32 {
+    match count {
+        0 | 1 => tail,
+        4 => tail.sqrt(),
+        _ => tail.powf((count as f32).sqrt().recip()),
     }
 }
 

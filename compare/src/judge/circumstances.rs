@@ -5,7 +5,7 @@ use probe_core::format::record::CallKind;
 
 use super::allowance::{Circumstances, Law};
 use super::cached::Cached;
-use super::evidence::RankJudge;
+use super::rank_judge::RankJudge;
 use super::scope::{Level, Scope};
 use super::walk::Walk;
 use super::{backward, softmax, sum};
@@ -104,7 +104,7 @@ impl RankJudge<'_> {
         let amplification = match role {
             _ if matches!(law, Law::Sum(_)) => 1.0,
             _ if is_gradient => scope.forward.map_or(1.0, |forward| forward.amplification),
-            _ if scope.has_unseen_inputs => {
+            _ if scope.has_unseen_inputs && (role != Role::Attention || scope.results.is_empty()) => {
                 softmax::amplification_by_sizes(walk.scope(maker_call.and_then(|call| call.parent)), rounding)
             }
             Role::Attention => softmax::amplification_by_sizes(scope, rounding),
@@ -130,6 +130,8 @@ impl RankJudge<'_> {
             quantisation: simulated.map_or(quantisation, |error| error.hypot(rounding)),
             amplification: amplification.max(1.0),
             usual_size: 0.0,
+            growth: None,
+            is_bounded_attention: false,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use probe_core::dump::{Dump, Ending, Phase};
+use probe_core::dump::{Ending, Phase};
 use probe_core::format::record::CallKind;
 use serde::Serialize;
 
@@ -13,7 +13,7 @@ use super::{Fork, ForkCause, JudgedRank, Status, StepView, last_step, notable_st
 use crate::align::{Alignment, Skip};
 use crate::base::losses::{self, Cause};
 use crate::base::tuning::{ENOUGH_COVERAGE, GROSS_ERROR};
-use crate::base::words::{counted, number, share, some_of};
+use crate::base::words::{counted, number, rounded, share, some_of};
 use crate::base::{Both, Run, median};
 use crate::measure::attention::Obstacle;
 use crate::measure::step::MeasuredStep;
@@ -35,6 +35,7 @@ pub enum DoubtKind {
     NotReplayed,
     Fork,
     TooNoisy,
+    OutputMoved,
     LooseAttention,
     Unsettled,
     StoppedEarly,
@@ -43,7 +44,7 @@ pub enum DoubtKind {
 impl DoubtKind {
     /// Whether it is fair to add that the rest agrees.
     pub(crate) fn leaves_the_rest_standing(self) -> bool {
-        !matches!(self, Self::TooNoisy | Self::NothingFinite | Self::LittleInCommon)
+        !matches!(self, Self::TooNoisy | Self::OutputMoved | Self::NothingFinite | Self::LittleInCommon)
     }
 }
 
@@ -79,6 +80,7 @@ pub(super) fn gather(grounds: &Grounds<'_>) -> Vec<Doubt> {
         not_replayed,
         forks,
         too_noisy,
+        moved_output,
         loose_attention,
         unsettled,
         stopped_early,
@@ -247,6 +249,11 @@ fn not_replayed(grounds: &Grounds<'_>) -> Vec<Doubt> {
 fn forks(grounds: &Grounds<'_>) -> Vec<Doubt> {
     let follow = format!("record the target again with `--follow {}`", grounds.alignment.dumps().golden.path.display());
     let of_fork = |fork: &Fork| {
+        if let (ForkCause::WideMargin, Some(margins)) = (fork.cause, fork.margins) {
+            let [target, golden] = margins.map(rounded);
+            let clause = format!("{} by margins of {target} and {golden}, which is no near-tie", fork.beginning());
+            return doubt(DoubtKind::Fork, clause, sharper_check(grounds.alignment));
+        }
         let why = match (fork.cause, fork.temperatures) {
             (ForkCause::Unknown, _) => {
                 "and without the elements of the logits a near-tie cannot be told from a wrong choice".into()
@@ -260,7 +267,11 @@ fn forks(grounds: &Grounds<'_>) -> Vec<Doubt> {
         doubt(DoubtKind::Fork, format!("{}, {why}", fork.beginning()), format!("{follow}, or {otherwise}"))
     };
     let of_cause = |cause| grounds.forks.iter().filter(move |fork| fork.cause == cause).take(MOST_FORKS_TOLD);
-    [ForkCause::NotGreedy, ForkCause::Unknown].into_iter().flat_map(of_cause).map(of_fork).collect()
+    [ForkCause::WideMargin, ForkCause::NotGreedy, ForkCause::Unknown]
+        .into_iter()
+        .flat_map(of_cause)
+        .map(of_fork)
+        .collect()
 }
 
 /// How far off the typical row of the model's floats is, where that is furthest, over all steps.
@@ -274,6 +285,29 @@ fn error_of_results(ranks: &[JudgedRank]) -> Option<(String, f32)> {
     medians.max_by(|(_, a), (_, b)| a.total_cmp(b))
 }
 
+/// What would judge each op without the error upstream, or with less rounding.
+fn sharper_check(alignment: &Alignment) -> String {
+    let dumps = alignment.dumps();
+    if runs::is_replay(dumps.golden) { "run the target in float32".into() } else { runs::replay_command(dumps) }
+}
+
+fn moved_output(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    let moved = ranks.iter().filter_map(|rank| rank.moved_output.as_ref());
+    let Some(it) = moved.max_by(|a, b| a.moved.total_cmp(&b.moved)).filter(|_| !has_finding) else { return Vec::new() };
+    let token = it.token.map(|token| {
+        let request = &alignment.pairing().tokens.target.requests[token.request as usize].name;
+        format!(" (request {request}, position {})", token.position)
+    });
+    let clause = format!(
+        "the logits of step {}{} are off by {}, where the errors of all ops together would explain {}",
+        it.place.step,
+        token.unwrap_or_default(),
+        share(it.moved),
+        share(it.explained)
+    );
+    vec![doubt(DoubtKind::OutputMoved, clause, sharper_check(alignment))]
+}
+
 fn loosest(ranks: &[JudgedRank], is_wanted: fn(&LooseCheck) -> bool) -> Option<&LooseCheck> {
     let checks = ranks.iter().flat_map(|rank| &rank.loose_checks).filter(|check| is_wanted(check));
     checks.max_by(|a, b| a.catches.total_cmp(&b.catches))
@@ -283,34 +317,29 @@ fn loose_attention(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>)
     let Some(check) = loosest(ranks, |check| check.obstacle.is_some()).filter(|_| !has_finding) else {
         return Vec::new();
     };
-    let sharper = if runs::is_replay(alignment.dumps().golden) {
-        "run the target in float32".into()
-    } else {
-        runs::replay_command(alignment.dumps())
-    };
     let (why, next) = match check.obstacle {
         Some(Obstacle::Summaries) => ("a run kept only summaries", "record both runs with task=\"tensor\"".into()),
-        Some(Obstacle::UnrecordedKeys) => {
-            ("it read keys that were not recorded", "record each request from its first token, with no prefix cached before".into())
-        }
-        _ => ("its form is not one that probe knows", sharper),
+        Some(Obstacle::UnrecordedKeys) => (
+            "it read keys that were not recorded",
+            "record each request from its first token, with no prefix cached before".into(),
+        ),
+        _ => ("its form is not one that probe knows", sharper_check(alignment)),
     };
     let (name, step, error) = (check.place.name(), check.place.step, share(check.catches));
-    let clause = format!("{name} could not be computed again, since {why}, and a fault of {error} in step {step} would pass");
+    let clause =
+        format!("{name} could not be computed again, since {why}, and a fault of {error} in step {step} would pass");
     vec![doubt(DoubtKind::LooseAttention, clause, next)]
 }
 
 fn too_noisy(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
-    let dumps: Both<&Dump> = alignment.dumps();
-    let weak_place = loosest(ranks, |check| check.obstacle.is_none())
-        .map(|check| format!("the noise at {} is so large that a wholly wrong result there would pass", check.place.name()));
+    let weak_place = loosest(ranks, |check| check.obstacle.is_none()).map(|check| {
+        format!("the noise at {} is so large that a wholly wrong result there would pass", check.place.name())
+    });
     let gross_result = error_of_results(ranks)
         .filter(|&(_, error)| error > GROSS_ERROR)
         .map(|(result, error)| format!("{result} is off by {}, although no single op stands out", share(error)));
-    let next =
-        if runs::is_replay(dumps.golden) { "run the target in float32".into() } else { runs::replay_command(dumps) };
     let clause = gross_result.or(weak_place).filter(|_| !has_finding);
-    clause.map(|clause| doubt(DoubtKind::TooNoisy, clause, next)).into_iter().collect()
+    clause.map(|clause| doubt(DoubtKind::TooNoisy, clause, sharper_check(alignment))).into_iter().collect()
 }
 
 /// One token near a limit is luck, and the steps after it tell. A run may end before they have.

@@ -4,7 +4,7 @@ use probe_core::value::Name;
 use serde::Serialize;
 
 use crate::base::place::Place;
-use crate::base::tuning::TIE_MARGIN;
+use crate::base::tuning::{TIE_MARGIN, WIDE_MARGIN};
 use crate::measure::forks::{ForkLogits, MeasuredFork};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -12,6 +12,8 @@ use crate::measure::forks::{ForkLogits, MeasuredFork};
 pub enum ForkCause {
     /// Each run took its own best token, and rounding explains why those differ.
     NearTie,
+    /// Each run took its own best token, and they lead by too much for a near-tie.
+    WideMargin,
     Divergence,
     /// The golden run took its best token, and the target did not.
     Sampler,
@@ -40,6 +42,19 @@ pub struct Fork {
     pub place: Place,
 }
 
+impl ForkCause {
+    /// For runs that each take their best token. `lead` is the sum of their margins.
+    pub(super) fn of_best_tokens(lead: f32, typical_error: f32) -> Self {
+        if lead > TIE_MARGIN * typical_error {
+            Self::Divergence
+        } else if lead > WIDE_MARGIN {
+            Self::WideMargin
+        } else {
+            Self::NearTie
+        }
+    }
+}
+
 impl Fork {
     /// A fork at or after the step of a divergence follows from it.
     pub(super) fn judged(fork: MeasuredFork, diverged_at: Option<u64>) -> Self {
@@ -59,10 +74,8 @@ impl Fork {
                     ForkCause::NotGreedy
                 } else if passed_over.target > 0 {
                     ForkCause::Sampler
-                } else if margins.target + margins.golden <= f64::from(TIE_MARGIN) * typical_error {
-                    ForkCause::NearTie
                 } else {
-                    ForkCause::Divergence
+                    ForkCause::of_best_tokens((margins.target + margins.golden) as f32, typical_error as f32)
                 };
                 (cause, Some([margins.target, margins.golden]))
             }

@@ -7,6 +7,7 @@ mod archive;
 mod backward;
 mod bits;
 mod cached;
+mod calibration;
 mod circumstances;
 mod coverage;
 mod doubts;
@@ -20,6 +21,7 @@ mod noise;
 mod power;
 mod precision;
 mod rank;
+mod rank_judge;
 mod reading;
 mod recomputed;
 mod scope;
@@ -32,6 +34,7 @@ mod threshold;
 mod verdict;
 mod walk;
 pub mod weights;
+mod witness;
 mod work;
 
 use rustc_hash::FxHashMap;
@@ -43,14 +46,14 @@ pub use archive::ArchivedStep;
 pub(crate) use bits::first_difference;
 pub use coverage::Coverage;
 pub use doubts::{Doubt, DoubtKind};
-pub(crate) use evidence::RankJudge;
 pub use forks::{Fork, ForkCause};
 pub use impact::Impact;
 pub(crate) use layers::layers_at_fault;
 pub(crate) use noise::Noise;
 pub use power::Power;
 pub use rank::{JudgedRank, StepView, every_step, first_finding, notable_pairs, notable_steps};
-pub(crate) use rank::{Shown, last_step};
+pub(crate) use rank::{Shown, last_step, lone_wrong_request};
+pub(crate) use rank_judge::RankJudge;
 pub use signals::Signal;
 pub use threshold::Threshold;
 pub use verdict::Verdict;
@@ -59,6 +62,7 @@ pub(crate) use work::TokenCounts;
 
 use crate::align::Skip;
 use crate::base::precision::Precision;
+use crate::semantics::fused::Part;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -143,6 +147,8 @@ pub struct Assessment {
     pub precision: Precision,
     /// Among the step's tokens, the one that is furthest past its limit. `None` if that is the tensor's worst row.
     pub token: Option<u32>,
+    /// Of a fused product, if only that part shows it.
+    pub part: Option<Part>,
 }
 
 impl Assessment {
@@ -155,6 +161,7 @@ impl Assessment {
             explained: 0.0,
             precision: Precision::default(),
             token: None,
+            part: None,
         }
     }
 
@@ -191,6 +198,6 @@ pub struct JudgedStep {
     pub assessments: Vec<Assessment>,
     /// In the order of execution.
     pub findings: Vec<Finding>,
-    /// The requests in whose rows those show. A finding that no request has alone counts for all in the step.
+    /// The requests in whose rows those show. A finding whose rows do not tell requests apart counts for all.
     pub wrong_requests: Vec<u32>,
 }

@@ -9,7 +9,7 @@ use super::statuses::place_of;
 use super::{JudgedStep, Signal, Status, Term};
 use crate::base::median;
 use crate::base::place::Place;
-use crate::base::tuning::{LOOSE_BOUND, ROW_WISE_LIMIT};
+use crate::base::tuning::{LOOSE_BOUND, MIXING_LIMIT, ROW_WISE_LIMIT, STEPS_LOOSE_BY_FLIPS};
 use crate::measure::attention::Obstacle;
 use crate::measure::step::MeasuredStep;
 
@@ -42,7 +42,10 @@ pub struct LooseCheck {
 
 /// For each op, how sharply it is judged over the steps.
 #[derive(Default)]
-pub(super) struct Weakest(FxHashMap<u64, Sharpness>);
+pub(super) struct Weakest {
+    by_place: FxHashMap<u64, Sharpness>,
+    has_met_flips: bool,
+}
 
 struct Sharpness {
     /// These four are of its weakest step.
@@ -51,14 +54,33 @@ struct Sharpness {
     place: Place,
     term: Term,
     in_sharpest_step: f32,
-    /// Where it is attention that could only be bounded: in how many steps, and in how many of those loosely.
-    bounded_steps: u32,
-    loose_steps: u32,
-    loosest_bound: Option<Box<LooseCheck>>,
+    bounds: Option<Box<Bounds>>,
+}
+
+/// The steps in which attention could only be bounded.
+#[derive(Default)]
+struct Bounds {
+    steps: usize,
+    /// In these, a gross error would pass even if it lasted.
+    loose_steps: usize,
+    loose_steps_by_flips: usize,
+    first_loose: Option<LooseCheck>,
+    /// In this one, a wholly wrong result would pass.
+    first_blind: Option<LooseCheck>,
+}
+
+impl Sharpness {
+    fn loose_bound(&self) -> Option<&LooseCheck> {
+        let bounds = self.bounds.as_ref()?;
+        let excused = if bounds.loose_steps_by_flips <= STEPS_LOOSE_BY_FLIPS { bounds.loose_steps_by_flips } else { 0 };
+        let is_mostly_loose = 2 * (bounds.loose_steps - excused) > bounds.steps;
+        bounds.first_blind.as_ref().or(if is_mostly_loose { bounds.first_loose.as_ref() } else { None })
+    }
 }
 
 impl Weakest {
     pub fn add(&mut self, step: &MeasuredStep, evidence: &StepEvidence, judged: &JudgedStep) {
+        self.has_met_flips |= evidence.has_flips;
         for (&pair, evidence) in &evidence.floats {
             let assessment = &judged.assessments[pair];
             if assessment.limit == 0.0 && assessment.status != Status::Identical {
@@ -73,25 +95,32 @@ impl Weakest {
                 _ if assessment.signal == Signal::THRESHOLD => (assessment.limit, assessment.limit, None),
                 _ => (evidence.catches, evidence.catches_if_lasting, evidence.obstacle),
             };
-            let known = self.0.entry(place_of(step, pair)).or_insert_with(|| Sharpness {
+            let known = self.by_place.entry(place_of(step, pair)).or_insert_with(|| Sharpness {
                 catches,
                 pair,
                 place: step.place_of(pair),
                 term: evidence.term,
                 in_sharpest_step: lasting,
-                bounded_steps: 0,
-                loose_steps: 0,
-                loosest_bound: None,
+                bounds: None,
             });
             if catches > known.catches {
-                (known.catches, known.pair, known.place, known.term) = (catches, pair, step.place_of(pair), evidence.term);
+                (known.catches, known.pair, known.place, known.term) =
+                    (catches, pair, step.place_of(pair), evidence.term);
             }
             known.in_sharpest_step = known.in_sharpest_step.min(lasting);
-            known.bounded_steps += u32::from(obstacle.is_some());
-            if obstacle.is_some() && lasting > LOOSE_BOUND {
-                known.loose_steps += 1;
-                if known.loosest_bound.as_ref().is_none_or(|loosest| lasting > loosest.catches) {
-                    known.loosest_bound = Some(Box::new(LooseCheck { place: step.place_of(pair), catches: lasting, obstacle }));
+            if let Some(obstacle) = obstacle {
+                let check = |catches: f32| LooseCheck { place: step.place_of(pair), catches, obstacle: Some(obstacle) };
+                // A token whose experts have flipped is far off at every op, and so are the keys that it leaves behind.
+                let is_by_flips = self.has_met_flips && evidence.worst_given > LOOSE_BOUND / MIXING_LIMIT;
+                let bounds = known.bounds.get_or_insert_default();
+                bounds.steps += 1;
+                if lasting > LOOSE_BOUND {
+                    bounds.loose_steps += 1;
+                    bounds.loose_steps_by_flips += usize::from(is_by_flips);
+                    bounds.first_loose.get_or_insert_with(|| check(lasting));
+                }
+                if evidence.explained >= UNRELATED_ROWS && !is_by_flips {
+                    bounds.first_blind.get_or_insert_with(|| check(evidence.explained));
                 }
             }
         }
@@ -100,13 +129,13 @@ impl Weakest {
     /// The earliest of those with the largest figure.
     fn worst_by(&self, figure: impl Fn(&Sharpness) -> f32) -> Option<&Sharpness> {
         let order = |it: &Sharpness| (it.place.step, it.pair);
-        self.0.values().max_by(|a, b| figure(a).total_cmp(&figure(b)).then(order(b).cmp(&order(a))))
+        self.by_place.values().max_by(|a, b| figure(a).total_cmp(&figure(b)).then(order(b).cmp(&order(a))))
     }
 
     pub fn power(&self) -> Option<Power> {
         let weakest = self.worst_by(|it| it.catches)?;
         Some(Power {
-            typical: median(self.0.values().map(|it| it.catches)),
+            typical: median(self.by_place.values().map(|it| it.catches)),
             weakest: weakest.catches,
             weakest_at: weakest.place.clone(),
             limited_by: weakest.term,
@@ -117,9 +146,10 @@ impl Weakest {
     pub fn loose_checks(&self) -> Vec<LooseCheck> {
         // Zeros show as a gain, so the gross fault that is hardest to see is a result that is unrelated to the right one.
         let blind = self.worst_by(|it| it.in_sharpest_step).filter(|it| it.in_sharpest_step >= UNRELATED_ROWS);
-        let blind = blind.map(|it| LooseCheck { place: it.place.clone(), catches: it.in_sharpest_step, obstacle: None });
-        let loosest = |it: &Sharpness| it.loosest_bound.as_ref().map_or(0.0, |bound| bound.catches);
-        let bounded = self.worst_by(loosest).and_then(|it| it.loosest_bound.as_deref().cloned());
+        let blind =
+            blind.map(|it| LooseCheck { place: it.place.clone(), catches: it.in_sharpest_step, obstacle: None });
+        let bounded = self.worst_by(|it| it.loose_bound().map_or(0.0, |check| check.catches));
+        let bounded = bounded.and_then(Sharpness::loose_bound).cloned();
         blind.into_iter().chain(bounded).collect()
     }
 }

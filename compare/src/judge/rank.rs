@@ -1,5 +1,6 @@
 //! What is kept of a rank once it is judged.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
@@ -9,6 +10,7 @@ use super::bits::FirstDifference;
 use super::news::News;
 use super::power::LooseCheck;
 use super::tally::Tally;
+use super::witness::MovedOutput;
 use super::{Finding, JudgedStep, Kind, Power};
 use crate::base::Result;
 use crate::measure::step::MeasuredStep;
@@ -25,6 +27,7 @@ pub struct JudgedRank {
     pub(crate) is_replay: bool,
     pub(crate) power: Option<Power>,
     pub(super) loose_checks: Vec<LooseCheck>,
+    pub(super) moved_output: Option<MovedOutput>,
     pub(super) first_difference: Option<FirstDifference>,
     /// In ascending order.
     notable: Vec<Notable>,
@@ -117,4 +120,14 @@ pub fn first_finding(ranks: &[JudgedRank]) -> Option<(StepView<'_>, &Finding)> {
 
 pub(crate) fn last_step(ranks: &[JudgedRank]) -> u64 {
     ranks.iter().filter_map(|rank| rank.tally.steps.last().copied()).max().unwrap_or(0)
+}
+
+/// If findings show in one request alone, and there are others: that request, and how many were judged.
+pub(crate) fn lone_wrong_request(ranks: &[JudgedRank]) -> Option<(u32, usize)> {
+    let over_ranks = |of: fn(&Tally) -> &BTreeSet<u32>| {
+        ranks.iter().flat_map(|rank| of(&rank.tally)).copied().collect::<BTreeSet<_>>()
+    };
+    let (wrong, all) = (over_ranks(|tally| &tally.wrong_requests), over_ranks(|tally| &tally.requests));
+    let &request = wrong.first()?;
+    (wrong.len() == 1 && all.len() > 1).then_some((request, all.len()))
 }

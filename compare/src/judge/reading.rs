@@ -9,6 +9,7 @@ use crate::base::median;
 use crate::base::tuning::{ENOUGH_ROWS, LONE_REQUEST_LEAD};
 use crate::measure::metrics::Metrics;
 use crate::measure::step::MeasuredStep;
+use crate::semantics::fused::Part;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Reading {
@@ -18,6 +19,7 @@ pub(super) struct Reading {
     pub excess: f32,
     /// Among the step's tokens, the one that is furthest off. `None` if that is the tensor's worst row.
     pub token: Option<u32>,
+    pub part: Option<Part>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,10 +55,25 @@ impl Readings {
 
     pub fn of_value(metrics: &Metrics, allowance: &Allowance, count: usize) -> Self {
         Self::by(count, |count| {
-            let figures = SIGNALS.iter().filter_map(|&signal| Some((signal, (signal.read)(metrics, allowance, count)?)));
-            let readings = figures.map(|(signal, it)| Reading { signal, observed: it.observed, excess: it.excess, token: None });
-            readings.fold(Reading { signal: Signal::ERROR, observed: 0.0, excess: 0.0, token: None }, Reading::or)
+            let figures =
+                SIGNALS.iter().filter_map(|&signal| Some((signal, (signal.read)(metrics, allowance, count)?)));
+            let readings = figures.map(|(signal, it)| Reading {
+                signal,
+                observed: it.observed,
+                excess: it.excess,
+                token: None,
+                part: None,
+            });
+            readings.fold(
+                Reading { signal: Signal::ERROR, observed: 0.0, excess: 0.0, token: None, part: None },
+                Reading::or,
+            )
         })
+    }
+
+    pub fn in_part(self, part: Part) -> Self {
+        let in_part = |reading: Reading| Reading { part: Some(part), ..reading };
+        Self { alone: in_part(self.alone), if_repeated: self.if_repeated.map(in_part) }
     }
 
     pub fn are_unusual(&self) -> bool {
@@ -81,10 +98,23 @@ pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_
                 [row] => of(row),
                 _ => median(rows.iter().map(of)),
             };
-            let gain_limit = |row: &RowAllowance| allowance.directed_limit(row, count, allowance.common_mode.powi(2));
-            let reading = |signal, observed: f32, excess: f32| Reading { signal, observed: observed.abs(), excess: excess.abs(), token: Some(worst.index as u32) };
-            let error = reading(Signal::REQUEST_ERROR, figures(&|row| row.observed), figures(&|row| row.observed / allowance.limit(row, count)));
-            error.or(reading(Signal::REQUEST_GAIN, figures(&|row| row.own_gain), figures(&|row| row.own_gain / gain_limit(row))))
+            let reading = |signal, observed: f32, excess: f32| Reading {
+                signal,
+                observed: observed.abs(),
+                excess: excess.abs(),
+                token: Some(worst.index as u32),
+                part: None,
+            };
+            let error = reading(
+                Signal::REQUEST_ERROR,
+                figures(&|row| row.observed),
+                figures(&|row| row.observed / allowance.limit(row, count)),
+            );
+            error.or(reading(
+                Signal::REQUEST_GAIN,
+                figures(&|row| row.own_gain),
+                figures(&|row| row.own_gain / allowance.gain_limit(row, count)),
+            ))
         };
         let readings = Readings::by(rows.len().min(most_rows), read);
         readings.are_unusual().then_some(RequestReadings { request: *request, readings })
@@ -98,6 +128,7 @@ pub(super) fn standing_out(step: &MeasuredStep, excesses: impl Iterator<Item = (
     let excesses: Vec<_> = excesses.collect();
     let least = (excesses.iter().map(|&(_, excess)| excess).fold(0.0, f32::max) / LONE_REQUEST_LEAD).min(1.0);
     let from = |token: usize| excesses.partition_point(|&(index, _)| index < token);
-    let stands_out = |rows: &Range<usize>| excesses[from(rows.start)..from(rows.end)].iter().any(|&(_, excess)| excess >= least);
+    let stands_out =
+        |rows: &Range<usize>| excesses[from(rows.start)..from(rows.end)].iter().any(|&(_, excess)| excess >= least);
     step.requests.iter().filter(|(_, rows)| stands_out(rows)).map(|&(request, _)| request).collect()
 }

@@ -1,6 +1,7 @@
 //! Holds attention against the result that was computed again from the target's own q, k and v.
 
 use super::Signal;
+use super::allowance::tail_of_median;
 use super::reading::{Reading, Readings, RequestReadings};
 use super::statuses::STEPS_POOLED;
 use crate::base::median;
@@ -22,7 +23,7 @@ impl<'a> Recomputed<'a> {
     /// How many times its expected error the median of `count` rows may be off.
     fn limit(&self, count: usize) -> f32 {
         let tail = 1.0 + HEAD_TAIL / (self.result.heads.max(1) as f32).sqrt();
-        self.coarsening * ATTENTION_LIMIT * tail.powf((count.max(1) as f32).sqrt().recip())
+        self.coarsening * ATTENTION_LIMIT * tail_of_median(tail, count)
     }
 
     /// By the worst row, or by the typical one as the median of `count`.
@@ -31,7 +32,13 @@ impl<'a> Recomputed<'a> {
         // Of an even number the lower median counts, so that one of two rows cannot pass for both.
         let typical = -median(rows.iter().map(|row| -row.misfit.ratio));
         let excess = (worst.misfit.ratio / self.limit(1)).max(typical / self.limit(count));
-        Some(Reading { signal: Signal::RECOMPUTED, observed: worst.misfit.error, excess, token: Some(worst.index as u32) })
+        Some(Reading {
+            signal: Signal::RECOMPUTED,
+            observed: worst.misfit.error,
+            excess,
+            token: Some(worst.index as u32),
+            part: None,
+        })
     }
 
     fn readings_of(&self, rows: &[RecomputedRow]) -> Option<Readings> {
@@ -46,7 +53,10 @@ impl<'a> Recomputed<'a> {
 
     pub fn unusual_requests(&self, step: &MeasuredStep) -> Vec<RequestReadings> {
         let of_requests = self.by_request(step).filter_map(|(request, rows)| Some((request, self.readings_of(rows)?)));
-        of_requests.filter(|(_, readings)| readings.are_unusual()).map(|(request, readings)| RequestReadings { request, readings }).collect()
+        of_requests
+            .filter(|(_, readings)| readings.are_unusual())
+            .map(|(request, readings)| RequestReadings { request, readings })
+            .collect()
     }
 
     /// Each row, with how many times the limit for a single row it reaches.
@@ -58,6 +68,11 @@ impl<'a> Recomputed<'a> {
         let rows = &self.result.rows[..];
         let from = move |index: usize| rows.partition_point(|row| row.index < index);
         step.requests.iter().map(move |(request, own)| (*request, &rows[from(own.start)..from(own.end)]))
+    }
+
+    /// What rounding is expected to do to the row that it does most to.
+    pub fn own_error(&self) -> f32 {
+        self.coarsening * self.result.rows.iter().map(|row| row.misfit.expected).fold(0.0, f32::max)
     }
 
     /// The smallest error in every row of this step that would be over the limit. Where no row was computed again, it

@@ -8,11 +8,12 @@ use probe_core::dump::Phase;
 use probe_core::format::record::CallKind;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::evidence::{Evidence, RankJudge, StepEvidence};
-use super::reading::{Reading, Readings};
+use super::evidence::{Evidence, StepEvidence};
 use super::flips::Flips;
+use super::rank_judge::RankJudge;
+use super::reading::{Reading, Readings};
 use super::weights::{self, Owned, Standing};
-use super::{Assessment, Finding, JudgedStep, Kind, Signal, Status};
+use super::{Assessment, Finding, ForkCause, JudgedStep, Kind, Signal, Status};
 use crate::align::Skip;
 use crate::base::Both;
 use crate::base::tuning::{ENOUGH_ROWS, TIE_MARGIN};
@@ -118,7 +119,9 @@ impl Statuses {
     fn step(&mut self, mut current: Current<'_>) -> JudgedStep {
         let step = current.step;
         let tokens = step.impact.iter().flat_map(|impact| &impact.tokens);
-        let ties = tokens.filter(|token| !token.best.are_equal() && token.lead <= TIE_MARGIN);
+        let ties = tokens.filter(|token| {
+            !token.best.are_equal() && ForkCause::of_best_tokens(token.lead, token.typical_error) == ForkCause::NearTie
+        });
         self.near_ties.extend(ties.map(|token| token.best.map(i64::from)));
         current.judged.assessments.reserve_exact(step.pairs.len());
         for group in step.groups() {
@@ -181,7 +184,12 @@ impl Statuses {
         let owner = match step.call_of(pair).parent {
             _ if step.pairs[pair].is_weight => Some(call),
             // The fault may as well lie in what made those inputs.
-            Some(parent) if is_output && current.evidence.has_unseen_inputs[call as usize] && weight.is_none() && current.judged.assessments[pair].signal != Signal::RECOMPUTED => {
+            Some(parent)
+                if is_output
+                    && current.evidence.has_unseen_inputs[call as usize]
+                    && weight.is_none()
+                    && current.judged.assessments[pair].signal != Signal::RECOMPUTED =>
+            {
                 Some(parent)
             }
             _ => step.owner_of(pair),
@@ -223,8 +231,10 @@ impl Statuses {
         let limit = threshold.map(|threshold| threshold.limit as f32);
         if let Some(&earlier) = current.judged.assessments.get(step.original(pair)) {
             // An operator's result is judged again as that of attention, unless a fault inside has explained it.
-            let is_inside = |finding: &Finding| step.lineage(finding.call).any(|call| Some(call) == step.owner_of(pair));
-            let is_judged_again = current.evidence.floats.contains_key(&pair) && !current.judged.findings.iter().any(is_inside);
+            let is_inside =
+                |finding: &Finding| step.lineage(finding.call).any(|call| Some(call) == step.owner_of(pair));
+            let is_judged_again =
+                current.evidence.floats.contains_key(&pair) && !current.judged.findings.iter().any(is_inside);
             // The user's threshold for an op holds for its output, whoever handed over the same bytes before.
             let is_stricter = |limit: f32| earlier.signal != Signal::THRESHOLD || limit < earlier.limit;
             match earlier.status {
@@ -315,11 +325,18 @@ impl Statuses {
     }
 
     /// The readings that are over their limit, now or with the steps that follow. That of all rows comes first.
-    fn over_their_limit<'a>(&'a self, current: &'a Current<'_>, pair: usize) -> impl Iterator<Item = (Option<u32>, Reading)> + 'a {
-        let unusual = current.evidence.of(current.step, pair).into_iter().flat_map(|evidence| evidence.unusual(current.step));
+    fn over_their_limit<'a>(
+        &'a self,
+        current: &'a Current<'_>,
+        pair: usize,
+    ) -> impl Iterator<Item = (Option<u32>, Reading)> + 'a {
+        let unusual =
+            current.evidence.of(current.step, pair).into_iter().flat_map(|evidence| evidence.unusual(current.step));
         unusual.filter_map(move |(request, Readings { alone, if_repeated })| match if_repeated {
             _ if alone.is_over() => Some((request, alone)),
-            Some(repeated) if self.goes_on((place_of(current.step, pair), request), current.index) => Some((request, repeated)),
+            Some(repeated) if self.goes_on((place_of(current.step, pair), request), current.index) => {
+                Some((request, repeated))
+            }
             _ => None,
         })
     }
@@ -328,12 +345,21 @@ impl Statuses {
     fn is_spike(&self, current: &Current<'_>, pair: usize, evidence: &Evidence) -> bool {
         evidence.unusual(current.step).any(|(request, _)| {
             let neighbours = [current.index.wrapping_sub(1), current.index + 1];
-            request.is_none() || neighbours.iter().any(|&index| self.unusual.contains_key(&((place_of(current.step, pair), request), index)))
+            request.is_none()
+                || neighbours
+                    .iter()
+                    .any(|&index| self.unusual.contains_key(&((place_of(current.step, pair), request), index)))
         })
     }
 
     fn wrong_requests(&self, current: &Current<'_>) -> Vec<u32> {
         let mut wrong = Vec::new();
+        // After a divergence, NaN is no finding of its own.
+        let has_other_specials =
+            |pair: usize| current.step.difference(pair).metrics().is_some_and(|it| it.special_mismatches > 0);
+        if self.has_diverged && (0..current.step.pairs.len()).any(has_other_specials) {
+            wrong.extend(current.step.requests.iter().map(|(request, _)| request));
+        }
         for finding in &current.judged.findings {
             let pair = finding.pair.filter(|_| matches!(finding.kind, Kind::Value | Kind::Input));
             let evidence = pair.and_then(|pair| current.evidence.of(current.step, pair));
@@ -357,14 +383,20 @@ impl Statuses {
     ) -> Assessment {
         let (step, is_replay) = (current.step, current.judge.rank.is_replay);
         let evidence = current.evidence.of(step, pair).expect("each float value was weighed");
-        let Reading { signal, observed, excess, token } = match threshold {
+        let Reading { signal, observed, excess, token, part } = match threshold {
             Some(limit) => Reading {
                 signal: Signal::THRESHOLD,
                 observed: metrics.relative_l2 as f32,
                 excess: metrics.relative_l2 as f32 / limit,
                 token: None,
+                part: None,
             },
-            None => self.over_their_limit(current, pair).next().map_or(evidence.readings.alone, |(_, reading)| reading),
+            None => {
+                // Where one request stands out, the figures of its own rows say more than those of all rows.
+                let is_lone = |request: Option<u32>| request.is_some_and(|request| evidence.far_off == [request]);
+                let over = self.over_their_limit(current, pair).min_by_key(|&(request, _)| !is_lone(request));
+                over.map_or(evidence.readings.alone, |(_, reading)| reading)
+            }
         };
         let is_over = excess > 1.0;
         let is_downcast = evidence.downcast_to.is_some() && threshold.is_none() && step.original(pair) == pair;
@@ -393,9 +425,13 @@ impl Statuses {
         } else {
             evidence.explained
         });
-        let explained = if threshold.is_some() || [Signal::ERROR, Signal::RECOMPUTED].contains(&signal) { limit } else { evidence.explained };
+        let explained = if threshold.is_some() || [Signal::ERROR, Signal::RECOMPUTED].contains(&signal) {
+            limit
+        } else {
+            evidence.explained
+        };
         let precision =
             evidence.downcast_to.filter(|_| status == Status::Made(Kind::Downcast)).unwrap_or(evidence.precision);
-        Assessment { status, signal, observed, limit, explained, precision, token }
+        Assessment { status, signal, observed, limit, explained, precision, token, part }
     }
 }

@@ -1,6 +1,6 @@
 //! What is counted over all of a rank's steps, as each is judged.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use probe_core::format::record::CallKind;
 use probe_core::value::Name;
@@ -24,6 +24,9 @@ pub struct Tally {
     /// These two are in ascending order.
     pub steps: Vec<u64>,
     pub steps_with_findings: Vec<u64>,
+    /// These two are by the target's requests: those that were judged, and those in which a finding shows.
+    pub(super) requests: BTreeSet<u32>,
+    pub(super) wrong_requests: BTreeSet<u32>,
     /// The tensors that were not compared.
     pub skipped: BTreeMap<Skip, u64>,
     pub(crate) census: Census,
@@ -56,6 +59,8 @@ impl Tally {
         self.add_pairs(step, judged);
         self.add_results(step, judged);
         self.add_spikes(step, judged);
+        self.requests.extend(step.requests.iter().map(|(request, _)| request));
+        self.wrong_requests.extend(&judged.wrong_requests);
         self.steps.push(step.step);
         self.steps_with_findings.extend((!judged.findings.is_empty()).then_some(step.step));
     }

@@ -88,7 +88,9 @@ impl<'a> Walk<'a> {
     pub fn note_mixing(&mut self, maker: Option<u32>) {
         for call in maker.into_iter().flat_map(|maker| self.step.lineage(maker)) {
             let scope = &mut self.scopes[call as usize];
-            if scope.before_mixing.is_none() && (Some(call) == maker || self.step.calls[call as usize].role == Role::Attention) {
+            if scope.before_mixing.is_none()
+                && (Some(call) == maker || self.step.calls[call as usize].role == Role::Attention)
+            {
                 scope.before_mixing = Some(scope.level());
             }
         }
@@ -125,6 +127,7 @@ impl<'a> Walk<'a> {
             }
             let Difference::Floats(metrics) = difference else { continue };
             scope.add_floats(metrics, usual_size);
+            metrics.parts.iter().for_each(|(_, part)| scope.add_floats(part, 0.0));
             if !pair.precision().is_quantized() {
                 scope.precision = scope.precision.max(pair.precision());
             }

@@ -79,10 +79,9 @@ fn logits(dump: &Dump, tokens: &Tokens, token: Token, step: StepId, least_width:
 
 /// Of one logit. An error that all of them share changes no choice, so it explains none.
 pub(super) fn typical_error(logits: Both<&[f64]>, rounding: f64) -> f64 {
-    let errors: Vec<f64> =
-        logits.target.iter().zip(logits.golden).map(|(t, g)| t - g).filter(|e| e.is_finite()).collect();
-    let shared = errors.iter().sum::<f64>() / errors.len() as f64;
-    let variance = errors.iter().map(|error| (error - shared).powi(2)).sum::<f64>() / errors.len() as f64;
+    let errors = || logits.target.iter().zip(logits.golden).map(|(t, g)| t - g).filter(|e| e.is_finite());
+    let (count, sum) = errors().fold((0.0, 0.0), |(count, sum), error| (count + 1.0, sum + error));
+    let variance = errors().map(|error| (error - sum / count).powi(2)).sum::<f64>() / count;
     (variance + rounding * rounding).sqrt()
 }
 

@@ -34,8 +34,10 @@ pub struct TokenImpact {
     /// KL(golden ‖ target), in nats.
     pub kl: f64,
     pub best: Both<u32>,
-    /// Where those differ: by how many typical errors of a logit they lead each other, in both runs together.
+    /// By how much those lead each other, in both runs together.
     pub lead: f32,
+    /// Of one logit, with its rounding.
+    pub typical_error: f32,
     /// Of the token that was taken next: the target's log-probability less the golden run's.
     pub logprob_difference: Option<f32>,
 }
@@ -125,9 +127,9 @@ fn of_row(stored: Both<&Stored<'_>>, rows: Both<usize>, token: Option<Token>, ne
         difference(best.target).zip(difference(best.golden)).map_or(f64::INFINITY, |(ours, theirs)| ours - theirs);
     let logprob_difference = next_id.and_then(difference).map(|difference| difference as f32);
     let common = in_common(distributions);
-    let lead = if best.are_equal() { 0.0 } else { lead / typical_error(common.as_ref().map(Vec::as_slice), rounding) };
+    let typical_error = typical_error(common.as_ref().map(Vec::as_slice), rounding) as f32;
     let (row, best) = (rows.target as u32, best.map(|best| best as u32));
-    TokenImpact { token, row, kl: kl(&common), best, lead: lead as f32, logprob_difference }
+    TokenImpact { token, row, kl: kl(&common), best, lead: lead as f32, typical_error, logprob_difference }
 }
 
 fn of_logits(plan: &Plan, pair: usize) -> Result<Option<StepImpact>> {

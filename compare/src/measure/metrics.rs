@@ -8,6 +8,7 @@ use super::rows::{RowSums, Rows};
 use crate::base::precision::Precision;
 use crate::base::tuning::SMALLEST_ROW;
 use crate::base::{Both, median};
+use crate::semantics::fused::Part;
 
 /// What the figures were computed from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -67,6 +68,9 @@ pub struct Metrics {
     pub scale: f32,
     /// The size of their mean, against that.
     pub(crate) common_mode: f32,
+    /// Of a sketch: the share of a row that its largest bucket holds, if that is more than chance gives. A sketch cannot weigh
+    /// outlier channels down, so their error shows as a gain.
+    pub(crate) concentration: f32,
     /// NaNs and infinities, outside the padding.
     pub non_finite: Both<u64>,
     /// NaN or plus infinity in a row of padding, which does no harm until it reaches a real one.
@@ -85,7 +89,9 @@ pub struct Metrics {
     pub(crate) held_by: Option<Both<Precision>>,
     pub(crate) by_row: Rows,
     pub(crate) choice: Option<Box<Choice>>,
-    /// Of saved integers: each pair that differs. Empty if there are very many.
+    /// Of a product that gives q, k and v: each by itself.
+    pub(crate) parts: Vec<(Part, Metrics)>,
+    /// Of integers that may be chosen tokens: each pair that differs. Empty if there are very many.
     pub(crate) replacements: Vec<Both<i64>>,
     #[serde(skip)]
     pub(super) sample: Option<Box<Sample>>,
@@ -185,6 +191,11 @@ impl Metrics {
         self.signals = Signals { worst_channel: 0.0, ..Signals::uniform(error) };
         self.by_row = Rows::single(error, self.scale);
         self.sample = None;
+    }
+
+    /// Those of one part, or of the whole.
+    pub(crate) fn of_part(&self, part: Option<Part>) -> &Self {
+        self.parts.iter().find(|(own, _)| Some(*own) == part).map_or(self, |(_, metrics)| metrics)
     }
 
     pub fn shows_other_bits(&self) -> bool {

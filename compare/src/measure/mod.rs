@@ -1,6 +1,7 @@
 //! How the two views of each entry of a plan differ, row by row, with no opinion on whether that is bad.
 
 pub(crate) mod attention;
+mod buffers;
 mod calls;
 pub(crate) mod choices;
 mod derivation;
@@ -10,6 +11,7 @@ mod huge;
 pub(crate) mod impact;
 mod masks;
 pub mod metrics;
+mod parts;
 pub(crate) mod rows;
 pub(crate) mod sampler;
 mod sketches;

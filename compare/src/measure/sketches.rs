@@ -6,7 +6,7 @@ use probe_core::value::{Layout, Stats};
 use super::metrics::{Basis, Metrics};
 use super::rows::RowSums;
 use super::sums::{WIDEST_LANES, weighted};
-use crate::base::tuning::{SHORTEST_ROW, SMALLEST_ROW};
+use crate::base::tuning::{LARGEST_BUCKET, SHORTEST_ROW, SMALLEST_ROW};
 use crate::base::{Both, median};
 
 /// Both sketches have the same groups and buckets. Each of the sums is over `at_once` groups.
@@ -43,6 +43,8 @@ pub fn measure(
     if golden.buckets >= SHORTEST_ROW {
         let (differences, sizes) = by_bucket(sketches, &kept);
         metrics.find_worst_channel(&differences, &sizes);
+        let largest = sizes.iter().copied().fold(0.0, f64::max) / sizes.iter().sum::<f64>();
+        metrics.concentration = if largest > LARGEST_BUCKET { largest as f32 } else { 0.0 };
     }
     (metrics, rows)
 }

@@ -15,13 +15,13 @@ use super::choices::Choices;
 use super::impact::{self, StepImpact};
 use super::metrics::Metrics;
 use super::values::{self, Difference};
-use super::{Derivation, MeasuredCall, derivation};
+use super::{Derivation, MeasuredCall, buffers, derivation, parts};
 use crate::align::{Counterpart, Plan, Skip};
 use crate::base::place::Place;
 use crate::base::precision::Precision;
 use crate::base::{Both, Run};
 use crate::semantics::axes::Batch;
-use crate::semantics::{gradients, roles, slots};
+use crate::semantics::{gradients, roles, sampling, slots};
 
 /// One entry of a plan, measured.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -154,6 +154,7 @@ impl MeasuredStep {
         for pair in &mut self.pairs {
             if let Found::New(Difference::Floats(metrics) | Difference::Integers(metrics)) = &mut pair.found {
                 metrics.by_row.errors = Vec::new();
+                metrics.parts.iter_mut().for_each(|(_, part)| part.by_row.errors = Vec::new());
             }
         }
         self.attention.iter_mut().for_each(|result| result.rows = Vec::new());
@@ -192,6 +193,8 @@ pub(crate) fn measure(plan: &Plan, weights: &roles::Weights<'_>) -> Result<Measu
         tokens: plan.tokens.count(),
         attention: Vec::new(),
     };
+    buffers::leave_out(plan, &mut step);
+    parts::measure(plan, &mut step, &roles, batch)?;
     step.attention = attention::results(plan, &step, &roles);
     step.impact = impact::measure(plan, &step, weights.vocabulary)?;
     derivation::trace(plan, &mut step);
@@ -245,7 +248,7 @@ fn difference(plan: &Plan, index: usize, choices: &Choices, batch: Option<Batch>
             Difference::Floats(metrics) if call.phase() == Phase::Backward => {
                 metrics.by_row.measure_against_the_usual_row()
             }
-            Difference::Integers(metrics) if call.site.kind == CallKind::Saved => {
+            Difference::Integers(metrics) if sampling::may_hold_chosen_tokens(call, entry.side) => {
                 metrics.replacements = values::replacements(&views)?;
             }
             _ => {}

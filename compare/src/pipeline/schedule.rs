@@ -91,7 +91,12 @@ impl<'a> Schedule<'a> {
         self.recomputers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn recompute_attention(&self, pair: &RankPair, recomputer: &mut Recomputer, steps: &mut [MeasuredStep]) -> Result<()> {
+    fn recompute_attention(
+        &self,
+        pair: &RankPair,
+        recomputer: &mut Recomputer,
+        steps: &mut [MeasuredStep],
+    ) -> Result<()> {
         let ranks = self.alignment.dumps().map(|dump| &dump.ranks[..]);
         let indexes = Both::new(pair.target, pair.golden.unwrap_or(0));
         Ok(recomputer.recompute(ranks, indexes, self.alignment.pairing(), steps)?)

@@ -1,5 +1,6 @@
 //! Every independent fault that a replay shows.
 
+use probe_core::value::Name;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -11,6 +12,8 @@ use crate::explain::explain;
 use crate::judge::{Finding, JudgedRank, StepView, notable_steps};
 
 const MOST_FAULTS: usize = 100;
+/// Fewer layers than this may well be wrong each for a reason of its own.
+const FEWEST_LAYERS_OF_A_CACHE: usize = 4;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Fault {
@@ -20,12 +23,26 @@ pub struct Fault {
     pub summary: String,
     /// In how many steps it shows.
     pub steps: usize,
+    /// The attention of other layers that goes wrong with it: in the same request, where it reads a cache, and for no
+    /// known cause.
+    pub also_in: Vec<Name>,
 }
 
 impl Fault {
     pub fn line(&self) -> String {
         let looks = self.first.looks_like.as_ref().map(|found| format!("; {}", found.text)).unwrap_or_default();
-        format!("{} (from step {}, in {}){looks}", self.summary, self.first.place.step, counted(self.steps, "step"))
+        let also = self.other_layers().map(|clause| format!("; {clause}")).unwrap_or_default();
+        format!(
+            "{} (from step {}, in {}){looks}{also}",
+            self.summary,
+            self.first.place.step,
+            counted(self.steps, "step")
+        )
+    }
+
+    fn other_layers(&self) -> Option<String> {
+        let layers = counted(self.also_in.len(), "other layer");
+        (!self.also_in.is_empty()).then(|| format!("attention goes wrong for that request in {layers} too"))
     }
 }
 
@@ -57,11 +74,30 @@ pub fn of_replay(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> R
     all.sort_by(|a, b| b.error.total_cmp(&a.error));
     let fault = |Sightings { first: (view, finding), mut steps, .. }: Sightings<'_>| {
         let explanation = explain(alignment, view, finding, redact)?;
-        let summary = explanation.sentence.clone();
+        let (summary, may_be_of_a_cache) = (explanation.sentence.clone(), explanation.may_be_of_a_cache);
         let first = Divergence::new(explanation, Some((view, finding)), redact);
         steps.sort_unstable();
         steps.dedup();
-        Ok(Fault { first, summary, steps: steps.len() })
+        Ok((Fault { first, summary, steps: steps.len(), also_in: Vec::new() }, may_be_of_a_cache))
     };
-    all.into_iter().take(MOST_FAULTS).map(fault).collect()
+    Ok(with_shared_caches_once(all.into_iter().take(MOST_FAULTS).map(fault).collect::<Result<_>>()?))
+}
+
+/// A page of a cache has keys of every layer, so one that is overwritten is one fault. Takes each fault with whether
+/// a cache may be behind it.
+fn with_shared_caches_once(all: Vec<(Fault, bool)>) -> Vec<Fault> {
+    let mut layers = FxHashMap::<_, usize>::default();
+    for (fault, _) in all.iter().filter(|(_, may_be_of_a_cache)| *may_be_of_a_cache) {
+        *layers.entry(fault.first.request.clone()).or_default() += 1;
+    }
+    let (mut faults, mut places) = (Vec::<Fault>::new(), FxHashMap::default());
+    for (fault, may_be_of_a_cache) in all {
+        let is_shared = may_be_of_a_cache && layers[&fault.first.request] >= FEWEST_LAYERS_OF_A_CACHE;
+        let place = is_shared.then(|| *places.entry(fault.first.request.clone()).or_insert(faults.len()));
+        match place.and_then(|place| faults.get_mut(place)) {
+            Some(worst) => worst.also_in.push(fault.first.place.name().clone()),
+            None => faults.push(fault),
+        }
+    }
+    faults
 }

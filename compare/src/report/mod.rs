@@ -71,6 +71,8 @@ pub struct Divergence {
     /// The request and the position of the token that is furthest off, where rows are tokens.
     pub request: Option<Name>,
     pub position: Option<u32>,
+    /// If no other request shows a fault, how many requests were compared.
+    pub alone_among: Option<usize>,
     pub looks_like: Option<Symptom>,
     pub metrics: Option<Figures>,
     /// The largest relative error that rounding would have explained.
@@ -105,7 +107,8 @@ impl Report {
         }
         let (explanation, finding) = match ruling.cause {
             Some(Cause::Finding(view, finding)) => {
-                (Some(explain::explain(alignment, view, finding, redact)?), Some((view, finding)))
+                let explanation = explain::explain(alignment, view, finding, redact)?;
+                (Some(explanation.among_requests(alignment, ranks, view, finding)), Some((view, finding)))
             }
             Some(Cause::Fork(fork)) => (Some(explain::forks::explain(&ruling.forks[fork])), None),
             Some(Cause::Sampler(ref fault)) => (Some(explain::sampler::explain(fault, redact)), None),
@@ -168,7 +171,7 @@ impl Report {
 impl Divergence {
     /// A fork has no `finding`.
     fn new(explanation: Explanation, finding: Option<(StepView<'_>, &Finding)>, redact: bool) -> Self {
-        let Explanation { place, kind, token, looks_like, layout, evidence, context, .. } = explanation;
+        let Explanation { place, kind, token, alone_among, looks_like, layout, evidence, context, .. } = explanation;
         let pair = finding.and_then(|(view, finding)| Some((view, finding.pair?)));
         let assessment = pair.map(|(view, pair)| view.judged.assessments[pair]);
         let (request, position) = token.unzip();
@@ -177,6 +180,7 @@ impl Divergence {
             kind,
             request,
             position,
+            alone_among,
             looks_like,
             metrics: pair.and_then(|(view, pair)| Figures::of(view.measured.difference(pair), layout.as_ref(), redact)),
             explained: assessment.filter(|it| it.explained > 0.0).map(|it| Number(it.explained.into())),

@@ -76,7 +76,8 @@ pub fn sites(step: &Step, roles: &[Role]) -> Vec<Site> {
             && floats(own, Side::Inputs).count() >= KERNEL_OPERANDS
             && !rope::rotates(&own.site.name, &own.site.class)
     };
-    let mixes_tokens = |call: usize| step.calls[call].phase() == Phase::Forward && (is_attention(call) || is_kernel(call));
+    let mixes_tokens =
+        |call: usize| step.calls[call].phase() == Phase::Forward && (is_attention(call) || is_kernel(call));
     // A child that gives no floats only chooses keys, as a sparse attention's indexer does.
     let does_the_work = |&child: &usize| mixes_tokens(child) && gives_floats(&step.calls[child]);
     let is_site = |call: usize| mixes_tokens(call) && !children[call].iter().any(does_the_work);
@@ -131,7 +132,8 @@ fn gives_floats(call: &Call) -> bool {
 
 /// Also where the axes were moved, which changes a hash and the last digits of a sum.
 fn have_same_elements(a: &Tensor, b: &Tensor) -> bool {
-    let are_alike = |(a, b): (Stats, Stats)| (a.min, a.max) == (b.min, b.max) && (a.norm - b.norm).abs() <= 1e-6 * a.norm;
+    let are_alike =
+        |(a, b): (Stats, Stats)| (a.min, a.max) == (b.min, b.max) && (a.norm - b.norm).abs() <= 1e-6 * a.norm;
     a.layout.elements() == b.layout.elements() && a.stats.zip(b.stats).is_some_and(are_alike)
 }
 

@@ -70,12 +70,8 @@ impl<'a> History<'a> {
     }
 
     fn add_step(&mut self, step: StepId, listing: Listing) {
-        let mut rows = StepRows {
-            tail: listing.logits_kept,
-            shows_sampler: listing.shows_sampler,
-            overruled: listing.overruled,
-            ..StepRows::default()
-        };
+        let mut rows =
+            StepRows { shows_sampler: listing.shows_sampler, overruled: listing.overruled, ..StepRows::default() };
         let (mut fingerprint, mut served) = (FxHasher::default(), Vec::new());
         let mut continued = FxHashSet::default();
         for run in &listing.runs {
@@ -117,6 +113,7 @@ impl<'a> History<'a> {
             Some(length) => rows.tokens.chunks(length).map(|row| row[row.len() - 1]).collect(),
             None => rows.requests.clone(),
         };
+        rows.list_tails_and_columns(listing.length.unwrap_or(rows.tokens.len()).max(1), listing.logits_kept);
         rows.fingerprint = fingerprint.finish();
         self.tokens.steps.insert(step, rows);
     }
@@ -209,7 +206,10 @@ impl<'a> History<'a> {
             }
             let rows = self.tokens.steps.get_mut(step).expect("its step was added");
             let last = rows.tokens[first_row + tokens.len() - 1];
-            rows.tokens[first_row + accepted..first_row + tokens.len()].fill(None);
+            let rejected = &mut rows.tokens[first_row + accepted..first_row + tokens.len()];
+            let shorter_lists = rows.tails.iter_mut().chain(&mut rows.columns);
+            shorter_lists.filter(|token| rejected.contains(token)).for_each(|token| *token = None);
+            rejected.fill(None);
             let of_last = rows.requests.iter_mut().chain(&mut rows.last_column).filter(|token| **token == last);
             of_last.for_each(|token| *token = None);
         }

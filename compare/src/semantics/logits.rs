@@ -8,6 +8,8 @@ use super::{paths, sampling, slots};
 
 /// What vLLM and SGLang call the module that makes them.
 const MAKER_OF_LOGITS: &str = "logits_processor";
+/// A head lies in its model, and that may lie in a module that samples.
+const MOST_WRAPPERS: usize = 2;
 const EMBEDDINGS: [&str; 4] = ["last_hidden_state", "embeddings", "text_embeds", "image_embeds"];
 
 /// For a result of one of the step's calls. `vocabulary` is the number of rows of the largest embedding.
@@ -16,7 +18,7 @@ pub fn are_logits(step: &Step, call: usize, slot: &Slot, vocabulary: u64) -> boo
     let is_named_so = tensor.layout.dtype.is_float()
         && tensor.layout.elements() > 0
         && [MAKER_OF_LOGITS, "logits"].contains(&paths::last_part(&own.site.name));
-    let is_near_the_end = step.lineage(call).count() <= 2 && paths::layer_of(&own.site.name).is_none();
+    let is_near_the_end = step.lineage(call).count() <= MOST_WRAPPERS + 1 && paths::layer_of(&own.site.name).is_none();
     (is_named_so || probe_core::logits::are_logits(&slot.name, &tensor.layout, vocabulary))
         && is_near_the_end
         && own.site.kind != CallKind::Operator

@@ -4,6 +4,7 @@ pub(crate) mod attention;
 pub(crate) mod axes;
 pub(crate) mod context;
 pub(crate) mod findings;
+pub mod fused;
 pub(crate) mod gradients;
 pub(crate) mod history;
 pub(crate) mod indexes;

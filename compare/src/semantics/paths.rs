@@ -87,6 +87,11 @@ pub(crate) fn is_stored_weight(buffer: &str) -> bool {
     buffer.contains("weight")
 }
 
+/// PEFT, vLLM and SGLang all give this name to the product that they wrap with an adapter.
+pub(crate) fn holder_of_base_layer(module: &str) -> Option<&str> {
+    module.strip_suffix(".base_layer")
+}
+
 pub(crate) fn last_part(path: &str) -> &str {
     path.rsplit_once('.').map_or(path, |(_, last)| last)
 }

@@ -65,8 +65,10 @@ pub enum Unit {
     Request,
     /// The last column of a padded batch, as in logits that are kept for one position.
     LastColumn,
-    /// The last few tokens of a lone request, as in logits that are kept to verify drafts.
+    /// The last few tokens of each sequence, as in logits that are kept to verify drafts.
     Tail,
+    /// Each column of a padded batch, as in a rope's table that all sequences share.
+    Column,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -75,8 +77,9 @@ pub struct StepRows {
     pub(super) tokens: Vec<Option<Token>>,
     pub(super) requests: Vec<Option<Token>>,
     pub(super) last_column: Vec<Option<Token>>,
-    /// How many rows the `Tail` has.
-    pub(super) tail: usize,
+    pub(super) tails: Vec<Option<Token>>,
+    /// For each column, a token of it. `None` unless its tokens have one position. Empty for a lone sequence.
+    pub(super) columns: Vec<Option<Token>>,
     /// The same for another run's step that was given the same.
     pub fingerprint: u64,
     /// These two are the listing's.
@@ -90,8 +93,33 @@ impl StepRows {
             Unit::Token => &self.tokens,
             Unit::Request => &self.requests,
             Unit::LastColumn => &self.last_column,
-            Unit::Tail => &self.tokens[self.tokens.len().saturating_sub(self.tail)..],
+            Unit::Tail => &self.tails,
+            Unit::Column => &self.columns,
         }
+    }
+
+    /// Where the row for one of the step's tokens is, in a tensor that has a row for each of this unit.
+    pub fn row_for(&self, unit: Unit, index: usize) -> Option<usize> {
+        let token = self.tokens[index]?;
+        match unit {
+            Unit::Token => Some(index),
+            Unit::Column => {
+                let column = index % self.columns.len();
+                self.columns[column].is_some_and(|shared| shared.position == token.position).then_some(column)
+            }
+            _ => self.rows(unit).iter().position(|&other| other == Some(token)),
+        }
+    }
+
+    /// For a step whose sequences are of this `length`, and whose logits are `kept` for so many of the last tokens.
+    pub(super) fn list_tails_and_columns(&mut self, length: usize, kept: usize) {
+        let sequences = || self.tokens.chunks(length);
+        self.tails = sequences().flat_map(|row| &row[row.len().saturating_sub(kept)..]).copied().collect();
+        let of_column = |column: usize| {
+            let mut tokens = sequences().filter_map(|row| *row.get(column)?);
+            tokens.next().filter(|first| tokens.all(|other| other.position == first.position))
+        };
+        self.columns = if length < self.tokens.len() { (0..length).map(of_column).collect() } else { Vec::new() };
     }
 
     /// Each request that has rows, and which of the step's tokens those are.
@@ -117,7 +145,10 @@ impl StepRows {
             }
             [rows, ..] if rows == tokens && (rows > 1 || layout.shape.len() < 3) => Some(Unit::Token),
             [rows, 1, _] if rows == self.last_column.len() => Some(Unit::LastColumn),
-            [1, rows, _] if rows == self.tail => Some(Unit::Tail),
+            [1, rows, _] if rows == self.columns.len() => Some(Unit::Column),
+            [batch, rows, _] if batch * rows == self.tails.len() && (batch == 1 || batch == self.last_column.len()) => {
+                Some(Unit::Tail)
+            }
             [rows] | [rows, _] if rows == requests => Some(Unit::Request),
             _ => None,
         }

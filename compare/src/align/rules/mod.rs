@@ -29,7 +29,7 @@ pub(super) fn apply(plan: &mut Plan) {
     for &(rule, why) in RULES {
         for index in rule(plan) {
             let counterpart = &mut plan.entries[index].counterpart;
-            if matches!(counterpart, Counterpart::Recorded) {
+            if matches!(counterpart, Counterpart::Recorded | Counterpart::Gathered(_)) {
                 *counterpart = Counterpart::None(why);
             }
         }

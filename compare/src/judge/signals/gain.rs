@@ -8,8 +8,7 @@ pub const SIGNAL: Signal = Signal {
     key: "gain",
     name: "gain",
     read: |metrics, allowance, count| {
-        let limit = |row| allowance.directed_limit(row, count, allowance.common_mode.powi(2));
-        let excess = median(allowance.rows.iter().map(|row| row.own_gain / limit(row)));
+        let excess = median(allowance.rows.iter().map(|row| row.own_gain / allowance.gain_limit(row, count)));
         Some(Figure { observed: metrics.signals.gain.abs(), excess: excess.abs() })
     },
     describe: |observed, metrics, _| {

@@ -98,7 +98,13 @@ pub(super) mod by_key {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<&'static Signal, D::Error> {
         let key = <&str>::deserialize(deserializer)?;
-        let mut all = SIGNALS.iter().copied().chain([Signal::THRESHOLD, Signal::REQUEST_ERROR, Signal::REQUEST_GAIN, Signal::RECOMPUTED, Signal::FLIPS]);
+        let mut all = SIGNALS.iter().copied().chain([
+            Signal::THRESHOLD,
+            Signal::REQUEST_ERROR,
+            Signal::REQUEST_GAIN,
+            Signal::RECOMPUTED,
+            Signal::FLIPS,
+        ]);
         all.find(|signal| signal.key == key).ok_or_else(|| D::Error::custom("no such signal"))
     }
 }

@@ -48,7 +48,12 @@ pub fn distance_square(a: ArrayView1<'_, f32>, b: ArrayView1<'_, f32>, gain_of_b
 }
 
 /// The run's result, and the one that was computed again.
-pub fn head<'a>(operands: &'a Operands, recomputed: &'a Recomputed, query: usize, head: usize) -> [ArrayView1<'a, f32>; 2] {
+pub fn head<'a>(
+    operands: &'a Operands,
+    recomputed: &'a Recomputed,
+    query: usize,
+    head: usize,
+) -> [ArrayView1<'a, f32>; 2] {
     let width = operands.result.ncols() / operands.heads;
     [&operands.result, &recomputed.result].map(|result| result.slice(s![query, head * width..(head + 1) * width]))
 }

@@ -140,7 +140,8 @@ impl Operands {
                 let (query, head) = place(row);
                 let visible = form.visible(self.queries[query]);
                 if let Some(noise) = &noise {
-                    recomputed.variances[place(row)] = noise.variance(q.row(row), weights.row(row), visible, score_squares[row], result);
+                    recomputed.variances[place(row)] =
+                        noise.variance(q.row(row), weights.row(row), visible, score_squares[row], result);
                 }
                 recomputed.result.slice_mut(s![query, head * v.ncols()..(head + 1) * v.ncols()]).assign(&result);
             }

@@ -121,11 +121,16 @@ pub fn of_golden_run(
 fn partner(sites: Both<&[Surveyed]>, index: usize) -> Option<usize> {
     let own = &sites.target[index].site;
     let in_layer = |sites: &'_ [Surveyed], is_operator: bool| -> Vec<usize> {
-        let is_alike = |&other: &usize| (sites[other].site.layer, sites[other].site.is_operator) == (own.layer, is_operator);
+        let is_alike =
+            |&other: &usize| (sites[other].site.layer, sites[other].site.is_operator) == (own.layer, is_operator);
         (0..sites.len()).filter(is_alike).collect()
     };
     let place = in_layer(sites.target, own.is_operator).iter().position(|&other| other == index)?;
-    let by_place = || [own.is_operator, !own.is_operator].into_iter().find_map(|kind| in_layer(sites.golden, kind).get(place).copied());
+    let by_place = || {
+        [own.is_operator, !own.is_operator]
+            .into_iter()
+            .find_map(|kind| in_layer(sites.golden, kind).get(place).copied())
+    };
     sites.golden.iter().position(|other| other.site.id == own.id).or_else(by_place)
 }
 
@@ -143,7 +148,8 @@ pub fn of_target(
         let roundings = roundings(surveyed.precision.max(sites.golden[golden].precision));
         Some((surveyed, surveyed.sources.as_ref()?, golden_models[golden].as_ref()?, roundings))
     });
-    let search = |site, roundings| Search { reader: run.stored.reader(site), sample: &surveys.target.sample, roundings };
+    let search =
+        |site, roundings| Search { reader: run.stored.reader(site), sample: &surveys.target.sample, roundings };
 
     let mut found = Vec::<(&Sources, &Wiring, Wiring)>::new();
     let own_wiring = |found: &[(&Sources, &Wiring, Wiring)], sources: &Sources, golden: &Wiring| {

@@ -65,8 +65,10 @@ pub enum Obstacle {
 /// One for each site whose result was measured. None is computed again yet.
 pub(super) fn results(plan: &Plan, step: &MeasuredStep, roles: &[Role]) -> Vec<AttentionResult> {
     let sites = attention::sites(&plan.steps.target, roles);
-    let by_place: FxHashMap<(usize, Side, Option<usize>), _> =
-        sites.iter().filter_map(|site| site.result().map(|it| ((it.call, it.side, Some(it.slot)), (site.id, it.id)))).collect();
+    let by_place: FxHashMap<(usize, Side, Option<usize>), _> = sites
+        .iter()
+        .filter_map(|site| site.result().map(|it| ((it.call, it.side, Some(it.slot)), (site.id, it.id))))
+        .collect();
     let result = |(pair, entry): (usize, &Entry)| {
         let &(site, value) = by_place.get(&(entry.call, entry.side, entry.indexes.target))?;
         let Difference::Floats(metrics) = step.difference(pair) else { return None };
@@ -76,4 +78,3 @@ pub(super) fn results(plan: &Plan, step: &MeasuredStep, roles: &[Role]) -> Vec<A
     };
     plan.entries.iter().enumerate().filter_map(result).collect()
 }
-

@@ -38,8 +38,11 @@ pub fn wirings(sources: &Sources) -> Vec<Wiring> {
 fn fused_layouts(heads: usize, kv_heads: usize, width: usize) -> [[Vec<usize>; 3]; 2] {
     let starts = |count: usize, place: &dyn Fn(usize) -> usize| (0..count).map(|head| place(head) * width).collect();
     let group = heads / kv_heads;
-    let part_by_part =
-        [starts(heads, &|head| head), starts(kv_heads, &|head| heads + head), starts(kv_heads, &|head| heads + kv_heads + head)];
+    let part_by_part = [
+        starts(heads, &|head| head),
+        starts(kv_heads, &|head| heads + head),
+        starts(kv_heads, &|head| heads + kv_heads + head),
+    ];
     let group_by_group = [
         starts(heads, &|head| head / group * (group + 2) + head % group),
         starts(kv_heads, &|head| head * (group + 2) + group),
@@ -95,13 +98,19 @@ fn grouped(sources: &Sources, heads: usize, kv_heads: usize) -> Vec<Wiring> {
 fn latent(sources: &Sources, heads: usize) -> Vec<Wiring> {
     let (value_width, mut wirings) = (sources.result.width / heads, Vec::new());
     let operands = &sources.operands;
-    let triples = operands.iter().flat_map(|&q| operands.iter().flat_map(move |&a| operands.iter().map(move |&b| [q, a, b])));
+    let triples =
+        operands.iter().flat_map(|&q| operands.iter().flat_map(move |&a| operands.iter().map(move |&b| [q, a, b])));
     for [q, first, second] in triples.filter(|[q, a, b]| q != a && q != b && a != b && q.width.is_multiple_of(heads)) {
         let key_width = q.width / heads;
         let kv_heads = first.width / key_width;
         let is_plain = kv_heads > 0 && heads.is_multiple_of(kv_heads) && first.width == kv_heads * key_width;
         if is_plain && key_width != value_width && second.width == kv_heads * value_width {
-            wirings.push(plain(sources, Piece::whole(q, heads), vec![Piece::whole(first, kv_heads)], Piece::whole(second, kv_heads)));
+            wirings.push(plain(
+                sources,
+                Piece::whole(q, heads),
+                vec![Piece::whole(first, kv_heads)],
+                Piece::whole(second, kv_heads),
+            ));
         }
         let own_width = (first.width / heads).saturating_sub(value_width);
         let shared_width = key_width.saturating_sub(own_width);
@@ -128,7 +137,9 @@ fn ropes(sources: &Sources, wiring: &Wiring) -> Vec<Rope> {
         match sources.tables.get(index + 1) {
             _ if is_complex => listings.push((table, None, 2, half)),
             Some(&(sines, false)) if sines.width == table.width => {
-                listings.extend([(1, half), (2, half), (1, table.width)].map(|(stride, pairs)| (table, Some(sines), stride, pairs)));
+                listings.extend(
+                    [(1, half), (2, half), (1, table.width)].map(|(stride, pairs)| (table, Some(sines), stride, pairs)),
+                );
             }
             _ => {}
         }
@@ -143,7 +154,14 @@ fn ropes(sources: &Sources, wiring: &Wiring) -> Vec<Rope> {
             _ => vec![0, spare],
         };
         for start in starts {
-            ropes.extend([false, true].map(|turns_neighbours| Rope { cosines, sines, stride, pairs, turns_neighbours, start }));
+            ropes.extend([false, true].map(|turns_neighbours| Rope {
+                cosines,
+                sines,
+                stride,
+                pairs,
+                turns_neighbours,
+                start,
+            }));
         }
     }
     ropes

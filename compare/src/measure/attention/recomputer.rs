@@ -90,7 +90,9 @@ impl Sites {
             if run == Run::Target {
                 survey.sample = survey.sample.shortened();
             }
-            let alike = tokens.alike_in_each_replica(indexes[run]).map(|(replica, rank)| (replica, ranks[run][rank].without_weights()));
+            let alike = tokens
+                .alike_in_each_replica(indexes[run])
+                .map(|(replica, rank)| (replica, ranks[run][rank].without_weights()));
             let mut stored = Stored::new(alike.collect(), survey.sites.iter().map(|it| it.site.id).collect());
             stored.load(tokens, &survey.sample.context().iter().map(|row| row.step).collect())?;
             Ok(Some((RunAttention { contexts, stored }, survey)))
@@ -107,11 +109,17 @@ impl Sites {
         // A replay records its own q, k and v, and goes on from the target's.
         let of_replay = is_replay.then(|| runs::coarsest_weight(own.target)).flatten().unwrap_or_default();
         let of_values = of_target.sites.iter().map(|site| site.precision).max().unwrap_or_default();
-        let golden_models = learn::of_golden_run(&golden, &of_golden, |own| roundings(own.max(of_values).max(of_replay)))?;
+        let golden_models =
+            learn::of_golden_run(&golden, &of_golden, |own| roundings(own.max(of_values).max(of_replay)))?;
         let models = learn::of_target(&target, Both::new(&of_target, &of_golden), &golden_models, roundings)?;
         golden.stored.keep_only(&Default::default());
         let models: FxHashMap<_, _> = models.into_iter().map(|model| (model.0.target.site, model)).collect();
-        Ok((!models.is_empty()).then_some(Self { rank: indexes.target, runs: Both::new(target, golden), models, is_replay }))
+        Ok((!models.is_empty()).then_some(Self {
+            rank: indexes.target,
+            runs: Both::new(target, golden),
+            models,
+            is_replay,
+        }))
     }
 
     fn recompute(&mut self, pairing: &Pairing, steps: &mut [MeasuredStep]) -> Result<()> {
@@ -123,8 +131,11 @@ impl Sites {
         self.runs.target.stored.keep_only(&needed);
         self.runs.target.stored.load(tokens, &needed)?;
         tasks.par_iter_mut().try_for_each(|(site, tasks)| {
-            let ((models, roundings), rows) = (&self.models[site], tasks.iter().map(|task| task.row).collect::<Vec<_>>());
-            for (task, misfit) in tasks.iter_mut().zip(self.runs.target.misfits(tokens, &models.target, *roundings, &rows)?) {
+            let ((models, roundings), rows) =
+                (&self.models[site], tasks.iter().map(|task| task.row).collect::<Vec<_>>());
+            for (task, misfit) in
+                tasks.iter_mut().zip(self.runs.target.misfits(tokens, &models.target, *roundings, &rows)?)
+            {
                 task.outcome = misfit.map(|misfit| misfit.at_most(task.distance)).ok_or(Obstacle::UnrecordedKeys);
             }
             Result::Ok(())
@@ -150,21 +161,30 @@ impl Sites {
             let Some(of_rows) = tokens.steps.get(&id).map(|rows| rows.rows(Unit::Token)) else { continue };
             let mut results = std::mem::take(&mut step.attention);
             for (layer, result) in results.iter_mut().enumerate() {
-                let model = self.models.get(&result.site).filter(|(it, _)| it.target.wiring.result.source.value == result.value);
+                let model = self
+                    .models
+                    .get(&result.site)
+                    .filter(|(it, _)| it.target.wiring.result.source.value == result.value);
                 let metrics = step.difference(result.pair).metrics().filter(|metrics| metrics.basis == Basis::Elements);
                 let (Some((models, roundings)), Some(metrics)) = (model, metrics) else { continue };
                 if metrics.is_identical() || !step.has_a_row_for_each_token(metrics) {
                     continue;
                 }
-                (result.obstacle, result.heads, result.precision) = (None, models.target.wiring.heads(), roundings.floats);
+                (result.obstacle, result.heads, result.precision) =
+                    (None, models.target.wiring.heads(), roundings.floats);
                 let usual_distance = UNRECORDED_ROUNDINGS * roundings.of_floats();
                 for (request, rows) in &step.requests {
                     let candidate = |index: usize| {
                         let distance = metrics.by_row.errors[index]?.error;
-                        (distance > 0.0).then_some(Candidate { index, position: of_rows[index]?.position as usize, distance })
+                        (distance > 0.0).then_some(Candidate {
+                            index,
+                            position: of_rows[index]?.position as usize,
+                            distance,
+                        })
                     };
                     let candidates: Vec<Candidate> = rows.clone().filter_map(candidate).collect();
-                    let mut chosen = selection::choose(&candidates, &tokens.requests[*request as usize], layer, usual_distance);
+                    let mut chosen =
+                        selection::choose(&candidates, &tokens.requests[*request as usize], layer, usual_distance);
                     chosen.sort_by_key(|row| row.index);
                     let left_out = candidates.iter().filter(|row| chosen.iter().all(|other| other.index != row.index));
                     result.left_out = left_out.map(|row| row.distance).fold(result.left_out, f32::max);
@@ -196,10 +216,15 @@ impl Sites {
         tasks.par_iter_mut().try_for_each(|(site, tasks)| {
             let (models, roundings) = &self.models[site];
             let suspects = tasks.iter_mut().filter(|task| is_suspect(task));
-            let (rows, suspects): (Vec<Row>, Vec<&mut Task>) = suspects.filter_map(|task| Some((golden_row(task)?, task))).unzip();
-            for (task, of_golden) in suspects.into_iter().zip(golden.misfits(tokens, &models.golden, *roundings, &rows)?) {
+            let (rows, suspects): (Vec<Row>, Vec<&mut Task>) =
+                suspects.filter_map(|task| Some((golden_row(task)?, task))).unzip();
+            for (task, of_golden) in
+                suspects.into_iter().zip(golden.misfits(tokens, &models.golden, *roundings, &rows)?)
+            {
                 task.outcome = match of_golden {
-                    Some(of_golden) if of_golden.ratio <= 2.0 * ATTENTION_LIMIT => task.outcome.map(|it| it.beyond(of_golden)),
+                    Some(of_golden) if of_golden.ratio <= 2.0 * ATTENTION_LIMIT => {
+                        task.outcome.map(|it| it.beyond(of_golden))
+                    }
                     Some(_) => Err(Obstacle::UnknownForm),
                     None => Err(Obstacle::UnrecordedKeys),
                 };

@@ -51,9 +51,16 @@ impl RunAttention {
     }
 
     /// For each of the rows, whose steps must have been loaded. `None` where the dump lacks a key or a value.
-    pub fn misfits(&self, tokens: &Tokens, model: &Model, roundings: Roundings, rows: &[Row]) -> Result<Vec<Option<Misfit>>> {
+    pub fn misfits(
+        &self,
+        tokens: &Tokens,
+        model: &Model,
+        roundings: Roundings,
+        rows: &[Row],
+    ) -> Result<Vec<Option<Misfit>>> {
         let mut reader = self.stored.reader(model.site);
-        let mut with = |copy, rows: &[Row]| compute(&mut reader, model, roundings, self.groups(tokens, rows, copy), rows.len());
+        let mut with =
+            |copy, rows: &[Row]| compute(&mut reader, model, roundings, self.groups(tokens, rows, copy), rows.len());
         let earliest = with(PrefixCopy::Earliest, rows)?;
         let mut misfits: Vec<_> = earliest.iter().map(|row| Some(row.as_ref()?.0)).collect();
 
@@ -62,7 +69,9 @@ impl RunAttention {
             let context = |copy| self.contexts.rows(tokens, token_of(tokens, row)?.request, row.step, copy);
             self.contexts.has_copies() && context(PrefixCopy::Earliest) != context(PrefixCopy::Latest)
         };
-        let is_unsure = |&index: &usize| misfits[index].is_some_and(|it| it.ratio > ATTENTION_LIMIT / 2.0) && has_other_copy(rows[index]);
+        let is_unsure = |&index: &usize| {
+            misfits[index].is_some_and(|it| it.ratio > ATTENTION_LIMIT / 2.0) && has_other_copy(rows[index])
+        };
         let unsure: Vec<usize> = (0..rows.len()).filter(is_unsure).collect();
         let again = with(PrefixCopy::Latest, &unsure.iter().map(|&index| rows[index]).collect::<Vec<_>>())?;
         for (index, latest) in unsure.into_iter().zip(again) {

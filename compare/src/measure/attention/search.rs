@@ -149,7 +149,9 @@ impl Search<'_> {
                     let standard = Form::standard(wiring.q.width, is_causal);
                     factors.iter().map(|factor| Form { scale: factor * standard.scale, ..standard.clone() }).collect()
                 };
-                let Some(wiring) = self.best(&wirings, forms)?.filter(|wiring| !failed.contains(wiring)) else { continue };
+                let Some(wiring) = self.best(&wirings, forms)?.filter(|wiring| !failed.contains(wiring)) else {
+                    continue;
+                };
                 if let Some(form) = self.form_for(wiring, is_causal)? {
                     return Ok(Some((wiring.clone(), form)));
                 }
@@ -165,7 +167,8 @@ impl Search<'_> {
         let of_values = |wiring: &Wiring| (wiring.v.clone(), wiring.gate.clone(), wiring.heads());
         for wiring in wirings.iter().filter(|_| is_causal) {
             if let Entry::Vacant(place) = known.entry(of_values(wiring)) {
-                let first = wiring.read(&mut self.reader, &self.sample.context[..1], &[Query { position: 0, keys: 1 }])?;
+                let first =
+                    wiring.read(&mut self.reader, &self.sample.context[..1], &[Query { position: 0, keys: 1 }])?;
                 let form = Form::standard(wiring.q.width, is_causal);
                 place.insert(first.is_some_and(|operands| self.cost(&operands, &form) < UNRELATED_ERROR.ln()));
             }
@@ -243,7 +246,8 @@ impl Search<'_> {
         let windowed = |window: usize| Form { window: Some(window.max(1)), ..form.clone() };
         let cost = |window: usize| self.misfit_in_any_gain(operands, &windowed(window));
         let longest = operands.k.nrows() as f32;
-        let found = self.minimise([0.0, longest.ln()], |logarithm| cost(logarithm.exp().round() as usize)).exp().round() as usize;
+        let found = self.minimise([0.0, longest.ln()], |logarithm| cost(logarithm.exp().round() as usize)).exp().round()
+            as usize;
         // The key at the edge may weigh too little to show, and then the roundest number is the likeliest.
         let mut near: Vec<usize> = (found.saturating_sub(4).max(1)..=found + 4).collect();
         near.sort_by_key(|window| std::cmp::Reverse(window.trailing_zeros()));
@@ -279,7 +283,8 @@ impl Search<'_> {
         let Some(wiring) = self.best(&wirings, |_| vec![form.clone()])?.cloned() else { return Ok(None) };
         let Some(operands) = self.early(&wiring, form.is_causal)? else { return Ok(None) };
         let scaled = self.with_scale(&operands, &form, SCALE_SLIP);
-        let fits = [self.with_sinks(&operands, &scaled), scaled].iter().any(|it| self.misfit(&operands, it) <= FORM_FITS);
+        let fits =
+            [self.with_sinks(&operands, &scaled), scaled].iter().any(|it| self.misfit(&operands, it) <= FORM_FITS);
         Ok(fits.then_some(wiring))
     }
 
@@ -289,7 +294,8 @@ impl Search<'_> {
             return Ok(Some(form.clone()));
         }
         let Some(operands) = self.early(wiring, form.is_causal)? else { return Ok(None) };
-        let shards = form.sinks.chunks_exact(wiring.heads()).map(|sinks| Form { sinks: sinks.to_vec(), ..form.clone() });
+        let shards =
+            form.sinks.chunks_exact(wiring.heads()).map(|sinks| Form { sinks: sinks.to_vec(), ..form.clone() });
         Ok(least_by(shards, |shard| self.misfit(&operands, shard)).map(|(shard, _)| shard))
     }
 }

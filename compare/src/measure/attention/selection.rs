@@ -27,8 +27,10 @@ pub fn choose(rows: &[Candidate], request: &Request, layer: usize, usual_distanc
     let mut by_distance = rows.to_vec();
     by_distance.sort_by(|a, b| b.distance.total_cmp(&a.distance));
     if affordable < 2 {
-        let is_early = request.generated_from.is_some_and(|from| (from..from + FIRST_STEPS_RECOMPUTED).contains(&last.position));
-        let has_its_turn = (last.position / STEPS_TOGETHER + layer).is_multiple_of(tokens.div_ceil(rows.len() * KEYS_PER_TOKEN));
+        let is_early =
+            request.generated_from.is_some_and(|from| (from..from + FIRST_STEPS_RECOMPUTED).contains(&last.position));
+        let has_its_turn =
+            (last.position / STEPS_TOGETHER + layer).is_multiple_of(tokens.div_ceil(rows.len() * KEYS_PER_TOKEN));
         // What was overwritten in a cache stays so, and the last token reads all of it.
         let is_last = tokens == request.fed;
         let is_chosen = is_early || has_its_turn || is_last || by_distance[0].distance > usual_distance;

@@ -14,12 +14,14 @@ from .kernel import Attention
 
 _ROWS_LOOKED_AT = 256
 _ROWS_FITTED = 16
+_RIGHT_ROWS_FITTED = 2
 _LEAST_SHARE = 0.2
 
 _ROUNDS: tuple[tuple[Guesser, ...], ...] = (
     (
         *(scores.scale, scores.gain, scores.soft_cap, scores.sink, scores.heads),
         *(masks.window, masks.edges, masks.stretch, rope.layout, rope.width, rope.base, rope.positions),
+        cache.blank_page,
     ),
     (scores.kv_scales, masks.empty_slots),
     (cache.overwritten,),
@@ -84,7 +86,9 @@ def _case(attention: Attention, value: Replaced) -> Case | None:
         return None
     # Among many healthy rows, one is that far off by luck.
     wrong = wrong[errors[wrong] > _LEAST_SHARE * errors[wrong].square().mean().sqrt()]
-    fitted = _spread(wrong, _ROWS_FITTED)
+    # A mistake that would also have spoiled the later rows which are right is not the cause.
+    right = rows[(rows > wrong[0]) & ~torch.isin(rows, wrong)]
+    fitted = torch.cat([_spread(wrong, _ROWS_FITTED), _spread(right, _RIGHT_ROWS_FITTED)]).sort().values
     return Case(attention.of_rows(fitted), theirs[fitted], value.dtype, int(attention.positions[wrong[0]]))
 
 

@@ -1,4 +1,4 @@
-"""One position of the KV cache holds something else, and nothing says what."""
+"""The KV cache holds something else: zeros in one page, or anything at one position."""
 
 from __future__ import annotations
 
@@ -13,19 +13,31 @@ from .fit import Cause
 
 _POSITIONS_TRIED = 256
 _ALTERNATIONS = 30
-_FEWEST_READERS = 3
-"""An unknown value fits any one query head's result, so several must have read it."""
+_FEWEST_ROWS = 3
+"""An unknown value fits the result of any one token, also where a whole page is wrong, so several must have read it."""
+_PAGE = 16
+_PAGES_TRIED = 16
+
+
+def blank_page(case: Case) -> Iterator[Guess]:
+    """It is much like a mask that hides those keys."""
+    attention = case.attention
+    heeded = attention.weights().amax((0, 1))
+    pages = sorted(range(0, len(heeded) - _PAGE, _PAGE), key=lambda start: -float(heeded[start : start + _PAGE].max()))
+    for start in pages[:_PAGES_TRIED]:
+        kept = ((attention.keys < start) | (attention.keys >= start + _PAGE))[:, None]
+        text = f"the cache holds zeros for positions {start}-{start + _PAGE - 1}, as if that page had been cleared"
+        yield Guess(Cause("kv_overwritten", text), attention.but(k=attention.k * kept, v=attention.v * kept))
 
 
 def overwritten(case: Case) -> Iterator[Guess]:
     attention = case.attention
     weights, ours = attention.weights(), attention.heads()
-    readers = len(attention.q) // len(attention.k) * len(attention.positions)
     # A position that no query heeds cannot be told from any other such.
     heeded = weights.amax((0, 1)).topk(min(_POSITIONS_TRIED, len(attention.keys)))
     positions = heeded.indices[heeded.values > 0].tolist()
     forms = [("key", _with_another_key)]
-    if readers >= _FEWEST_READERS:
+    if len(attention.positions) >= _FEWEST_ROWS:
         forms += [("value", _with_another_value), ("key and value", _with_both)]
     for what, form in forms:
         results = {at: form(_Slot(case, weights, ours, at)).transpose(0, 1).flatten(1) for at in positions}

@@ -13,6 +13,10 @@ from . import fit
 from .fit import Cause
 from .kernel import Attention
 
+_FEWEST_HEADS_MENDED = 3
+_SHARE_MENDED = 0.7
+"""Of the heads, in all rows, that are wrong with the guess or without it."""
+
 
 class Guess(NamedTuple):
     cause: Cause | None
@@ -43,17 +47,37 @@ class Case:
     def whole_error(self) -> float:
         return self.error(self.attention)
 
-    def rounding(self, attention: Attention, cache_dtype: torch.dtype | None = None) -> float:
-        exact = attention.result()
+    def _rounded(self, attention: Attention, cache_dtype: torch.dtype | None) -> Tensor:
         if cache_dtype:
             attention = attention.but(k=fit.rounded(attention.k, cache_dtype), v=fit.rounded(attention.v, cache_dtype))
-        return fit.error(attention.rounded(self._dtype), exact)
+        return attention.rounded(self._dtype)
+
+    def rounding(self, attention: Attention) -> float:
+        return fit.error(self._rounded(attention, None), attention.result())
 
     def left_over(self, guess: Guess) -> float | None:
         """None if that is more than rounding."""
-        left = fit.error(guess.attention.result() if guess.result is None else guess.result, self.theirs)
-        is_little = left <= fit.LEFT_OVER * self.whole_error
-        return left if is_little and left <= fit.ROUNDINGS * self.rounding(guess.attention, guess.cache_dtype) else None
+        result = guess.attention.result() if guess.result is None else guess.result
+        left = fit.error(result, self.theirs)
+        if left > fit.LEFT_OVER * self.whole_error:
+            return None
+        rounded, exact = self._rounded(guess.attention, guess.cache_dtype), guess.attention.result()
+        is_rounding = left <= fit.ROUNDINGS * fit.error(rounded, exact)
+        return left if is_rounding and self._mends_most_heads(result) else None
+
+    def _mends_most_heads(self, result: Tensor) -> bool:
+        """One head may hold nearly all of the error, and a free number can then be fitted to that head by luck."""
+
+        def by_head(guess: Tensor, truth: Tensor) -> Tensor:
+            shape = (-1, self.attention.v.shape[-1])
+            return fit.row_errors(guess.reshape(shape), truth.reshape(shape))
+
+        right = self.attention.result()
+        roundings = by_head(self._rounded(self.attention, None), right)
+        before, after = by_head(right, self.theirs), by_head(result, self.theirs)
+        matters = torch.maximum(before, after) > fit.ROUNDINGS * roundings.clamp_min(roundings.median())
+        mended = int((matters & (after < before / 2)).sum())
+        return mended >= max(_FEWEST_HEADS_MENDED, _SHARE_MENDED * int(matters.sum()))
 
 
 Guesser = Callable[[Case], Iterator[Guess]]

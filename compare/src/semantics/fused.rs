@@ -1,0 +1,67 @@
+//! Products that give q, k and v in one tensor, and the channels that each of the three may take.
+
+use std::ops::Range;
+
+use probe_core::dump::{Side, Step};
+use serde::{Deserialize, Serialize};
+
+use super::roles::Role;
+
+/// The widths of heads that models have, where q, k and v lie head by head.
+const HEAD_WIDTHS: [usize; 6] = [32, 64, 80, 96, 128, 256];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Part {
+    Q,
+    K,
+    V,
+}
+
+impl Part {
+    pub const ALL: [Self; 3] = [Self::Q, Self::K, Self::V];
+
+    pub fn letter(self) -> char {
+        ['q', 'k', 'v'][self as usize]
+    }
+}
+
+/// The channels of q, of k and of v.
+pub type Sections = [Vec<Range<usize>>; 3];
+
+/// A call whose first result holds q, k and v.
+pub struct FusedProduct {
+    pub call: usize,
+    q_width: usize,
+    kv_width: usize,
+}
+
+/// In attention that has two products, the first gives q, k and v, and the second takes a result as wide as q.
+pub fn products(step: &Step, roles: &[Role]) -> Vec<FusedProduct> {
+    let width = |call: usize, side: Side| Some(step.calls[call].slots(side).first()?.value.tensor()?.layout.width());
+    let in_attention = |call: usize| step.calls[call].parent.filter(|&parent| roles[parent] == Role::Attention);
+    let products: Vec<usize> =
+        (0..step.calls.len()).filter(|&call| roles[call] == Role::Product && in_attention(call).is_some()).collect();
+    let fused = |products: &[usize]| {
+        let &[call, last] = products else { return None };
+        let q_width = width(last, Side::Inputs)?;
+        let both = width(call, Side::Outputs)?.checked_sub(q_width).filter(|both| both.is_multiple_of(2))?;
+        (both > 0 && q_width.is_multiple_of(both / 2)).then_some(FusedProduct { call, q_width, kv_width: both / 2 })
+    };
+    products.chunk_by(|&a, &b| in_attention(a) == in_attention(b)).filter_map(fused).collect()
+}
+
+impl FusedProduct {
+    /// Part by part first, and then head by head for each width that a head may have.
+    pub fn possible_sections(&self) -> Vec<Sections> {
+        let group = self.q_width / self.kv_width;
+        let by_heads_of = |width: usize| {
+            let starts = (0..self.kv_width / width).map(|head| head * (group + 2) * width);
+            [0..group, group..group + 1, group + 1..group + 2].map(|heads| {
+                starts.clone().map(|start| start + heads.start * width..start + heads.end * width).collect()
+            })
+        };
+        let narrower =
+            HEAD_WIDTHS.into_iter().filter(|&width| width < self.kv_width && self.kv_width.is_multiple_of(width));
+        [self.kv_width].into_iter().chain(narrower).map(by_heads_of).collect()
+    }
+}
