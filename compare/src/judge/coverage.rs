@@ -30,6 +30,9 @@ pub struct Coverage {
     pub not_recorded: u64,
     /// In both runs, in forms that cannot be held against each other.
     pub not_comparable: u64,
+    /// These two are of the results of attention that differ: those that could be computed again, and the others.
+    pub attention_recomputed: u64,
+    pub attention_bounded: u64,
 }
 
 /// A run's gaps inside the steps that were compared.
@@ -74,6 +77,8 @@ impl Coverage {
         self.golden_only += other.golden_only;
         self.not_recorded += other.not_recorded;
         self.not_comparable += other.not_comparable;
+        self.attention_recomputed += other.attention_recomputed;
+        self.attention_bounded += other.attention_bounded;
     }
 
     pub(super) fn only_in(&self, run: Run) -> u64 {
@@ -116,6 +121,10 @@ impl Census {
 
     pub(super) fn add(&mut self, step: &MeasuredStep, judged: &JudgedStep) {
         let has_bare_modules = step.calls.iter().any(|call| call.is_bare);
+        for result in step.attention.iter().filter(|result| !step.difference(result.pair).is_identical()) {
+            self.coverage.attention_recomputed += u64::from(result.obstacle.is_none());
+            self.coverage.attention_bounded += u64::from(result.obstacle.is_some());
+        }
         let mut reduced_in_vain = Both::<u64>::default();
         for (index, pair) in step.pairs.iter().enumerate().filter(|(_, pair)| pair.is_tensor) {
             let status = judged.assessments[index].status;

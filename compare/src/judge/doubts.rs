@@ -317,14 +317,14 @@ fn loose_attention(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>)
     let Some(check) = loosest(ranks, |check| check.obstacle.is_some()).filter(|_| !has_finding) else {
         return Vec::new();
     };
-    let (why, next) = match check.obstacle {
-        Some(Obstacle::Summaries) => ("a run kept only summaries", "record both runs with task=\"tensor\"".into()),
-        Some(Obstacle::UnrecordedKeys) => (
-            "it read keys that were not recorded",
-            "record each request from its first token, with no prefix cached before".into(),
-        ),
-        _ => ("its form is not one that probe knows", sharper_check(alignment)),
+    let next = match check.obstacle {
+        Some(Obstacle::Summaries) => "record both runs with task=\"tensor\"".into(),
+        Some(Obstacle::UnrecordedKeys) => {
+            "record from the first step on, so that the dump holds all that is cached".into()
+        }
+        _ => sharper_check(alignment),
     };
+    let why = check.obstacle.map_or("", Obstacle::reason);
     let (name, step, error) = (check.place.name(), check.place.step, share(check.catches));
     let clause =
         format!("{name} could not be computed again, since {why}, and a fault of {error} in step {step} would pass");

@@ -126,7 +126,8 @@ impl RankJudge<'_> {
         let mut circumstances =
             Circumstances { usual_size, ..self.circumstances(walk, pair, metrics, group, precisions) };
 
-        let obstacle = step.attention.iter().find(|it| it.pair == pair).and_then(|it| it.obstacle);
+        let attention = step.attention.iter().find(|it| it.pair == pair);
+        let obstacle = attention.and_then(|it| it.obstacle);
         let by_sizes = circumstances.amplification;
         let mixes = matches!(circumstances.law, Law::Mixing) && step.call_of(pair).phase == Phase::Forward;
         let kernel = (mixes && by_sizes > 1.0).then(|| kernel_of(step, pair));
@@ -135,7 +136,8 @@ impl RankJudge<'_> {
         if step.call_of(pair).phase == Phase::Forward && metrics.basis != Basis::Statistics {
             circumstances.growth = self.calibration.growth_at(place);
         }
-        circumstances.is_bounded_attention = mixes && obstacle.is_some();
+        circumstances.is_bounded_attention =
+            mixes && attention.is_some_and(|it| it.obstacle.is_some() || it.has_unseen_operands);
         let allowance = Allowance::new(metrics, &circumstances);
         self.calibration.learn(kernel, place, by_sizes, &circumstances, &allowance);
 
@@ -174,9 +176,7 @@ impl RankJudge<'_> {
                 evidence.requests.splice(..0, requests);
                 evidence.own_error = evidence.own_error.max(recomputed.own_error());
             }
-            // Only the bound stands for what made inputs that could not be lined up.
-            let has_unseen_inputs = walk.scope(walk.maker_of(result.pair)).has_unseen_inputs;
-            if result.obstacle.is_none() && !has_unseen_inputs && recomputed.catches() < evidence.catches {
+            if result.obstacle.is_none() && !result.has_unseen_operands && recomputed.catches() < evidence.catches {
                 (evidence.catches, evidence.explained) = (recomputed.catches(), recomputed.catches());
                 evidence.catches_if_lasting = evidence.catches_if_lasting.min(evidence.catches);
                 evidence.term = if result.rows.is_empty() { Term::Upstream } else { Term::Rounding };

@@ -1,8 +1,11 @@
 //! Which elements of a tensor belong to which token of its step.
 
-use probe_core::dump::Step;
+use probe_core::dump::{Call, Step};
 use probe_core::format::record::CallKind;
 use probe_core::value::Layout;
+
+/// A mask or positions may be passed before these.
+const TOKEN_INPUTS: [&str; 3] = ["input.0", "kwargs.input_ids", "kwargs.inputs_embeds"];
 
 /// The batch that a step's model was given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,12 +37,16 @@ pub enum Arrangement {
 }
 
 impl Batch {
-    /// Going by the first tensor that a module or an operator is given: ids, or hidden states.
+    /// Going by the first call that has a tensor: by its ids or their embeddings, or else by its first tensor.
     pub fn of(step: &Step) -> Option<Self> {
-        let calls = step.calls.iter().filter(|call| call.site.kind != CallKind::Saved);
-        let first = calls.flat_map(|call| call.all_slots()).find_map(|slot| slot.value.tensor())?;
-        let shape = &first.layout.shape[..];
-        let token_axes = if first.layout.dtype.is_float() { shape.split_last()?.1 } else { shape };
+        let of_call = |call: &'_ Call| {
+            let tensors = || call.all_slots().filter(|slot| slot.value.tensor().is_some());
+            let slot = tensors().find(|slot| TOKEN_INPUTS.contains(&&slot.name[..])).or_else(|| tensors().next())?;
+            slot.value.tensor().map(|tensor| tensor.layout.clone())
+        };
+        let first = step.calls.iter().filter(|call| call.site.kind != CallKind::Saved).find_map(of_call)?;
+        let shape = &first.shape[..];
+        let token_axes = if first.dtype.is_float() { shape.split_last()?.1 } else { shape };
         match *token_axes {
             [length @ (1..)] => Some(Self { sequences: 1, length, is_flat: true }),
             [sequences @ (1..), length @ (1..)] => Some(Self { sequences, length, is_flat: false }),

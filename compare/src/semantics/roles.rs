@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::operators::short_name;
-use super::{paths, slots};
+use super::{paths, rope, slots};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
@@ -185,6 +185,11 @@ fn of_leaf(call: &Call, named: Option<Role>, weights: &[&Layout]) -> Role {
         && matches!(table.shape[..], [_, width] if width == output.width())
     {
         return Role::Lookup;
+    }
+    let turns_its_inputs =
+        inputs.len() > 1 && inputs.iter().zip(&outputs).all(|(input, output)| input.shape == output.shape);
+    if turns_its_inputs && rope::rotates(&call.site.name, &call.site.class) {
+        return Role::Elementwise;
     }
     let ([input], [output, ..]) = (&inputs[..], &outputs[..]) else { return named.unwrap_or_default() };
     let is_matrix = |weight: &&Layout| match weight.shape[..] {

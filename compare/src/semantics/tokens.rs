@@ -139,10 +139,13 @@ impl StepRows {
     pub fn unit_of(&self, layout: &Layout) -> Option<Unit> {
         let (tokens, requests) = (self.tokens.len(), self.requests.len());
         match layout.shape[..] {
-            _ if layout.elements() == 0 || layout.shape.len() > 3 => None,
+            _ if layout.elements() == 0 || layout.shape.len() > 4 => None,
+            // With as many heads as tokens, the strides show that the heads were moved to the front.
+            [_, heads, length, _] if heads == length && heads > 1 && layout.strides[1] < layout.strides[2] => None,
             [batch, length, ..] if batch * length == tokens && (batch == 1 || batch == self.last_column.len()) => {
                 Some(Unit::Token)
             }
+            [_, _, _, _] => None,
             [rows, ..] if rows == tokens && (rows > 1 || layout.shape.len() < 3) => Some(Unit::Token),
             [rows, 1, _] if rows == self.last_column.len() => Some(Unit::LastColumn),
             [1, rows, _] if rows == self.columns.len() => Some(Unit::Column),

@@ -20,7 +20,16 @@ pub fn remarks(alignment: &Alignment, ranks: &[JudgedRank], settings: &Settings,
         notes.extend(weights(ranks, settings, alignment.is_reshaped()));
     }
     if verdict != Verdict::Diverged {
-        let sources = [spikes, saved_tokens, narrowing, shared_non_finite, shared_exception, hidden_result, texts];
+        let sources = [
+            bounded_attention,
+            spikes,
+            saved_tokens,
+            narrowing,
+            shared_non_finite,
+            shared_exception,
+            hidden_result,
+            texts,
+        ];
         notes.extend(sources.iter().filter_map(|note| note(ranks)));
     } else if !runs::is_replay(golden) {
         notes.extend(later_findings(ranks));
@@ -88,6 +97,21 @@ fn later_findings(ranks: &[JudgedRank]) -> Option<String> {
     } else {
         Some(format!("The error jumps again in that step, which may follow from the first: {}.", some_of(later, 3)))
     }
+}
+
+fn bounded_attention(ranks: &[JudgedRank]) -> Option<String> {
+    let in_step = |view: StepView<'_>| {
+        let step = view.measured;
+        let mut differing = step.attention.iter().filter(|result| !step.difference(result.pair).is_identical());
+        differing.find_map(|result| Some((step.place_of(result.pair), result.obstacle?)))
+    };
+    let (place, obstacle) = notable_steps(ranks).find_map(in_step)?;
+    Some(format!(
+        "Some attention was only bounded, and not computed again: first {} at step {}, since {}.",
+        place.name(),
+        place.step,
+        obstacle.reason()
+    ))
 }
 
 fn spikes(ranks: &[JudgedRank]) -> Option<String> {

@@ -1,9 +1,10 @@
 //! How far a run's attention is from the result that was computed again.
 
-use ndarray::{ArrayView1, Zip, s};
 use serde::{Deserialize, Serialize};
 
-use super::kernel::{Operands, Recomputed, Roundings};
+use super::kernel::{Operands, Recomputed};
+use super::lanes::{distance_square, dot, part_of_row};
+use super::noise::Roundings;
 use crate::base::tuning::ATTENTION_LIMIT;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -43,19 +44,12 @@ impl Misfit {
     }
 }
 
-pub fn distance_square(a: ArrayView1<'_, f32>, b: ArrayView1<'_, f32>, gain_of_b: f32) -> f32 {
-    Zip::from(a).and(b).fold(0.0, |sum, a, b| sum + (a - gain_of_b * b).powi(2))
-}
-
 /// The run's result, and the one that was computed again.
-pub fn head<'a>(
-    operands: &'a Operands,
-    recomputed: &'a Recomputed,
-    query: usize,
-    head: usize,
-) -> [ArrayView1<'a, f32>; 2] {
-    let width = operands.result.ncols() / operands.heads;
-    [&operands.result, &recomputed.result].map(|result| result.slice(s![query, head * width..(head + 1) * width]))
+pub fn head<'a>(operands: &'a Operands, recomputed: &'a Recomputed, query: usize, head: usize) -> [&'a [f32]; 2] {
+    [
+        part_of_row(&operands.result, query, head, operands.heads),
+        part_of_row(&recomputed.result, query, head, operands.heads),
+    ]
 }
 
 /// For each query. `None` where a number is not finite, which is judged apart.
@@ -65,7 +59,7 @@ pub fn misfits(operands: &Operands, recomputed: &Recomputed, roundings: Rounding
         for (index, variance) in recomputed.variances.row(query).iter().enumerate() {
             let [theirs, ours] = head(operands, recomputed, query, index);
             let error = distance_square(theirs, ours, 1.0);
-            let own_size = ours.dot(&ours);
+            let own_size = dot(ours, ours);
             let underflow = roundings.floats.underflow_error((own_size / ours.len() as f32).sqrt());
             let variance = (variance + underflow * underflow * own_size).max(f32::MIN_POSITIVE);
             errors += error;
@@ -86,8 +80,8 @@ pub fn left_over<'a>(operands: &'a Operands, recomputed: &'a Recomputed) -> impl
     (0..operands.queries.len()).map(|query| {
         let of_head = |index: usize| {
             let [theirs, ours] = head(operands, recomputed, query, index);
-            let gain = (theirs.dot(&ours) / ours.dot(&ours)).max(0.0);
-            distance_square(theirs, ours, gain) / theirs.dot(&theirs).max(f32::MIN_POSITIVE)
+            let gain = (dot(theirs, ours) / dot(ours, ours)).max(0.0);
+            distance_square(theirs, ours, gain) / dot(theirs, theirs).max(f32::MIN_POSITIVE)
         };
         let left = (0..operands.heads).map(of_head).sum::<f32>() / operands.heads as f32;
         if left.is_finite() { left } else { 1.0 }

@@ -1,14 +1,15 @@
-//! Attention in float32, with an estimate of what rounding does to each head's result.
+//! Attention in float32.
 
 use std::ops::Range;
 
-use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Zip, s};
+use ndarray::{Array2, ArrayView2, s};
 
-use crate::base::precision::Precision;
-use crate::base::tuning::{HEAVY_KEY, KEY_ROUNDINGS, RESULT_ROUNDINGS, SCORE_ROUNDINGS};
+use super::lanes::{dot, exp_of_negative, largest, part_of_row, sum_over};
+use super::noise::{Noise, Roundings};
+use crate::measure::vectors::with_widest;
 
-/// `exp` of more than twice this would overflow float32.
-const LARGEST_SCORE_ERROR: f32 = 40.0;
+/// Longer sums go on in float64, so that their error does not grow with the text.
+const SUMMED_IN_F32: usize = 256;
 
 /// What a model makes of q, k and v. It is the same in both runs, however they store those.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,23 +22,6 @@ pub struct Form {
     pub cap: Option<f32>,
     /// For each head, a score that has no value. Empty if there is none.
     pub sinks: Vec<f32>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Roundings {
-    pub floats: Precision,
-    /// Of a KV cache that is quantised.
-    pub cache: Option<Precision>,
-}
-
-impl Roundings {
-    pub fn of_floats(self) -> f32 {
-        self.floats.rounding() as f32
-    }
-
-    fn of_cache(self) -> f32 {
-        self.cache.map_or(0.0, |cache| cache.rounding() as f32)
-    }
 }
 
 /// Each matrix has a row for each query or key, in which the heads stand side by side. The rope has been applied.
@@ -80,25 +64,23 @@ impl Form {
         (position + 1).saturating_sub(reach)..end
     }
 
-    /// Turns the products of q and k into weights. Returns the logarithm of the denominator, and the weighted mean
-    /// square of the scores.
-    fn softmax(&self, products: &mut [f32], head: usize) -> (f32, f32) {
-        products.iter_mut().for_each(|product| *product *= self.scale);
+    /// Turns the products of q and k into `scores`, and leaves their weights in `products`. Returns the logarithm of the
+    /// denominator.
+    #[inline(always)]
+    fn softmax(&self, products: &mut [f32], scores: &mut Vec<f32>, head: usize) -> f32 {
+        scores.clear();
+        scores.extend(products.iter().map(|product| product * self.scale));
         if let Some(cap) = self.cap {
-            products.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
+            scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
         }
         let sink = self.sinks.get(head).copied().unwrap_or(f32::NEG_INFINITY);
-        let largest = products.iter().copied().fold(sink, f32::max);
-        let (mut sum, mut squares) = (f64::from((sink - largest).exp()), 0.0);
-        for score in products.iter_mut() {
-            let weight = (*score - largest).exp();
-            sum += f64::from(weight);
-            squares += weight * *score * *score;
-            *score = weight;
-        }
-        let share = sum.recip() as f32;
-        products.iter_mut().for_each(|weight| *weight *= share);
-        (largest + sum.ln() as f32, squares * share)
+        let largest = largest(scores).max(sink);
+        products.iter_mut().zip(&*scores).for_each(|(weight, score)| *weight = exp_of_negative(score - largest));
+        let sums =
+            products.chunks(SUMMED_IN_F32).map(|weights| f64::from(sum_over(weights, weights, |weight, _| weight)));
+        let sum = (sums.sum::<f64>() + f64::from((sink - largest).exp())) as f32;
+        products.iter_mut().for_each(|weight| *weight /= sum);
+        largest + sum.ln()
     }
 }
 
@@ -107,49 +89,65 @@ fn of_head(matrix: &Array2<f32>, head: usize, heads: usize) -> ArrayView2<'_, f3
     matrix.slice(s![.., head * width..(head + 1) * width])
 }
 
+/// In the standard layout, whatever those of the factors are.
+fn product(a: ArrayView2<'_, f32>, b: ArrayView2<'_, f32>) -> Array2<f32> {
+    let mut product = Array2::zeros((a.nrows(), b.ncols()));
+    ndarray::linalg::general_mat_mul(1.0, &a, &b, 0.0, &mut product);
+    product
+}
+
 impl Operands {
     /// Without `roundings`, the variances are left at zero.
     pub fn attend(&self, form: &Form, roundings: Option<Roundings>) -> Recomputed {
-        let (count, group) = (self.queries.len(), self.heads / self.kv_heads);
-        let by_head = || Array2::zeros((count, self.heads));
+        let by_head = || Array2::zeros((self.queries.len(), self.heads));
         let mut recomputed =
             Recomputed { result: Array2::zeros(self.result.raw_dim()), variances: by_head(), log_sums: by_head() };
         for kv_head in 0..self.kv_heads {
-            let (k, v) = (of_head(&self.k, kv_head, self.kv_heads), of_head(&self.v, kv_head, self.kv_heads));
-            // One row for each query and each head of the group.
-            let q = of_head(&self.q, kv_head, self.kv_heads);
-            let q = q.to_shape((count * group, k.ncols())).expect("a group's heads are as wide as their key");
-            let place = |row: usize| (row / group, kv_head * group + row % group);
-
-            let mut weights = Array2::zeros((count * group, k.nrows()));
-            ndarray::linalg::general_mat_mul(1.0, &q, &k.t(), 0.0, &mut weights);
-            let mut score_squares = Vec::with_capacity(count * group);
-            for (row, mut all) in weights.rows_mut().into_iter().enumerate() {
-                let all = all.as_slice_mut().expect("a row of a standard array is contiguous");
-                let visible = form.visible(self.queries[place(row).0]);
-                all[..visible.start].fill(0.0);
-                all[visible.end..].fill(0.0);
-                let (log_sum, squares) = form.softmax(&mut all[visible], place(row).1);
-                recomputed.log_sums[place(row)] = log_sum;
-                score_squares.push(squares);
-            }
-            let results = weights.dot(&v);
-
-            let noise = roundings.map(|roundings| Noise::new(k, v, form.scale, roundings));
-            for (row, result) in results.rows().into_iter().enumerate() {
-                let (query, head) = place(row);
-                let visible = form.visible(self.queries[query]);
-                if let Some(noise) = &noise {
-                    recomputed.variances[place(row)] =
-                        noise.variance(q.row(row), weights.row(row), visible, score_squares[row], result);
-                }
-                recomputed.result.slice_mut(s![query, head * v.ncols()..(head + 1) * v.ncols()]).assign(&result);
-            }
+            with_widest(
+                #[inline(always)]
+                |_| self.attend_in_group(kv_head, form, roundings, &mut recomputed),
+            );
         }
         if let Some(gates) = &self.gates {
             recomputed.apply_gates(gates);
         }
         recomputed
+    }
+
+    /// For the heads that share one key and value. Its matrices have a row for each of those heads of each query.
+    #[inline(always)]
+    fn attend_in_group(&self, kv_head: usize, form: &Form, roundings: Option<Roundings>, recomputed: &mut Recomputed) {
+        let [q, k, v] = [&self.q, &self.k, &self.v].map(|matrix| of_head(matrix, kv_head, self.kv_heads));
+        let group = self.heads / self.kv_heads;
+        let rows = self.queries.len() * group;
+        let query_and_head = |row: usize| (row / group, kv_head * group + row % group);
+        let q = q.to_shape((rows, k.ncols())).expect("a group's heads are as wide as their key");
+
+        let mut weights = product(q.view(), k.t());
+        let (mut scores, mut score_squares) = (Vec::new(), Vec::with_capacity(rows));
+        let all_weights = weights.as_slice_mut().expect("a product is in the standard layout");
+        for (row, own) in all_weights.chunks_exact_mut(k.nrows()).enumerate() {
+            let (query, head) = query_and_head(row);
+            let visible = form.visible(self.queries[query]);
+            own[..visible.start].fill(0.0);
+            own[visible.end..].fill(0.0);
+            recomputed.log_sums[(query, head)] = form.softmax(&mut own[visible.clone()], &mut scores, head);
+            score_squares.push(sum_over(&own[visible], &scores, |weight, score| weight * score * score));
+        }
+
+        let results = product(weights.view(), v);
+        let noise = roundings.map(|roundings| Noise::new(self, kv_head, form.scale, roundings));
+        let all_results = recomputed.result.as_slice_mut().expect("a new matrix is in the standard layout");
+        for (row, score_square) in score_squares.into_iter().enumerate() {
+            let ((query, head), result) = (query_and_head(row), part_of_row(&results, row, 0, 1));
+            all_results[(query * self.heads + head) * result.len()..][..result.len()].copy_from_slice(result);
+            if let Some(noise) = &noise {
+                let score_error = noise.score_error(part_of_row(&self.q, query, head, self.heads), score_square);
+                let visible = form.visible(self.queries[query]);
+                recomputed.variances[(query, head)] =
+                    noise.variance(score_error, part_of_row(&weights, row, 0, 1), visible, result);
+            }
+        }
     }
 }
 
@@ -158,58 +156,8 @@ impl Recomputed {
         let (heads, spread) = (self.variances.ncols(), self.result.ncols() / gates.ncols());
         self.result.indexed_iter_mut().for_each(|((query, channel), it)| *it *= gates[(query, channel / spread)]);
         for ((query, head), variance) in self.variances.indexed_iter_mut() {
-            let own = of_head(gates, head, heads).index_axis_move(Axis(0), query);
-            *variance *= own.dot(&own) / own.len() as f32;
+            let own = part_of_row(gates, query, head, heads);
+            *variance *= dot(own, own) / own.len() as f32;
         }
-    }
-}
-
-/// What rounding does to attention over one head's keys. It counts every rounding that an unfused kernel makes.
-struct Noise<'a> {
-    v: ArrayView2<'a, f32>,
-    /// For each channel, the mean square of the keys, times that of the scale.
-    key_squares: Array1<f32>,
-    /// For each key, the squared norm of its value.
-    value_squares: Vec<f32>,
-    roundings: Roundings,
-}
-
-impl<'a> Noise<'a> {
-    fn new(k: ArrayView2<'_, f32>, v: ArrayView2<'a, f32>, scale: f32, roundings: Roundings) -> Self {
-        let mut key_squares = Array1::zeros(k.ncols());
-        k.rows().into_iter().for_each(|key| key_squares.zip_mut_with(&key, |sum, it| *sum += it * it));
-        key_squares *= scale * scale / k.nrows() as f32;
-        Self { v, key_squares, value_squares: v.rows().into_iter().map(|value| value.dot(&value)).collect(), roundings }
-    }
-
-    /// An error in a key's score moves the result towards that key's value, by the key's weight.
-    fn variance(
-        &self,
-        q: ArrayView1<'_, f32>,
-        weights: ArrayView1<'_, f32>,
-        visible: Range<usize>,
-        score_square: f32,
-        result: ArrayView1<'_, f32>,
-    ) -> f32 {
-        let (of_floats, of_cache) = (self.roundings.of_floats().powi(2), self.roundings.of_cache().powi(2));
-        let term_squares = Zip::from(q).and(&self.key_squares).fold(0.0, |sum, q, k| sum + q * q * k);
-        let score_variance =
-            (KEY_ROUNDINGS * of_floats + of_cache) * term_squares + SCORE_ROUNDINGS * of_floats * score_square;
-        let score_error = score_variance.sqrt().min(LARGEST_SCORE_ERROR);
-        // A large error in the scores can give a light key all the weight.
-        let growth = (2.0 * score_error).exp();
-        let result_square = result.dot(&result);
-        let (mut of_scores, mut of_values) = (0.0, 0.0);
-        for key in visible {
-            let (weight, value_square) = (weights[key], self.value_squares[key]);
-            let distance = if weight * growth > HEAVY_KEY {
-                Zip::from(self.v.row(key)).and(result).fold(0.0, |sum, v, result| sum + (v - result).powi(2))
-            } else {
-                value_square + result_square
-            };
-            of_scores += (weight * growth * score_error).min(0.5).powi(2) * distance;
-            of_values += weight * weight * value_square;
-        }
-        of_scores + (RESULT_ROUNDINGS * of_floats + of_cache) * (of_values + result_square)
     }
 }

@@ -6,7 +6,8 @@ use probe_core::dump::{Rank, Step};
 use probe_core::error::Result;
 use rustc_hash::FxHashMap;
 
-use super::kernel::{Form, Roundings};
+use super::kernel::Form;
+use super::noise::Roundings;
 use super::proposals::Sources;
 use super::run::RunAttention;
 use super::search::{Sample, Search};

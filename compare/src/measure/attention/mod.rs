@@ -5,7 +5,9 @@
 
 mod fit;
 mod kernel;
+mod lanes;
 mod learn;
+mod noise;
 mod proposals;
 mod recomputer;
 mod run;
@@ -14,7 +16,6 @@ mod selection;
 mod stored;
 mod wiring;
 
-use probe_core::dump::Side;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +27,7 @@ use super::step::MeasuredStep;
 use super::values::Difference;
 use crate::align::{Entry, Plan};
 use crate::base::precision::Precision;
-use crate::semantics::attention::{self, SiteId, ValueId};
+use crate::semantics::attention::{self, Purpose, Site, SiteId, SiteValue, ValueId};
 use crate::semantics::roles::Role;
 
 /// The result of attention at one site of one step.
@@ -35,6 +36,8 @@ pub struct AttentionResult {
     pub pair: usize,
     site: SiteId,
     value: ValueId,
+    /// Some value that may be q, k or v was not compared, so a fault in what made it would only show here.
+    pub has_unseen_operands: bool,
     /// The rows that were computed again, in their order.
     pub rows: Vec<RecomputedRow>,
     /// Why some rows could not be, if so.
@@ -53,7 +56,7 @@ pub struct RecomputedRow {
     pub misfit: Misfit,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Obstacle {
     Summaries,
     /// No form that we know gives the golden run's result, or the target's values could not be wired to it.
@@ -62,19 +65,46 @@ pub enum Obstacle {
     UnrecordedKeys,
 }
 
+impl Obstacle {
+    /// A clause on attention.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Summaries => "a run kept only summaries",
+            Self::UnknownForm => "its form is not one that probe knows",
+            Self::UnrecordedKeys => "it read keys that were not recorded",
+        }
+    }
+}
+
 /// One for each site whose result was measured. None is computed again yet.
 pub(super) fn results(plan: &Plan, step: &MeasuredStep, roles: &[Role]) -> Vec<AttentionResult> {
     let sites = attention::sites(&plan.steps.target, roles);
-    let by_place: FxHashMap<(usize, Side, Option<usize>), _> = sites
-        .iter()
-        .filter_map(|site| site.result().map(|it| ((it.call, it.side, Some(it.slot)), (site.id, it.id))))
-        .collect();
-    let result = |(pair, entry): (usize, &Entry)| {
-        let &(site, value) = by_place.get(&(entry.call, entry.side, entry.indexes.target))?;
-        let Difference::Floats(metrics) = step.difference(pair) else { return None };
-        let obstacle = Some(if metrics.basis == Basis::Elements { Obstacle::UnknownForm } else { Obstacle::Summaries });
-        let precision = Precision::default();
-        Some(AttentionResult { pair, site, value, rows: Vec::new(), obstacle, left_out: 0.0, heads: 0, precision })
+    if sites.is_empty() {
+        return Vec::new();
+    }
+    let place = |entry: &Entry| (entry.call, entry.side, entry.indexes.target);
+    let pairs: FxHashMap<_, usize> =
+        plan.entries.iter().enumerate().map(|(pair, entry)| (place(entry), pair)).collect();
+    let pair_of = |value: &SiteValue| pairs.get(&(value.call, value.side, Some(value.slot))).copied();
+    let is_unseen = |value: &SiteValue| {
+        let is_skipped = |pair: usize| matches!(step.difference(pair), Difference::Skipped(_));
+        value.purpose == Purpose::Operand && pair_of(value).is_none_or(is_skipped)
     };
-    plan.entries.iter().enumerate().filter_map(result).collect()
+    let result = |site: &Site| {
+        let value = site.result()?;
+        let pair = pair_of(value)?;
+        let Difference::Floats(metrics) = step.difference(pair) else { return None };
+        Some(AttentionResult {
+            pair,
+            site: site.id,
+            value: value.id,
+            has_unseen_operands: site.values.iter().any(is_unseen),
+            rows: Vec::new(),
+            obstacle: Some(if metrics.basis == Basis::Elements { Obstacle::UnknownForm } else { Obstacle::Summaries }),
+            left_out: 0.0,
+            heads: 0,
+            precision: Precision::default(),
+        })
+    };
+    sites.iter().filter_map(result).collect()
 }

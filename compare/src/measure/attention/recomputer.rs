@@ -5,8 +5,8 @@ use probe_core::error::Result;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::kernel::Roundings;
 use super::learn::{self, Model, Survey};
+use super::noise::Roundings;
 use super::run::RunAttention;
 use super::selection::{self, Candidate};
 use super::stored::Stored;

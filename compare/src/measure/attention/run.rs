@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ndarray::Array1;
 use probe_core::error::Result;
 
 use super::fit::{self, Misfit};
-use super::kernel::{Query, Roundings};
+use super::kernel::Query;
+use super::lanes::{distance_square, dot};
 use super::learn::Model;
+use super::noise::Roundings;
 use super::stored::{Reader, Stored};
 use crate::base::tuning::ATTENTION_LIMIT;
 use crate::semantics::context::{Contexts, PrefixCopy};
@@ -76,7 +77,7 @@ impl RunAttention {
         let again = with(PrefixCopy::Latest, &unsure.iter().map(|&index| rows[index]).collect::<Vec<_>>())?;
         for (index, latest) in unsure.into_iter().zip(again) {
             misfits[index] = earliest[index].as_ref().zip(latest).map(|((misfit, result), (other, other_result))| {
-                let spread = fit::distance_square(result.view(), other_result.view(), 1.0) / result.dot(result);
+                let spread = distance_square(result, &other_result, 1.0) / dot(result, result);
                 misfit.or_between(other, spread.sqrt())
             });
         }
@@ -113,7 +114,7 @@ fn compute(
     roundings: Roundings,
     groups: impl Iterator<Item = Group>,
     count: usize,
-) -> Result<Vec<Option<(Misfit, Array1<f32>)>>> {
+) -> Result<Vec<Option<(Misfit, Vec<f32>)>>> {
     let mut misfits = vec![None; count];
     for group in groups {
         for lot in group.queries.chunks(QUERIES_AT_ONCE) {
@@ -122,7 +123,7 @@ fn compute(
             let Some(operands) = model.wiring.read(reader, &group.context[..keys], &queries)? else { continue };
             let recomputed = operands.attend(&model.form, Some(roundings));
             for (query, misfit) in fit::misfits(&operands, &recomputed, roundings).into_iter().enumerate() {
-                misfits[places[query]] = misfit.map(|misfit| (misfit, recomputed.result.row(query).to_owned()));
+                misfits[places[query]] = misfit.map(|misfit| (misfit, recomputed.result.row(query).to_vec()));
             }
         }
     }

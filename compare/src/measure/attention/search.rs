@@ -6,7 +6,9 @@ use probe_core::error::Result;
 use rustc_hash::FxHashMap;
 
 use super::fit;
-use super::kernel::{Form, Operands, Query, Roundings};
+use super::kernel::{Form, Operands, Query};
+use super::lanes::{distance_square, dot};
+use super::noise::Roundings;
 use super::proposals::{self, Sources};
 use super::stored::Reader;
 use super::wiring::Wiring;
@@ -268,7 +270,7 @@ impl Search<'_> {
             let of_query = |query: usize, sink: f32| {
                 let share = 1.0 / (1.0 + (sink - recomputed.log_sums[(query, head)]).exp());
                 let [theirs, ours] = fit::head(operands, &recomputed, query, head);
-                fit::distance_square(theirs, ours, share) / theirs.dot(&theirs).max(f32::MIN_POSITIVE)
+                distance_square(theirs, ours, share) / dot(theirs, theirs).max(f32::MIN_POSITIVE)
             };
             self.minimise(SINKS, |sink| (0..operands.queries.len()).map(|query| of_query(query, sink)).sum())
         };

@@ -79,6 +79,9 @@ class _Worker:
             session.attach(
                 {"": self._worker.get_model(), **({"sampler": sampler} if isinstance(sampler, torch.nn.Module) else {})}
             )
+            cache_dtype = getattr(getattr(self._worker, "cache_config", None), "cache_dtype", "auto")
+            if session.tap and cache_dtype != "auto":
+                session.tap.setting("kv_cache_dtype", str(cache_dtype))
             self._sampler = SamplerRecorder(self._worker.model_runner, self._worker.get_model(), session)
             _record_routing(self._worker.get_model(), session)
             session.before_pass = self._note_attention if session.config.kv_cache else None
