@@ -10,7 +10,8 @@ use serde_json::json;
 use super::{Item, bundle, in_new_folder, new_file, refusal};
 use crate::align::View;
 use crate::base::{Error, Result, Run};
-use crate::judge::first_finding;
+use crate::judge::{Assessment, first_finding};
+use crate::measure::metrics::Metrics;
 use crate::report::Comparison;
 use crate::semantics::{paths, runs};
 
@@ -30,6 +31,9 @@ pub fn reproducer(comparison: &Comparison, model: Option<&str>, folder: &Path) -
     let results = plan.view(pair, Run::Target).zip(plan.views(pair)?);
     let (ranks, (target, views)) = ranks.zip(results).ok_or_else(|| refused("what differs is no tensor"))?;
     let (shown, assessment) = (step.call_of(pair), &view.judged.assessments[pair]);
+    let (signal, limit) = check_for(assessment, step.difference(pair).metrics()).ok_or_else(|| {
+        refused("the fault is no larger than the error in what the op was given; write it from a replay")
+    })?;
     let child = match shown.kind {
         CallKind::Operator if owner.site.kind == CallKind::Module => {
             return Err(refused("the fault lies between two operators"));
@@ -80,8 +84,8 @@ pub fn reproducer(comparison: &Comparison, model: Option<&str>, folder: &Path) -
         "slot": step.pairs[pair].slot,
         "golden_rows": golden_rows,
         "rows_left_out": (0..views.whole.rows()).filter(|row| rows.binary_search(row).is_err()).collect::<Vec<_>>(),
-        "signal": assessment.signal.key,
-        "limit": assessment.limit,
+        "signal": signal,
+        "limit": limit,
     });
     in_new_folder(folder, || {
         for (name, text) in [("case.json", &format!("{case:#}\n")[..]), ("reproduce.py", SCRIPT)] {
@@ -89,4 +93,19 @@ pub fn reproducer(comparison: &Comparison, model: Option<&str>, folder: &Path) -
         }
         bundle::write(&items, &folder.join("tensors.safetensors"))
     })
+}
+
+/// The signal and the limit by which the script holds a result against the golden one. It knows no parts, requests or
+/// q, k and v, so for those it asks that half of the recorded error be gone. `None` if a mended op would not pass that.
+fn check_for(assessment: &Assessment, metrics: Option<&Metrics>) -> Option<(&'static str, f32)> {
+    /// What is left of the error beside this share, as independent errors add, is under half of it.
+    const OWN_SHARE: f32 = 0.9;
+    match metrics.map(|metrics| metrics.signals) {
+        Some(signals) if assessment.part.is_some() => Some(("worst_channel", signals.worst_channel / 2.0)),
+        Some(signals) if assessment.token.is_some() => {
+            let is_own = assessment.observed >= OWN_SHARE * signals.worst_row;
+            is_own.then_some(("worst_row", signals.worst_row / 2.0))
+        }
+        _ => Some((assessment.signal.key, assessment.limit)),
+    }
 }

@@ -2,13 +2,13 @@
 
 use serde::Serialize;
 
-use super::scope::{Level, OPPOSITE_ROWS, RowsKey, Scope, UNRELATED_ROWS};
+use super::scope::{Level, RowsKey, Scope, UNRELATED_ROWS};
 use super::sum;
-use crate::base::median;
 use crate::base::tuning::{
-    BOUNDED_ATTENTION_LIMIT, CALIBRATED_TAIL, CANCELLED_GRADIENT, ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS,
-    MIXING_DIRECTED_SHARE, MIXING_LIMIT, ROW_TAIL, ROW_WISE_DIRECTED_SHARE, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
+    BOUNDED_ATTENTION_LIMIT, CALIBRATED_TAIL, CANCELLED_GRADIENT, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, MIXING_LIMIT,
+    ROW_TAIL, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
 };
+use crate::base::{median, together};
 use crate::measure::metrics::Metrics;
 use crate::measure::rows::RowError;
 
@@ -66,17 +66,17 @@ pub struct RowAllowance {
     pub index: usize,
     /// Its error, where neither outlier channels nor a small size make it look larger than it is.
     pub observed: f32,
-    expected: f32,
+    pub expected: f32,
     /// What the terms of a sum, or other rows that are far off, pass on to it; and what other experts change it by.
     /// No op multiplies these two as it does rounding.
-    mixed_in: f32,
-    rerouted: f32,
+    pub mixed_in: f32,
+    pub rerouted: f32,
     /// What a single row that is far off may pass on to this one.
-    spill: f32,
+    pub spill: f32,
     /// By how much its gain lies outside those of its inputs.
     pub own_gain: f32,
     /// The share of its error that counts, which is less than all for a small row.
-    smallness: f32,
+    pub smallness: f32,
 }
 
 pub struct Allowance {
@@ -93,14 +93,14 @@ pub struct Allowance {
     pub factor: f32,
     /// All that is left of the value is the rounding of its terms, so no pattern in it means anything.
     pub has_cancelled: bool,
-    tail: f32,
+    pub tail: f32,
     /// The same for the size of an error, which is less where the first step has shown how little the op magnifies.
-    calibrated_tail: f32,
-    is_row_wise: bool,
-    concentration: f32,
+    pub calibrated_tail: f32,
+    pub is_row_wise: bool,
+    pub concentration: f32,
     /// The gain that comes of rounding a constant, such as a scale.
-    constant_rounding: f32,
-    width: usize,
+    pub constant_rounding: f32,
+    pub width: usize,
 }
 
 impl Allowance {
@@ -139,7 +139,7 @@ impl Allowance {
                 Law::Sum(terms) => sum::errors(terms, index, &row, rounding, scope.is_some()),
                 _ => (input.error, 0.0),
             };
-            let expected = amplification * carried.max(others.median).hypot(own_error);
+            let expected = amplification * together(carried.max(others.median), own_error);
             let mixed_in = added + amplification * (others.overall - others.median).max(0.0);
             let mut spill = amplification * others.worst;
             let mut rerouted = 0.0;
@@ -184,57 +184,6 @@ impl Allowance {
         }
     }
 
-    /// How much further than that of very many rows the median of `count` may be off.
-    pub fn tail(&self, count: usize) -> f32 {
-        tail_of_median(self.tail, count)
-    }
-
-    /// For the median of `count` rows like this one.
-    pub fn limit(&self, row: &RowAllowance, count: usize) -> f32 {
-        self.limit_with(self.calibrated_tail, row, count)
-    }
-
-    fn limit_with(&self, tail: f32, row: &RowAllowance, count: usize) -> f32 {
-        let mut of_rounding = self.factor * tail_of_median(tail, count) * row.expected;
-        // An error that is large already cannot grow as a small one does.
-        if self.is_row_wise && count >= ENOUGH_ROWS {
-            of_rounding /= (of_rounding / OPPOSITE_ROWS).hypot(1.0);
-        }
-        of_rounding + row.mixed_in + row.rerouted + row.spill / count.max(1) as f32
-    }
-
-    /// The same for a gain or an offset. Noise shows as one by chance, the less the more numbers there are. A trained
-    /// model's row counts for a few numbers however wide it is, and its `common_share` for one.
-    pub fn directed_limit(&self, row: &RowAllowance, count: usize, common_share: f32) -> f32 {
-        let among_rows = (count.max(1) as f32).sqrt().recip();
-        let by_chance = among_rows * (self.width.min(SHORTEST_ROW) as f32).sqrt().recip().hypot(common_share);
-        // One row in many has nearly all of its error in one direction, and a median of a few may fall on it.
-        let by_chance = by_chance.hypot(MIXING_DIRECTED_SHARE / count.max(1) as f32);
-        let share = if self.is_row_wise {
-            // A large error is no longer rounding, and the larger it is, the more of it has a direction.
-            ROW_WISE_DIRECTED_SHARE.hypot(row.expected / ROW_TAIL)
-        } else {
-            MIXING_DIRECTED_SHARE
-        };
-        // Each row goes to other experts by itself, so those changes cancel among rows.
-        let cancelled = row.rerouted * (1.0 - among_rows);
-        (self.limit_with(self.tail, row, count) - cancelled) * (share + by_chance) + self.constant_rounding
-    }
-
-    pub fn gain_limit(&self, row: &RowAllowance, count: usize) -> f32 {
-        self.directed_limit(row, count, self.common_mode.powi(2).max(self.concentration))
-    }
-
-    /// The smallest error in every row that would be over the limit.
-    pub fn typical_limit(&self, count: usize) -> f32 {
-        median(self.rows.iter().map(|row| self.limit(row, count)))
-    }
-
-    /// The same in terms of each row's own size, however small that is.
-    pub fn catches(&self, count: usize) -> f32 {
-        median(self.rows.iter().map(|row| self.limit(row, count) / row.smallness))
-    }
-
     /// The largest error of a row that may have gone into these.
     pub fn worst_given(&self) -> f32 {
         self.rows.iter().map(|row| row.expected.max(row.spill)).fold(0.0, f32::max)
@@ -248,15 +197,6 @@ impl Allowance {
     /// The root mean square of what is expected, with what other rows and other experts may add.
     pub fn expected(&self) -> f32 {
         Level::of(self.rows.iter().map(|row| row.expected + row.mixed_in + row.rerouted / self.factor)).overall
-    }
-}
-
-/// How much further than that of very many rows the median of `count` may be off, if one row may be `tail` times.
-pub fn tail_of_median(tail: f32, count: usize) -> f32 {
-    match count {
-        0 | 1 => tail,
-        4 => tail.sqrt(),
-        _ => tail.powf((count as f32).sqrt().recip()),
     }
 }
 

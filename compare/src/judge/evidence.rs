@@ -8,10 +8,11 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::allowance::{Allowance, Circumstances, Law, Term};
 use super::flips::Flips;
+use super::limits::Limits;
 use super::rank_judge::RankJudge;
-use super::reading::{Readings, RequestReadings, standing_out, unusual_requests};
+use super::reading::{Readings, RequestReadings, StepLimits, standing_out, unusual_requests};
 use super::recomputed::Recomputed;
-use super::statuses::{STEPS_POOLED, kernel_of, place_of};
+use super::statuses::{kernel_of, place_of};
 use super::walk::Walk;
 use crate::base::median;
 use crate::base::precision::Precision;
@@ -67,18 +68,19 @@ impl Evidence {
             Some(distinct) if metrics.by_row.is_by_token => allowance.rows.len().min(2 * distinct),
             _ => allowance.rows.len(),
         };
-        let readings = Readings::of_value(metrics, allowance, count);
+        let (limits, of_one_row) = (StepLimits::new(allowance, count), Limits::new(allowance, 1));
+        let (readings, explained) = (Readings::of_value(metrics, limits), limits.alone.typical());
         let is_by_request = step.requests.len() > 1 && step.has_a_row_for_each_token(metrics);
         let requests = if is_by_request { unusual_requests(step, allowance, count) } else { Vec::new() };
         let has_suspects = is_by_request && (readings.are_unusual() || !requests.is_empty());
-        let excesses = allowance.rows.iter().map(|row| (row.index, row.observed / allowance.limit(row, 1)));
+        let excesses = allowance.rows.iter().map(|row| (row.index, row.observed / of_one_row.error(row)));
         Self {
             readings,
             requests,
             far_off: if has_suspects { standing_out(step, excesses) } else { Vec::new() },
-            explained: allowance.typical_limit(count),
-            catches: allowance.catches(count),
-            catches_if_lasting: allowance.typical_limit(if count < ENOUGH_ROWS { STEPS_POOLED * count } else { count }),
+            explained,
+            catches: limits.alone.catches(),
+            catches_if_lasting: limits.if_repeated.map_or(explained, |limits| limits.typical()),
             term: allowance.term,
             worst_given: allowance.worst_given(),
             own_error: allowance.own_error,
@@ -126,7 +128,7 @@ impl RankJudge<'_> {
         let mut circumstances =
             Circumstances { usual_size, ..self.circumstances(walk, pair, metrics, group, precisions) };
 
-        let attention = step.attention.iter().find(|it| it.pair == pair);
+        let attention = step.attention_at(pair);
         let obstacle = attention.and_then(|it| it.obstacle);
         let by_sizes = circumstances.amplification;
         let mixes = matches!(circumstances.law, Law::Mixing) && step.call_of(pair).phase == Phase::Forward;

@@ -16,6 +16,7 @@ mod flips;
 mod forks;
 mod impact;
 mod layers;
+mod limits;
 mod news;
 mod noise;
 mod power;

@@ -155,7 +155,7 @@ impl<'a> RankJudge<'a> {
             walk.is_mispaired[first.call as usize] |= (!first.is_output && new().any(is_wrong))
                 || call.parent.is_some_and(|parent| walk.is_mispaired[parent as usize]);
         }
-        if step.attention.iter().any(|result| group.contains(&result.pair)) {
+        if group.clone().any(|pair| step.attention_at(pair).is_some()) {
             walk.note_mixing(maker);
         }
         if !walk.is_mispaired[first.call as usize] {

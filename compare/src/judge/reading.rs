@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::allowance::{Allowance, RowAllowance};
+use super::limits::Limits;
 use super::signals::{SIGNALS, Signal};
 use super::statuses::STEPS_POOLED;
 use crate::base::median;
@@ -36,7 +37,25 @@ pub(super) struct RequestReadings {
     pub readings: Readings,
 }
 
+/// The limits for `Readings`.
+#[derive(Clone, Copy)]
+pub(super) struct StepLimits<'a> {
+    pub alone: Limits<'a>,
+    pub if_repeated: Option<Limits<'a>>,
+}
+
+impl<'a> StepLimits<'a> {
+    pub fn new(allowance: &'a Allowance, count: usize) -> Self {
+        let if_repeated = (count < ENOUGH_ROWS).then(|| Limits::new(allowance, STEPS_POOLED * count));
+        Self { alone: Limits::new(allowance, count), if_repeated }
+    }
+}
+
 impl Reading {
+    pub fn new(signal: &'static Signal, observed: f32, excess: f32) -> Self {
+        Self { signal, observed, excess, token: None, part: None }
+    }
+
     pub fn is_over(&self) -> bool {
         self.excess > 1.0
     }
@@ -48,26 +67,16 @@ impl Reading {
 }
 
 impl Readings {
-    /// `count` is the number of rows to judge by.
-    fn by(count: usize, read: impl Fn(usize) -> Reading) -> Self {
-        Self { alone: read(count), if_repeated: (count < ENOUGH_ROWS).then(|| read(STEPS_POOLED * count)) }
+    fn by(limits: StepLimits<'_>, read: impl Fn(&Limits<'_>) -> Reading) -> Self {
+        Self { alone: read(&limits.alone), if_repeated: limits.if_repeated.as_ref().map(read) }
     }
 
-    pub fn of_value(metrics: &Metrics, allowance: &Allowance, count: usize) -> Self {
-        Self::by(count, |count| {
-            let figures =
-                SIGNALS.iter().filter_map(|&signal| Some((signal, (signal.read)(metrics, allowance, count)?)));
-            let readings = figures.map(|(signal, it)| Reading {
-                signal,
-                observed: it.observed,
-                excess: it.excess,
-                token: None,
-                part: None,
-            });
-            readings.fold(
-                Reading { signal: Signal::ERROR, observed: 0.0, excess: 0.0, token: None, part: None },
-                Reading::or,
-            )
+    pub fn of_value(metrics: &Metrics, limits: StepLimits<'_>) -> Self {
+        Self::by(limits, |limits| {
+            let read = |&signal: &&'static Signal| {
+                (signal.read)(metrics, limits).map(|it| Reading::new(signal, it.observed, it.excess))
+            };
+            SIGNALS.iter().filter_map(read).fold(Reading::new(Signal::ERROR, 0.0, 0.0), Reading::or)
         })
     }
 
@@ -89,34 +98,27 @@ impl Readings {
 /// Judges each request's rows as if it had run alone, since a median over a batch takes no notice of one request.
 /// No request counts for more than `most_rows`.
 pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_rows: usize) -> Vec<RequestReadings> {
+    let of_one_row = StepLimits::new(allowance, 1);
     let from = |token: usize| allowance.rows.partition_point(|row| row.index < token);
     let of_request = |(request, tokens): &(u32, Range<usize>)| {
         let rows = &allowance.rows[from(tokens.start)..from(tokens.end)];
         let worst = rows.iter().max_by(|a, b| a.observed.total_cmp(&b.observed))?;
-        let read = |count: usize| {
-            let figures = |of: &dyn Fn(&RowAllowance) -> f32| match rows {
-                [row] => of(row),
-                _ => median(rows.iter().map(of)),
-            };
-            let reading = |signal, observed: f32, excess: f32| Reading {
-                signal,
-                observed: observed.abs(),
-                excess: excess.abs(),
-                token: Some(worst.index as u32),
-                part: None,
-            };
-            let error = reading(
+        let read = |limits: &Limits<'_>| {
+            let typical = |of: &dyn Fn(&RowAllowance) -> f32| median(rows.iter().map(of)).abs();
+            let error = Reading::new(
                 Signal::REQUEST_ERROR,
-                figures(&|row| row.observed),
-                figures(&|row| row.observed / allowance.limit(row, count)),
+                typical(&|row| row.observed),
+                typical(&|row| row.observed / limits.error(row)),
             );
-            error.or(reading(
+            let gain = Reading::new(
                 Signal::REQUEST_GAIN,
-                figures(&|row| row.own_gain),
-                figures(&|row| row.own_gain / allowance.gain_limit(row, count)),
-            ))
+                typical(&|row| row.own_gain),
+                typical(&|row| row.own_gain / limits.gain(row)),
+            );
+            Reading { token: Some(worst.index as u32), ..error.or(gain) }
         };
-        let readings = Readings::by(rows.len().min(most_rows), read);
+        let limits = if rows.len() == 1 { of_one_row } else { StepLimits::new(allowance, rows.len().min(most_rows)) };
+        let readings = Readings::by(limits, read);
         readings.are_unusual().then_some(RequestReadings { request: *request, readings })
     };
     step.requests.iter().filter_map(of_request).collect()

@@ -1,7 +1,7 @@
 //! Holds attention against the result that was computed again from the target's own q, k and v.
 
 use super::Signal;
-use super::allowance::tail_of_median;
+use super::limits::tail_of_median;
 use super::reading::{Reading, Readings, RequestReadings};
 use super::statuses::STEPS_POOLED;
 use crate::base::median;

@@ -1,6 +1,7 @@
 //! A sum, such as a residual connection, is never further off than its terms together.
 
 use super::scope::RowsKey;
+use crate::base::together;
 use crate::base::tuning::SUM_RESIDUAL;
 use crate::measure::metrics::Metrics;
 use crate::measure::rows::RowError;
@@ -27,7 +28,7 @@ pub fn errors(terms: &[&Metrics], index: usize, row: &RowError, rounding: f32, t
     for term in terms.iter().filter_map(|term| term.by_row.errors[index]) {
         let weight = if term.size > 0.0 && row.size > 0.0 { term.size / row.size } else { 1.0 };
         // Each term may have been rounded once more on its way.
-        magnified = magnified.hypot(weight * rounding);
+        magnified = together(magnified, weight * rounding);
         if terms_have_errors {
             added += weight * term.error;
             // The bound is for a whole row, and says little of what lies beside outlier channels.

@@ -69,6 +69,7 @@ pub struct MeasuredStep {
     pub(crate) requests: Vec<(u32, Range<usize>)>,
     /// How many rows of tokens the step has, with its padding. It is 0 if the dumps do not say.
     pub(crate) tokens: usize,
+    /// In the order of their pairs.
     pub(crate) attention: Vec<AttentionResult>,
 }
 
@@ -134,6 +135,10 @@ impl MeasuredStep {
         let module = self.module_of(self.owner_of(pair).unwrap_or(own.call)).map(|module| module.name.clone());
         let (op, slot) = (call.label().clone(), Some(own.slot.clone()));
         Place { step: self.step, rank: self.rank, module, op, slot, phase: call.phase }
+    }
+
+    pub(crate) fn attention_at(&self, pair: usize) -> Option<&AttentionResult> {
+        self.attention.binary_search_by_key(&pair, |result| result.pair).ok().map(|index| &self.attention[index])
     }
 
     pub(crate) fn has_a_row_for_each_token(&self, metrics: &Metrics) -> bool {

@@ -71,15 +71,24 @@ impl<'a> Schedule<'a> {
                 Ok(step)
             };
             let mut recomputer = self.recomputers().remove(&pair.target).unwrap_or_default();
-            for lot in
-                steps_of(pair, steps).chunks(STEPS_IN_FLIGHT * rayon::current_num_threads().div_ceil(pairs.len()))
-            {
+            let mut measure_lot = |lot: &[u64]| -> Result<Vec<MeasuredStep>> {
                 let here = lot.par_iter().filter(|number| !measured.contains_key(number)).map(measure);
                 let mut here = here.collect::<Result<Vec<_>>>()?;
                 self.recompute_attention(pair, &mut recomputer, &mut here)?;
                 measured.extend(here.into_iter().map(|step| (step.step, step)));
-                lot.iter().filter_map(|number| measured.remove(number)).try_for_each(|step| receive(receiver, step))?;
+                Ok(lot.iter().filter_map(|number| measured.remove(number)).collect())
+            };
+            let mut hand_over = |lot: Vec<MeasuredStep>| lot.into_iter().try_for_each(|step| receive(receiver, step));
+            // A receiver takes one thread, so the others go on to the next lot meanwhile.
+            let mut waiting = Vec::new();
+            for lot in
+                steps_of(pair, steps).chunks(STEPS_IN_FLIGHT * rayon::current_num_threads().div_ceil(pairs.len()))
+            {
+                let (handed, next) = rayon::join(|| hand_over(waiting), || measure_lot(lot));
+                handed?;
+                waiting = next?;
             }
+            hand_over(waiting)?;
             if pair.steps.last() > steps.last() {
                 self.recomputers().insert(pair.target, recomputer);
             }

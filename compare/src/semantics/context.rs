@@ -60,17 +60,25 @@ impl Contexts {
     }
 
     fn find_copies(&mut self, tokens: &Tokens) {
-        let firsts = || self.stretches.iter().enumerate().filter_map(|(request, own)| Some((request, own.first()?)));
-        for (request, first) in firsts().filter(|&(request, _)| tokens.requests[request].branch.is_none()) {
-            let borrowed = prefix_hashes(tokens, request, first.first.step.replica).take(first.positions.start);
-            self.copies.extend(borrowed.map(|hash| (hash, Vec::new())));
+        let hashes = |request: usize, own: &[Stretch]| -> Vec<u64> {
+            own.first().map_or_else(Vec::new, |first| prefix_hashes(tokens, request, first.first.step.replica).collect())
+        };
+        for (request, own) in self.stretches.iter().enumerate() {
+            let mut end = tokens.requests[request].branch.map_or(0, |branch| branch.position as usize);
+            for Stretch { positions, .. } in own {
+                if end < positions.start {
+                    let borrowed = hashes(request, own).into_iter().take(positions.start).skip(end);
+                    self.copies.extend(borrowed.map(|hash| (hash, Vec::new())));
+                }
+                end = end.max(positions.end);
+            }
         }
         if self.copies.is_empty() {
             return;
         }
-        for (request, first) in firsts() {
-            let hashes: Vec<u64> = prefix_hashes(tokens, request, first.first.step.replica).collect();
-            for stretch in &self.stretches[request] {
+        for (request, own) in self.stretches.iter().enumerate() {
+            let hashes = hashes(request, own);
+            for stretch in own {
                 for position in stretch.positions.clone() {
                     if let Some(rows) = hashes.get(position).and_then(|hash| self.copies.get_mut(hash)) {
                         rows.push(stretch.row_at(position));
@@ -108,15 +116,16 @@ impl Contexts {
             let Some(branch) = tokens.requests[owner].branch else { break };
             (owner, end) = (branch.request as usize, end.min(branch.position as usize));
         }
-        let first = self.stretches[owner].first()?;
-        for (row, hash) in rows.iter_mut().zip(prefix_hashes(tokens, owner, step.replica)).take(first.positions.start) {
+        let borrowed_up_to = rows.iter().rposition(Option::is_none).map_or(0, |last| last + 1);
+        let hashes = prefix_hashes(tokens, request as usize, step.replica).take(borrowed_up_to);
+        for (row, hash) in rows.iter_mut().zip(hashes).filter(|(row, _)| row.is_none()) {
             let copies = self.copies.get(&hash)?;
-            let in_time = &copies[..copies.partition_point(|row| row.step <= first.first.step)];
-            let borrowed = match copy {
-                PrefixCopy::Earliest => in_time.first(),
-                PrefixCopy::Latest => in_time.last(),
+            let in_time = &copies[..copies.partition_point(|row| row.step <= step)];
+            *row = match copy {
+                PrefixCopy::Earliest => in_time.first().copied(),
+                // Another request may compute the prefix again later, and that changes no page that this one holds.
+                PrefixCopy::Latest => in_time.iter().rfind(|row| row.step <= own[0].first.step).or(in_time.first()).copied(),
             };
-            *row = row.or(borrowed.copied());
         }
         rows.into_iter().collect()
     }

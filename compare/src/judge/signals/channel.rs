@@ -8,10 +8,11 @@ use crate::measure::metrics::Basis;
 pub const SIGNAL: Signal = Signal {
     key: "worst_channel",
     name: "worst channel",
-    read: |metrics, allowance, count| {
+    read: |metrics, limits| {
+        let allowance = limits.allowance;
         let observed = metrics.signals.worst_channel;
         let own = CHANNEL_TAIL * allowance.expected();
-        let limit = allowance.factor * allowance.tail(count) * own.max(ROW_TAIL * allowance.worst_channel);
+        let limit = allowance.factor * limits.tail * own.max(ROW_TAIL * allowance.worst_channel);
         (metrics.basis != Basis::Statistics && !allowance.has_cancelled)
             .then_some(Figure { observed, excess: observed / limit })
     },

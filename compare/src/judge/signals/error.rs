@@ -8,8 +8,9 @@ use crate::measure::metrics::Basis;
 pub const SIGNAL: Signal = Signal {
     key: "error",
     name: "error",
-    read: |metrics, allowance, count| {
-        let excess = median(allowance.rows.iter().map(|row| row.observed / allowance.limit(row, count)));
+    read: |metrics, limits| {
+        let allowance = limits.allowance;
+        let excess = median(allowance.rows.iter().map(|row| row.observed / limits.error(row)));
         Some(Figure { observed: metrics.signals.error, excess })
     },
     describe: |observed, metrics, _| {

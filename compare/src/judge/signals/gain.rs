@@ -7,8 +7,9 @@ use crate::base::words::share;
 pub const SIGNAL: Signal = Signal {
     key: "gain",
     name: "gain",
-    read: |metrics, allowance, count| {
-        let excess = median(allowance.rows.iter().map(|row| row.own_gain / allowance.gain_limit(row, count)));
+    read: |metrics, limits| {
+        let allowance = limits.allowance;
+        let excess = median(allowance.rows.iter().map(|row| row.own_gain / limits.gain(row)));
         Some(Figure { observed: metrics.signals.gain.abs(), excess: excess.abs() })
     },
     describe: |observed, metrics, _| {

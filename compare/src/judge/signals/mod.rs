@@ -10,7 +10,7 @@ use std::fmt;
 
 use probe_core::value::Layout;
 
-use super::allowance::Allowance;
+use super::limits::Limits;
 use crate::base::words::share;
 use crate::measure::metrics::Metrics;
 
@@ -21,8 +21,8 @@ pub struct Signal {
     /// As in a reproducer's `case.json`.
     pub key: &'static str,
     pub name: &'static str,
-    /// Takes the number of rows to judge by, which may be more than this tensor has. `None` if it does not apply.
-    pub(super) read: fn(&Metrics, &Allowance, usize) -> Option<Figure>,
+    /// `None` if it does not apply.
+    pub(super) read: fn(&Metrics, &Limits<'_>) -> Option<Figure>,
     /// A predicate, such as "is off by 3% in channel 7".
     pub(crate) describe: fn(f32, &Metrics, &Layout) -> String,
 }
@@ -42,34 +42,34 @@ impl Signal {
     pub const THRESHOLD: &'static Self = &Self {
         key: "threshold",
         name: "relative L2",
-        read: |_, _, _| None,
+        read: |_, _| None,
         describe: |observed, _, _| format!("is off by {}", share(observed)),
     };
     /// The typical row of one request, in a step that has several.
     pub const REQUEST_ERROR: &'static Self = &Self {
         key: "request_error",
         name: "error in one request",
-        read: |_, _, _| None,
+        read: |_, _| None,
         describe: |observed, _, _| format!("is off by {} in that request", share(observed)),
     };
     pub const REQUEST_GAIN: &'static Self = &Self {
         key: "request_gain",
         name: "gain in one request",
-        read: |_, _, _| None,
+        read: |_, _| None,
         describe: |observed, _, _| format!("has a scale that is off by {} in that request", share(observed)),
     };
     /// A row of attention, against the result that was computed again.
     pub const RECOMPUTED: &'static Self = &Self {
         key: "recomputed",
         name: "own q, k and v",
-        read: |_, _, _| None,
+        read: |_, _| None,
         describe: |observed, _, _| format!("is {} from what the target's own q, k and v give", share(observed)),
     };
     /// The share of a router's choices that differ.
     pub const FLIPS: &'static Self = &Self {
         key: "flips",
         name: "choices that differ",
-        read: |_, _, _| None,
+        read: |_, _| None,
         describe: |observed, _, _| format!("makes other choices in {} of the cases", share(observed)),
     };
 }

@@ -8,13 +8,14 @@ use crate::judge::scope::Level;
 pub const SIGNAL: Signal = Signal {
     key: "offset",
     name: "offset",
-    read: |metrics, allowance, count| {
+    read: |metrics, limits| {
+        let allowance = limits.allowance;
         // The mean of one row is one number, and in logits it is the least certain of all.
-        if count < ENOUGH_ROWS || allowance.has_cancelled {
+        if limits.count < ENOUGH_ROWS || allowance.has_cancelled {
             return None;
         }
         // The means are of the whole tensor, so the rows that may be furthest off count most.
-        let own = Level::of(allowance.rows.iter().map(|row| allowance.directed_limit(row, count, 1.0))).overall;
+        let own = Level::of(allowance.rows.iter().map(|row| limits.directed(row, 1.0))).overall;
         let observed = metrics.signals.offset.abs();
         Some(Figure { observed, excess: observed / (own + ROW_WISE_LIMIT * allowance.offset) })
     },

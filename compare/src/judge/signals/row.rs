@@ -2,17 +2,23 @@
 
 use super::{Figure, Signal};
 use crate::base::words::{self, share};
+use crate::judge::limits::Limits;
 use crate::judge::scope::UNRELATED_ROWS;
 
 pub const SIGNAL: Signal = Signal {
     key: "worst_row",
     name: "worst row",
-    read: |metrics, allowance, _| {
+    read: |metrics, limits| {
+        let allowance = limits.allowance;
+        if allowance.rows.len() <= 1 {
+            return None;
+        }
+        let of_one = Limits::new(allowance, 1);
         let figures = allowance.rows.iter().map(|row| Figure {
             observed: Some(metrics.signals.worst_row).filter(|&worst| worst > 0.0).unwrap_or(row.observed),
-            excess: row.observed / stretched(allowance.limit(row, 1)),
+            excess: row.observed / stretched(of_one.error(row)),
         });
-        figures.max_by(|a, b| a.excess.total_cmp(&b.excess)).filter(|_| allowance.rows.len() > 1)
+        figures.max_by(|a, b| a.excess.total_cmp(&b.excess))
     },
     describe: |observed, metrics, layout| {
         format!("is off by {} in {}", share(observed), words::row(layout, metrics.worst_row as usize))

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use probe_core::dump::{Rank, Step};
 use probe_core::error::Result;
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::kernel::Form;
@@ -58,9 +59,9 @@ impl Survey {
         let Some(context) = requests.into_iter().find_map(context_of) else { return Ok(None) };
         let Row { step: first, .. } = context[0];
         let step = rank.step(first.number)?;
-        let Some(batch) = batch_of(&step, tokens, first) else { return Ok(None) };
+        let batch = batch_of(&step, tokens, first);
         let sites = attention::sites(&step, &roles::of_calls(&step, &Weights::of(rank)));
-        let sites = sites.into_iter().map(|site| Surveyed::of(site, &step, batch)).collect();
+        let sites = sites.into_iter().filter_map(|site| Some(Surveyed::of(site, &step, batch?))).collect();
         Ok(Some(Self { sample: Sample::of(context), sites }))
     }
 }
@@ -95,25 +96,34 @@ impl Surveyed {
 pub fn of_golden_run(
     run: &RunAttention,
     survey: &Survey,
-    roundings: impl Fn(Precision) -> Roundings,
+    roundings: impl Fn(Precision) -> Roundings + Sync,
 ) -> Result<Vec<Option<Model>>> {
-    let mut known = Vec::<(Wiring, Form)>::new();
+    let search = |surveyed: &Surveyed| Search {
+        reader: run.stored.reader(surveyed.site.id),
+        sample: &survey.sample,
+        roundings: roundings(surveyed.precision),
+    };
+    let mut models: Vec<Option<Model>> = vec![None; survey.sites.len()];
     let mut failures = FxHashMap::<&Sources, usize>::default();
-    let mut models = Vec::new();
-    for surveyed in &survey.sites {
-        let (site, roundings) = (surveyed.site.id, roundings(surveyed.precision));
-        let mut search = Search { reader: run.stored.reader(site), sample: &survey.sample, roundings };
-        let alike: Vec<_> = known.iter().filter(|(wiring, _)| surveyed.has_values_for(wiring)).cloned().collect();
-        let mut found = search.among(&alike)?;
-        if let (None, Some(sources)) = (&found, &surveyed.sources) {
-            let failures = failures.entry(sources).or_default();
-            if *failures < MOST_FAILURES {
-                found = search.anew(sources)?;
-                *failures += usize::from(found.is_none());
-                known.extend(found.clone());
-            }
+    for (index, surveyed) in survey.sites.iter().enumerate() {
+        let (None, Some(sources)) = (&models[index], &surveyed.sources) else { continue };
+        let failures = failures.entry(sources).or_default();
+        if *failures >= MOST_FAILURES {
+            continue;
         }
-        models.push(found.map(|(wiring, form)| Model { site, wiring, form }));
+        let Some((wiring, form)) = search(surveyed).anew(sources)? else {
+            *failures += 1;
+            continue;
+        };
+        // Most layers have the form of an earlier one, which is quick to try.
+        let others = survey.sites.par_iter().zip(&mut models).enumerate();
+        others.filter(|(_, (other, model))| model.is_none() && other.has_values_for(&wiring)).try_for_each(
+            |(place, (other, model))| {
+                let form = if place == index { Some(form.clone()) } else { search(other).form_like(&wiring, &form)? };
+                *model = form.map(|form| Model { site: other.site.id, wiring: wiring.clone(), form });
+                Result::Ok(())
+            },
+        )?;
     }
     Ok(models)
 }

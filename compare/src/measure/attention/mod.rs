@@ -63,6 +63,8 @@ pub enum Obstacle {
     UnknownForm,
     /// The dump lacks keys that the rows have read.
     UnrecordedKeys,
+    /// The model takes no token ids, so nothing says which rows are whose keys.
+    UnknownTokens,
 }
 
 impl Obstacle {
@@ -72,6 +74,7 @@ impl Obstacle {
             Self::Summaries => "a run kept only summaries",
             Self::UnknownForm => "its form is not one that probe knows",
             Self::UnrecordedKeys => "it read keys that were not recorded",
+            Self::UnknownTokens => "the dumps do not say which token each row is",
         }
     }
 }
@@ -106,5 +109,7 @@ pub(super) fn results(plan: &Plan, step: &MeasuredStep, roles: &[Role]) -> Vec<A
             precision: Precision::default(),
         })
     };
-    sites.iter().filter_map(result).collect()
+    let mut results: Vec<_> = sites.iter().filter_map(result).collect();
+    results.sort_by_key(|result| result.pair);
+    results
 }

@@ -28,8 +28,8 @@ pub enum Recomputer {
     /// No step has needed it yet.
     #[default]
     Idle,
-    /// No site can be computed again.
-    Unable,
+    /// No site can be computed again, for this reason.
+    Unable(Obstacle),
     Ready(Box<Sites>),
 }
 
@@ -46,12 +46,17 @@ impl Recomputer {
             return Ok(());
         }
         if matches!(self, Self::Idle) {
-            *self = Sites::learn(ranks, indexes, pairing)?.map_or(Self::Unable, |sites| Self::Ready(sites.into()));
+            *self = Sites::learn(ranks, indexes, pairing)?;
         }
         match self {
-            Self::Ready(sites) => sites.recompute(pairing, steps),
-            Self::Idle | Self::Unable => Ok(()),
+            Self::Ready(sites) => return sites.recompute(pairing, steps),
+            Self::Unable(obstacle) => {
+                let results = steps.iter_mut().flat_map(|step| &mut step.attention);
+                results.filter(|it| it.obstacle != Some(Obstacle::Summaries)).for_each(|it| it.obstacle = Some(*obstacle));
+            }
+            Self::Idle => {}
         }
+        Ok(())
     }
 }
 
@@ -81,7 +86,10 @@ fn has_work(step: &MeasuredStep) -> bool {
 }
 
 impl Sites {
-    fn learn(ranks: Both<&[Rank]>, indexes: Both<usize>, pairing: &Pairing) -> Result<Option<Self>> {
+    fn learn(ranks: Both<&[Rank]>, indexes: Both<usize>, pairing: &Pairing) -> Result<Recomputer> {
+        if pairing.tokens.as_ref().any(|tokens| tokens.steps.is_empty()) {
+            return Ok(Recomputer::Unable(Obstacle::UnknownTokens));
+        }
         let own = Both::from_fn(|run| &ranks[run][indexes[run]]);
         let begin = |run: Run| -> Result<_> {
             let tokens = &pairing.tokens[run];
@@ -100,7 +108,7 @@ impl Sites {
         let Some(Both { target: (target, of_target), golden: (mut golden, of_golden) }) =
             Both::from_fn(begin).transpose()?.complete()
         else {
-            return Ok(None);
+            return Ok(Recomputer::Unable(Obstacle::UnrecordedKeys));
         };
         let is_replay = runs::is_rank_of_a_replay(own.golden);
         let of_switches = own.into_iter().filter_map(runs::product_precision).max().unwrap_or(Precision::Fp32);
@@ -114,12 +122,11 @@ impl Sites {
         let models = learn::of_target(&target, Both::new(&of_target, &of_golden), &golden_models, roundings)?;
         golden.stored.keep_only(&Default::default());
         let models: FxHashMap<_, _> = models.into_iter().map(|model| (model.0.target.site, model)).collect();
-        Ok((!models.is_empty()).then_some(Self {
-            rank: indexes.target,
-            runs: Both::new(target, golden),
-            models,
-            is_replay,
-        }))
+        if models.is_empty() {
+            return Ok(Recomputer::Unable(Obstacle::UnknownForm));
+        }
+        let runs = Both::new(target, golden);
+        Ok(Recomputer::Ready(Box::new(Self { rank: indexes.target, runs, models, is_replay })))
     }
 
     fn recompute(&mut self, pairing: &Pairing, steps: &mut [MeasuredStep]) -> Result<()> {

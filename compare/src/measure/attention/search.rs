@@ -16,9 +16,9 @@ use crate::base::tuning::{FORM_FITS, UNRELATED_ERROR};
 use crate::semantics::tokens::Row;
 
 /// Wirings are tried on these positions, which cost little. The first lie within any window.
-const EARLY_POSITIONS: [usize; 7] = [2, 3, 5, 7, 12, 20, 31];
+const EARLY_POSITIONS: [usize; 5] = [2, 4, 7, 15, 31];
 /// These many of the last positions show a window, if any does.
-const LAST_POSITIONS: usize = 4;
+const LAST_POSITIONS: usize = 2;
 /// This many wirings are tried on all heads.
 const FINALISTS: usize = 12;
 /// Scales are tried from this many times less than the usual one, to this many times more.
@@ -126,17 +126,11 @@ impl Search<'_> {
         (squares.sum::<f32>() / misfits.len() as f32).sqrt()
     }
 
-    /// The best of those that earlier layers have, if it fits.
-    pub fn among(&mut self, known: &[(Wiring, Form)]) -> Result<Option<(Wiring, Form)>> {
-        let mut tried = Vec::new();
-        for (wiring, form) in known {
-            if let Some(operands) = self.all(wiring)? {
-                let form = if form.sinks.is_empty() { form.clone() } else { self.with_sinks(&operands, form) };
-                tried.push((self.misfit(&operands, &form), wiring, form));
-            }
-        }
-        let best = least_by(tried, |(misfit, ..)| *misfit).filter(|&(_, misfit)| misfit <= FORM_FITS);
-        Ok(best.map(|((_, wiring, form), _)| (wiring.clone(), form)))
+    /// Another layer's form, with sinks of its own, if that fits.
+    pub fn form_like(&mut self, wiring: &Wiring, form: &Form) -> Result<Option<Form>> {
+        let Some(operands) = self.all(wiring)? else { return Ok(None) };
+        let form = if form.sinks.is_empty() { form.clone() } else { self.with_sinks(&operands, form) };
+        Ok((self.misfit(&operands, &form) <= FORM_FITS).then_some(form))
     }
 
     /// Tries the usual scale first. A request that was fed in several steps is causal.

@@ -3,9 +3,10 @@
 //! It keeps where tensors lie, and not their elements, and only for the steps that are still needed.
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use ndarray::{Array2, ArrayViewMut2};
+use ndarray::Array2;
 use probe_core::dtype::Dtype;
 use probe_core::dump::{Bytes, Rank, Step};
 use probe_core::error::Result;
@@ -13,7 +14,7 @@ use probe_core::value::{Blob, Content, Tensor};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::wiring::{Piece, Source};
+use super::wiring::{Piece, Source, Span};
 use crate::semantics::attention::{self, SiteId, ValueId};
 use crate::semantics::axes::{Arrangement, Batch, TokenRows};
 use crate::semantics::tokens::{Row, StepId, Tokens, Unit};
@@ -130,14 +131,17 @@ impl<'a> Reader<'a> {
     pub fn heads(&mut self, pieces: &[Piece], rows: &[Row]) -> Result<Option<Array2<f32>>> {
         let head_width: usize = pieces.iter().map(|piece| piece.width).sum();
         let mut heads = Array2::zeros((rows.len(), pieces[0].starts.len() * head_width));
-        let mut offset = 0;
+        let (width, mut offset) = (heads.ncols(), 0);
         for piece in pieces {
-            let mut done = 0;
+            let spans = piece.spans(offset, head_width);
+            let mut matrix_rows =
+                heads.as_slice_mut().expect("a new matrix is in the standard layout").chunks_exact_mut(width);
             for of_step in rows.chunk_by(|a, b| a.step == b.step) {
                 let Some(opened) = self.open(of_step[0].step, piece.source)? else { return Ok(None) };
-                let part = heads.slice_mut(ndarray::s![done..done + of_step.len(), offset..]);
-                opened.decode(piece, of_step, head_width, part);
-                done += of_step.len();
+                of_step
+                    .iter()
+                    .zip(&mut matrix_rows)
+                    .for_each(|(row, numbers)| opened.decode(row.index, &spans, numbers));
             }
             offset += piece.width;
         }
@@ -153,8 +157,8 @@ impl<'a> Reader<'a> {
             Some((&step.blobs[*blob], dtype, step.batch.rows_in(*arrangement, elements, source.width, step.context)?))
         };
         Ok(match self.opened.entry((id, source)) {
-            std::collections::hash_map::Entry::Occupied(known) => known.into_mut().as_ref(),
-            std::collections::hash_map::Entry::Vacant(place) => {
+            Entry::Occupied(known) => known.into_mut().as_ref(),
+            Entry::Vacant(place) => {
                 let open = |(blob, dtype, rows)| {
                     Ok(Opened { bytes: stored.ranks[&id.replica].source.bytes(blob)?, dtype, rows })
                 };
@@ -165,18 +169,14 @@ impl<'a> Reader<'a> {
 }
 
 impl Opened<'_> {
-    /// The piece's heads go `stride` columns apart.
-    fn decode(&self, piece: &Piece, rows: &[Row], stride: usize, mut heads: ArrayViewMut2<'_, f32>) {
-        for (row, mut channels) in rows.iter().zip(heads.rows_mut()) {
-            let channels = channels.as_slice_mut().expect("a row of a standard array is contiguous");
-            for (head, &start) in piece.starts.iter().enumerate() {
-                let mut done = 0;
-                while done < piece.width {
-                    let (position, side_by_side) = self.rows.find(row.index, start + done);
-                    let part = &mut channels[head * stride + done..][..side_by_side.min(piece.width - done)];
-                    self.decode_from(position, part);
-                    done += part.len();
-                }
+    fn decode(&self, token: usize, spans: &[Span], numbers: &mut [f32]) {
+        for Span { channels, column } in spans {
+            let mut done = 0;
+            while done < channels.len() {
+                let (position, side_by_side) = self.rows.find(token, channels.start + done);
+                let part = &mut numbers[column + done..][..side_by_side.min(channels.len() - done)];
+                self.decode_from(position, part);
+                done += part.len();
             }
         }
     }

@@ -1,10 +1,14 @@
 //! How one run's values make up q, k and v: which channels each head takes, and how the rope turns them.
 
-use ndarray::{Array2, Zip};
+use std::ops::Range;
+
+use ndarray::Array2;
 use probe_core::error::Result;
 
 use super::kernel::{Operands, Query};
+use super::lanes::part_of_row;
 use super::stored::Reader;
+use crate::measure::vectors::with_widest;
 use crate::semantics::attention::ValueId;
 use crate::semantics::tokens::Row;
 
@@ -49,7 +53,25 @@ pub struct Rope {
     pub start: usize,
 }
 
+/// Channels of a value that lie side by side, and the column of a matrix at which they go.
+pub struct Span {
+    pub channels: Range<usize>,
+    pub column: usize,
+}
+
 impl Piece {
+    /// For a matrix whose heads are `head_width` wide, and have this piece from their column `offset` on.
+    pub fn spans(&self, offset: usize, head_width: usize) -> Vec<Span> {
+        let mut spans = Vec::<Span>::new();
+        for (head, &start) in self.starts.iter().enumerate() {
+            match spans.last_mut() {
+                Some(last) if last.channels.end == start && self.width == head_width => last.channels.end += self.width,
+                _ => spans.push(Span { channels: start..start + self.width, column: head * head_width + offset }),
+            }
+        }
+        spans
+    }
+
     /// For heads that begin at `first`, and lie `stride` channels apart.
     pub fn strided(source: Source, heads: usize, first: usize, stride: usize, width: usize) -> Self {
         Self { source, starts: (0..heads).map(|head| first + head * stride).collect(), width }
@@ -97,7 +119,10 @@ impl Wiring {
         if let Some(rope) = &self.rope {
             for (heads, rows) in [(&mut q, &rows[..]), (&mut k, context)] {
                 let Some(angles) = rope.angles(reader, rows)? else { return Ok(None) };
-                rope.turn(heads, self.q.width, &angles);
+                with_widest(
+                    #[inline(always)]
+                    |_| rope.turn(heads, self.q.width, &angles),
+                );
             }
         }
         let (heads, kv_heads) = (self.heads(), self.v.starts.len());
@@ -108,10 +133,15 @@ impl Wiring {
 impl Rope {
     /// The cosines and the sines, with a column for each pair of channels.
     fn angles(&self, reader: &mut Reader<'_>, rows: &[Row]) -> Result<Option<[Array2<f32>; 2]>> {
-        let mut read = |source: Source, first: usize| -> Result<_> {
+        let mut read = |source: Source, first: usize| {
+            if self.stride == 1 {
+                return reader.heads(&[Piece::strided(source, 1, 0, 0, self.pairs)], rows);
+            }
             let table = reader.heads(&[Piece::whole(source, 1)], rows)?;
-            let columns = ndarray::s![.., first..first + (self.pairs - 1) * self.stride + 1; self.stride];
-            Ok(table.map(|table| table.slice(columns).as_standard_layout().into_owned()))
+            let spread = |table: Array2<f32>| {
+                Array2::from_shape_fn((rows.len(), self.pairs), |(row, pair)| table[(row, first + pair * self.stride)])
+            };
+            Ok(table.map(spread))
         };
         let cosines = read(self.cosines, 0)?;
         let sines = match self.sines {
@@ -121,15 +151,15 @@ impl Rope {
         Ok(cosines.zip(sines).map(Into::into))
     }
 
+    #[inline(always)]
     fn turn(&self, heads: &mut Array2<f32>, head_width: usize, [cosines, sines]: &[Array2<f32>; 2]) {
         let turn = |x: &mut f32, y: &mut f32, (cosine, sine): (&f32, &f32)| {
             (*x, *y) = (*x * cosine - *y * sine, *y * cosine + *x * sine);
         };
-        Zip::from(heads.rows_mut()).and(cosines.rows()).and(sines.rows()).for_each(|mut row, cosines, sines| {
-            let (Some(row), Some(cosines), Some(sines)) = (row.as_slice_mut(), cosines.as_slice(), sines.as_slice())
-            else {
-                unreachable!("the rows of a standard array are contiguous")
-            };
+        let width = heads.ncols();
+        let rows = heads.as_slice_mut().expect("our matrices are in the standard layout").chunks_exact_mut(width);
+        for (index, row) in rows.enumerate() {
+            let (cosines, sines) = (part_of_row(cosines, index, 0, 1), part_of_row(sines, index, 0, 1));
             for head in row.chunks_exact_mut(head_width) {
                 let (turned, angles) = (&mut head[self.start..][..2 * self.pairs], cosines.iter().zip(sines));
                 if self.turns_neighbours {
@@ -139,6 +169,6 @@ impl Rope {
                     low.iter_mut().zip(high).zip(angles).for_each(|((x, y), angle)| turn(x, y, angle));
                 }
             }
-        });
+        }
     }
 }

@@ -1,0 +1,99 @@
+"""Modules that hold an adapter, and fused products whose parts differ in size."""
+
+import peft
+import pytest
+import torch
+from precision_probe import compare
+from test_alignment import PROMPTS, culprit, generate
+from test_attention import BF16, IDS, build
+from torch import nn
+from toy_engine import HEAD, KV_HEADS, llama, serve
+from toys import change_output, run
+
+PARTS = ("q_proj", "k_proj", "v_proj")
+
+
+def tuned():
+    model = peft.get_peft_model(llama(), peft.LoraConfig(r=4, lora_alpha=4, target_modules=list(PARTS)))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=0.1)
+    return model.eval().requires_grad_(False)
+
+
+def delta(attention, part):
+    return getattr(attention, part).get_delta_weight("default")
+
+
+class WithAdapter(nn.Module):
+    """As in vLLM, it uses the weights of its base layer, and does not call that."""
+
+    def __init__(self, base_layer, added):
+        super().__init__()
+        self.base_layer, self.added = base_layer, added
+
+    def forward(self, x):
+        return x @ self.base_layer.weight.T + x @ self.added.T
+
+
+@pytest.fixture(scope="module")
+def golden(tmp_path_factory):
+    return generate(tmp_path_factory.mktemp("golden"), tuned(), new=1)
+
+
+@pytest.mark.parametrize("lacking", [(), (0,), (2,), (0, 1, 2, 3)])
+def test_a_product_that_lacks_its_adapter_is_not_paired_with_the_base_layer(tmp_path, golden, lacking):
+    model = llama()
+    for number, (ours, theirs) in enumerate(
+        zip(model.model.layers, tuned().base_model.model.model.layers, strict=True)
+    ):
+        for part in PARTS[: 2 if number in lacking else 3]:
+            getattr(ours.self_attn, part).weight += delta(theirs.self_attn, part)
+    report = compare(generate(tmp_path, model, new=1), golden)
+    assert culprit(report) == f"model.layers.{lacking[0]}.self_attn.v_proj" if lacking else report, report
+
+
+def test_an_adapter_against_a_golden_run_that_has_merged_it(tmp_path, golden):
+    report = compare(golden, generate(tmp_path, tuned().merge_and_unload(), new=1))
+    assert report, report
+
+
+@pytest.mark.parametrize("lacking", [None, 0, 2])
+def test_a_fused_product_that_holds_an_adapter(tmp_path, golden, lacking):
+    def plant(engine, _rank):
+        for number, (block, theirs) in enumerate(
+            zip(engine.blocks, tuned().base_model.model.model.layers, strict=True)
+        ):
+            added = torch.cat([delta(theirs.self_attn, part) for part in PARTS])
+            added[-HEAD * KV_HEADS :] *= number != lacking
+            block.mixer.fused = WithAdapter(block.mixer.fused, added)
+
+    serve(tmp_path, PROMPTS, new=1, plant=plant)
+    report = compare(tmp_path, golden)
+    assert report if lacking is None else culprit(report) == f"blocks.{lacking}.mixer.fused", report
+
+
+@pytest.mark.parametrize(
+    ("form", "path", "parts"),
+    [
+        ("no rope, and fused", "transformer.h.1.attn.c_attn", torch.arange(384) // 128),
+        (
+            "fused head by head, and a partial rope",
+            "gpt_neox.layers.1.attention.query_key_value",
+            torch.arange(384) // 32 % 3,
+        ),
+    ],
+)
+def test_a_large_q_does_not_hide_a_wrong_v(tmp_path, form, path, parts):
+    def lopsided(dtype):
+        model = build(form, dtype)
+        change_output(model.get_submodule(path), lambda out: out * torch.tensor([32, 1 / 32, 1], dtype=dtype)[parts])
+        return model
+
+    golden, model = run(lopsided(torch.float32), tmp_path / "golden", IDS), lopsided(BF16)
+    assert compare(run(model, tmp_path / "healthy", IDS), golden)
+    change_output(
+        model.get_submodule(path), lambda out: torch.where(parts == 2, out + 0.05 * torch.randn_like(out), out)
+    )
+    report = compare(run(model, tmp_path / "faulty", IDS), golden)
+    assert culprit(report) == path and "has a v that" in report.summary, report
