@@ -143,11 +143,10 @@ fn of_logits(plan: &Plan, pair: usize) -> Result<Option<StepImpact>> {
         let measure = |&(row, golden_row): &(usize, usize)| {
             let rows = Both::new(row, golden_row);
             match plan.tokens.of_row(&tensor.layout, row) {
+                _ if padding.as_ref().is_some_and(|padding| padding[row]) => None,
                 RowToken::Shared { token, next_id } => Some(of_row(stored, rows, Some(token), next_id)),
-                RowToken::Unknown if padding.as_ref().is_none_or(|it| !it[row]) => {
-                    Some(of_row(stored, rows, None, None))
-                }
-                RowToken::Unknown | RowToken::Unshared => None,
+                RowToken::Unknown => Some(of_row(stored, rows, None, None)),
+                RowToken::Unshared => None,
             }
         };
         impact.tokens.par_extend(part.rows.par_iter().filter_map(measure));

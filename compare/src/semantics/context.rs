@@ -61,7 +61,8 @@ impl Contexts {
 
     fn find_copies(&mut self, tokens: &Tokens) {
         let hashes = |request: usize, own: &[Stretch]| -> Vec<u64> {
-            own.first().map_or_else(Vec::new, |first| prefix_hashes(tokens, request, first.first.step.replica).collect())
+            own.first()
+                .map_or_else(Vec::new, |first| prefix_hashes(tokens, request, first.first.step.replica).collect())
         };
         for (request, own) in self.stretches.iter().enumerate() {
             let mut end = tokens.requests[request].branch.map_or(0, |branch| branch.position as usize);
@@ -109,7 +110,7 @@ impl Contexts {
         let (mut owner, mut end) = (request as usize, rows.len());
         loop {
             for stretch in self.stretches[owner].iter().take_while(|stretch| stretch.first.step <= step) {
-                for position in stretch.positions.start..stretch.positions.end.min(end) {
+                for position in stretch.positions.clone().take_while(|&position| position < end) {
                     rows[position] = Some(stretch.row_at(position));
                 }
             }
@@ -124,7 +125,9 @@ impl Contexts {
             *row = match copy {
                 PrefixCopy::Earliest => in_time.first().copied(),
                 // Another request may compute the prefix again later, and that changes no page that this one holds.
-                PrefixCopy::Latest => in_time.iter().rfind(|row| row.step <= own[0].first.step).or(in_time.first()).copied(),
+                PrefixCopy::Latest => {
+                    in_time.iter().rfind(|row| row.step <= own[0].first.step).or(in_time.first()).copied()
+                }
             };
         }
         rows.into_iter().collect()

@@ -39,6 +39,8 @@ fn without_figures(text: &str) -> String {
             words[index] = words[index].trim_start_matches(|it: char| it != ',');
         } else if words.get(index + 1) == Some(&"times") {
             words[index] = "N";
+        } else if index > 0 && words[index - 1] == "position" && words[index].ends_with("):") {
+            words[index] = "N):";
         }
     }
     words.join(" ")
@@ -146,6 +148,12 @@ fn a_fault_in_one_decode_step() {
         }
     });
     assert_named(target, Run::golden(), "layers.0.attn.v_proj", 3);
+}
+
+#[test]
+fn a_key_that_is_overwritten_in_the_cache() {
+    let target = Run { overwritten_key: Some("layers.2.attn"), ..Run::target() };
+    assert_named(target, Run::golden(), "layers.2.attn", 1);
 }
 
 #[test]

@@ -33,6 +33,8 @@ pub struct Run {
     pub has_experts: bool,
     /// The router's choice is moved on by this many experts.
     pub expert_shift: usize,
+    /// In this attention, the first key and value are overwritten with the second once the prefill is over.
+    pub overwritten_key: Option<&'static str>,
     pub fault: Fault,
 }
 
@@ -46,6 +48,7 @@ impl Run {
             fuses_qkv: false,
             has_experts: false,
             expert_shift: 0,
+            overwritten_key: None,
             fault: |_, _, _| (),
         }
     }
@@ -128,6 +131,12 @@ impl Model<'_> {
         };
         let empty = || Matrix::zeros((0, WIDTH));
         let (keys, values) = self.caches.entry(path.into()).or_insert_with(|| (empty(), empty()));
+        if self.run.overwritten_key == Some(path) && self.dump.step == 1 {
+            for stored in [&mut *keys, &mut *values] {
+                let second = stored.row(1).to_owned();
+                stored.row_mut(0).assign(&second);
+            }
+        }
         keys.append(Axis(0), k.view()).unwrap();
         values.append(Axis(0), v.view()).unwrap();
         let mut scores = (q.dot(&keys.t()) / (WIDTH as f32).sqrt()).as_standard_layout().into_owned();

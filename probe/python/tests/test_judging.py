@@ -220,7 +220,9 @@ def test_the_command_opens_with_the_verdict_and_writes_json_and_csv(tmp_path, pr
     change_output(model.layers[2].up, lambda y: y * 1.5)
     ran = probe("compare", run(model, tmp_path / "target"), run(Stack(), tmp_path / "golden"), "--csv", "rows.csv")
     assert ran.status == 1 and "\x1b" not in ran.out
-    assert ran.out.startswith("diverged at step 0: layers.2.up (Linear) makes the error: its output.0 is off by 50%")
+    when, what = ran.out.split(": ", 1)
+    assert when == "diverged at step 0 (request {request}, position {position})".format(**ran.json["first_divergence"])
+    assert what.startswith("layers.2.up (Linear) makes the error: its output.0 is off by 50%")
     place = {"step": 0, "rank": 0, "module": "layers.2.up", "op": "layers.2.up", "slot": "output.0", "kind": "value"}
     assert place.items() <= ran.json["first_divergence"].items() and ran.json["gaps"] == 0
     with open(tmp_path / "rows.csv") as file:

@@ -9,6 +9,8 @@ import pytest
 FIXTURES = Path(__file__).parents[3] / "fixtures"
 QUICK_CASES = [
     "false_matches",
+    "decode_scale_3pc",
+    "leak_between_requests",
     "window_on_padding",
     "padding_in_block_scale",
     "stale_slot_mapping",

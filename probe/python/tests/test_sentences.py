@@ -109,6 +109,7 @@ def cause():
 def without_figures(text):
     """The last bits of a product depend on the processor, and the figures and the widths of columns with them."""
     text = re.sub(r"-?\d[\d,]*\.\d+(e-?\d+)?|\d[\d,]*(?=%| times)|(?<=element )\[.*?\]|(?<=row )\[.*?\]", "N", text)
+    text = re.sub(r"\(request \S+, position \d+\)", "(request N, position N)", text)
     text = re.sub(r"(?<=source )(.*/)?(.*):\d+", r"\2", text)
     return re.sub(r"(?<=\S)  +", "  ", text) + "\n"
 

@@ -52,7 +52,9 @@ impl Recomputer {
             Self::Ready(sites) => return sites.recompute(pairing, steps),
             Self::Unable(obstacle) => {
                 let results = steps.iter_mut().flat_map(|step| &mut step.attention);
-                results.filter(|it| it.obstacle != Some(Obstacle::Summaries)).for_each(|it| it.obstacle = Some(*obstacle));
+                results
+                    .filter(|it| it.obstacle != Some(Obstacle::Summaries))
+                    .for_each(|it| it.obstacle = Some(*obstacle));
             }
             Self::Idle => {}
         }

@@ -29,6 +29,9 @@ struct Group {
     queries: Vec<(usize, Query)>,
 }
 
+/// A row's misfit, and the result that was computed for it.
+type Computed = (Misfit, Vec<f32>);
+
 fn token_of(tokens: &Tokens, row: Row) -> Option<Token> {
     *tokens.steps.get(&row.step)?.rows(Unit::Token).get(row.index)?
 }
@@ -36,13 +39,9 @@ fn token_of(tokens: &Tokens, row: Row) -> Option<Token> {
 impl RunAttention {
     /// The steps that made the keys for these rows.
     pub fn steps_behind(&self, tokens: &Tokens, rows: impl Iterator<Item = Row>) -> BTreeSet<StepId> {
-        let requests: BTreeSet<_> = rows.filter_map(|row| Some((token_of(tokens, row)?.request, row.step))).collect();
-        let mut steps = BTreeSet::new();
-        for (request, step) in requests {
-            for copy in self.copies() {
-                let context = self.contexts.rows(tokens, request, step, copy).unwrap_or_default();
-                steps.extend(context.chunk_by(|a, b| a.step == b.step).map(|rows| rows[0].step));
-            }
+        let (rows, mut steps) = (rows.collect::<Vec<_>>(), BTreeSet::new());
+        for Group { context, .. } in self.copies().flat_map(|copy| self.groups(tokens, &rows, copy)) {
+            steps.extend(context.chunk_by(|a, b| a.step == b.step).map(|rows| rows[0].step));
         }
         steps
     }
@@ -107,14 +106,14 @@ impl RunAttention {
     }
 }
 
-/// For each of `count` rows, its misfit and the result that was computed for it.
+/// For each of `count` rows.
 fn compute(
     reader: &mut Reader<'_>,
     model: &Model,
     roundings: Roundings,
     groups: impl Iterator<Item = Group>,
     count: usize,
-) -> Result<Vec<Option<(Misfit, Vec<f32>)>>> {
+) -> Result<Vec<Option<Computed>>> {
     let mut misfits = vec![None; count];
     for group in groups {
         for lot in group.queries.chunks(QUERIES_AT_ONCE) {
