@@ -139,3 +139,41 @@ impl Stretch {
         Row { step: self.first.step, index: self.first.index + position - self.positions.start }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::semantics::tokens::{Request, StepRows};
+
+    /// Each step feeds one request these positions of its text.
+    fn run(texts: &[&[i64]], steps: &[(u32, Range<u32>)]) -> Tokens {
+        let requests = texts.iter().map(|text| Request { tokens: text.to_vec(), ..Request::default() }).collect();
+        let rows = |(request, positions): &(u32, Range<u32>)| StepRows {
+            tokens: positions.clone().map(|position| Some(Token { request: *request, position })).collect(),
+            ..StepRows::default()
+        };
+        let ids = (0..).map(|number| StepId { replica: 0, number });
+        Tokens { requests, steps: ids.zip(steps.iter().map(rows)).collect(), replicas: vec![0] }
+    }
+
+    fn steps_read(tokens: &Tokens, request: u32, number: u64, copy: PrefixCopy) -> Option<Vec<u64>> {
+        let rows = Contexts::of(tokens).rows(tokens, request, StepId { replica: 0, number }, copy)?;
+        Some(rows.iter().map(|row| row.step.number).collect())
+    }
+
+    #[test]
+    fn a_cached_prefix_comes_from_a_request_that_has_the_same_tokens() {
+        let texts: [&[i64]; 5] = [&[9, 2, 3], &[1, 2, 3], &[1, 2, 4], &[1, 2, 5], &[7, 2, 5]];
+        let tokens = run(&texts, &[(0, 0..3), (1, 0..3), (2, 0..3), (3, 2..3), (4, 2..3)]);
+        assert_eq!(steps_read(&tokens, 3, 3, PrefixCopy::Earliest), Some(vec![1, 1, 3]));
+        assert_eq!(steps_read(&tokens, 3, 3, PrefixCopy::Latest), Some(vec![2, 2, 3]));
+        assert_eq!(steps_read(&tokens, 4, 4, PrefixCopy::Earliest), None);
+    }
+
+    #[test]
+    fn a_request_that_is_computed_again_reads_its_latest_keys() {
+        let tokens = run(&[&[1, 2, 3, 4]], &[(0, 0..2), (0, 2..3), (0, 0..3), (0, 3..4)]);
+        assert_eq!(steps_read(&tokens, 0, 1, PrefixCopy::Earliest), Some(vec![0, 0, 1]));
+        assert_eq!(steps_read(&tokens, 0, 3, PrefixCopy::Earliest), Some(vec![2, 2, 2, 3]));
+    }
+}

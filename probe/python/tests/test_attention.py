@@ -149,9 +149,8 @@ def test_a_long_text_is_sampled_and_a_lasting_fault_still_shows(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"chunk": 9}, {"ranks": 2}])
-def test_an_engines_kernel_with_a_prefix_cache(tmp_path, options):
-    """The second prompt takes its first tokens from the cache, and in the other order the two are computed twice."""
-    prompts = [list(range(5, 35)), [*range(5, 25), 90, 91, 92]]
+def test_an_engines_kernel_with_a_small_fault_in_every_layer(tmp_path, options):
+    prompts = [list(range(5, 35)), list(range(150, 130, -1))]
     golden = generate(tmp_path / "golden", prompts=prompts, new=1)
     serve(tmp_path / "healthy", prompts, dtype=BF16, new=1, **options)
     healthy = compare(tmp_path / "healthy", golden)

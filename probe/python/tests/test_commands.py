@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from toys import IDS, Stack, change_output, python, run, saved
 
 def test_the_demo_finds_its_fault_in_dumps_that_really_differ(tmp_path, probe):
     ran = probe("demo", "--dump-path", "demo")
-    assert ran.status == 0 and ran.out.startswith("diverged at step 0: layers.2.mlp.up_proj")
+    assert ran.status == 0 and re.match(r"diverged at step 0 \(.*?\): layers.2.mlp.up_proj", ran.out)
     target, golden = (
         open_dump(tmp_path / "demo" / side).tensor("layers.2.mlp.up_proj") for side in ("target", "golden")
     )
