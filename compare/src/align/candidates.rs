@@ -12,7 +12,7 @@ use super::recipe::{Join, Recipe, Rotated, Share};
 use super::structure::{Expectation, Trees, copies_of_kv_heads};
 use crate::base::Run;
 use crate::base::tuning::UNRELATED_ERROR;
-use crate::semantics::paths::{LayerPattern, Named};
+use crate::semantics::paths::{self, LayerPattern, Named};
 use crate::semantics::{rope, slots};
 
 const SAMPLED_ROWS: usize = 12;
@@ -250,6 +250,8 @@ impl<'a> Instance<'a> {
         let handed = trees.partners[own.call]
             .filter(|_| self.named.is_result(self.value))
             .and_then(|partner| golden.values_of(partner, Side::Inputs).last());
+        let parent = self.named.step.calls[own.call].parent;
+        let is_in_an_adapter = parent.is_some_and(|parent| trees.holds_adapter(Run::Target, parent));
         let mut recipes = Vec::new();
         for term in (handed.map_or(0, |last| last + 1)..golden.values.len()).filter(|&term| originals[term] == term) {
             let is_near = golden.values[term]
@@ -257,12 +259,23 @@ impl<'a> Instance<'a> {
                 .layer
                 .zip(self.layer())
                 .is_none_or(|(golden, target)| golden.abs_diff(target) <= 1);
-            if is_near && golden.tensor(term).layout.dtype.is_float() == self.is_float() {
+            if is_near
+                && golden.tensor(term).layout.dtype.is_float() == self.is_float()
+                && (is_in_an_adapter || !lacks_its_adapter(golden, originals, term))
+            {
                 recipes.extend(self.recipes(golden, &Expectation::of(vec![term]))?);
             }
         }
         Ok(recipes)
     }
+}
+
+/// Whether the value is a base layer's result, to which an adapter then added something. It is so like the whole
+/// result that noise would choose between the two.
+fn lacks_its_adapter(golden: &Named, originals: &[usize], value: usize) -> bool {
+    let call = &golden.step.calls[golden.values[value].call];
+    let holder = paths::holder_of_base_layer(&call.site.name).and(call.parent).filter(|_| golden.is_result(value));
+    holder.is_some_and(|holder| golden.values_of(holder, Side::Outputs).all(|result| originals[result] != value))
 }
 
 /// For a fused q, k and v, how many heads of an everyday width it may have.

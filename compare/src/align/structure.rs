@@ -195,7 +195,7 @@ impl<'a> Trees<'a> {
 
     /// Whether it wraps a product, and may add an adapter's result to that product's. Unless the product's name says
     /// so, it is the first child, has the wrapper's widths, and hands its result to no other child.
-    fn holds_adapter(&self, run: Run, call: usize) -> bool {
+    pub fn holds_adapter(&self, run: Run, call: usize) -> bool {
         let (named, calls) = (self.named[run], &self.named[run].step.calls);
         if self.adapted[run].contains(&calls[call].site.name[..]) {
             return true;

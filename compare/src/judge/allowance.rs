@@ -5,8 +5,8 @@ use serde::Serialize;
 use super::scope::{Level, RowsKey, Scope, UNRELATED_ROWS};
 use super::sum;
 use crate::base::tuning::{
-    BOUNDED_ATTENTION_LIMIT, CALIBRATED_TAIL, CANCELLED_GRADIENT, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, MIXING_LIMIT,
-    ROW_TAIL, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
+    BOUNDED_ATTENTION_LIMIT, CALIBRATED_TAIL, CANCELLED_GRADIENT, ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS,
+    MIXING_LIMIT, ROW_TAIL, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
 };
 use crate::base::{median, together};
 use crate::measure::metrics::Metrics;
@@ -93,6 +93,9 @@ pub struct Allowance {
     pub factor: f32,
     /// All that is left of the value is the rounding of its terms, so no pattern in it means anything.
     pub has_cancelled: bool,
+    /// The rows are a few heads, each of them one score times a vector. A score that cancels looks like a gain, and
+    /// takes the vector's largest channel with it.
+    pub rests_on_few_scores: bool,
     pub tail: f32,
     /// The same for the size of an error, which is less where the first step has shown how little the op magnifies.
     pub calibrated_tail: f32,
@@ -166,6 +169,7 @@ impl Allowance {
         Self {
             term: leading_term(circumstances, typical, own_error),
             own_error: amplification * own_error,
+            rests_on_few_scores: has_parts_of_tokens && rows.len() < ENOUGH_ROWS,
             rows,
             worst_channel: scope.map_or(0.0, |scope| scope.worst_channel),
             offset: scope.map_or(0.0, |scope| scope.offset),

@@ -13,8 +13,8 @@ from toys import change_output, run
 PARTS = ("q_proj", "k_proj", "v_proj")
 
 
-def tuned():
-    model = peft.get_peft_model(llama(), peft.LoraConfig(r=4, lora_alpha=4, target_modules=list(PARTS)))
+def tuned(modules=PARTS):
+    model = peft.get_peft_model(llama(), peft.LoraConfig(r=4, lora_alpha=4, target_modules=list(modules)))
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             weight.data.normal_(std=0.1)
@@ -97,3 +97,12 @@ def test_a_large_q_does_not_hide_a_wrong_v(tmp_path, form, path, parts):
     )
     report = compare(run(model, tmp_path / "faulty", IDS), golden)
     assert culprit(report) == path and "has a v that" in report.summary, report
+
+
+def test_what_a_layer_hands_on_is_not_paired_with_a_base_layer(tmp_path, probe):
+    """The engine lacks the adapter, so its values agree best with those of the base layer."""
+    serve(tmp_path / "target", PROMPTS, new=1)
+    golden = generate(tmp_path / "golden", tuned(["down_proj"]), new=1)
+    ran = probe("compare", tmp_path / "target", golden, "--write-mapping", tmp_path / "mapping.yaml")
+    assert ran.json["verdict"] == "diverged"
+    assert "base_layer" not in (tmp_path / "mapping.yaml").read_text()

@@ -13,7 +13,7 @@ pub const SIGNAL: Signal = Signal {
         let observed = metrics.signals.worst_channel;
         let own = CHANNEL_TAIL * allowance.expected();
         let limit = allowance.factor * limits.tail * own.max(ROW_TAIL * allowance.worst_channel);
-        (metrics.basis != Basis::Statistics && !allowance.has_cancelled)
+        (metrics.basis != Basis::Statistics && !allowance.has_cancelled && !allowance.rests_on_few_scores)
             .then_some(Figure { observed, excess: observed / limit })
     },
     describe: |observed, metrics, _| match metrics.basis {

@@ -10,7 +10,8 @@ pub const SIGNAL: Signal = Signal {
     read: |metrics, limits| {
         let allowance = limits.allowance;
         let excess = median(allowance.rows.iter().map(|row| row.own_gain / limits.gain(row)));
-        Some(Figure { observed: metrics.signals.gain.abs(), excess: excess.abs() })
+        (!allowance.rests_on_few_scores)
+            .then_some(Figure { observed: metrics.signals.gain.abs(), excess: excess.abs() })
     },
     describe: |observed, metrics, _| {
         let direction = if metrics.signals.gain > 0.0 { "large" } else { "small" };
