@@ -12,12 +12,12 @@ use super::recipe::{Join, Recipe, Rotated, Share};
 use super::structure::{Expectation, Trees, copies_of_kv_heads};
 use crate::base::Run;
 use crate::base::tuning::UNRELATED_ERROR;
-use crate::semantics::paths::{self, LayerPattern, Named};
-use crate::semantics::{rope, slots};
+use crate::semantics::fused::HEAD_WIDTHS;
+use crate::semantics::paths::{LayerPattern, Named};
+use crate::semantics::{adapters, rope, slots};
 
 const SAMPLED_ROWS: usize = 12;
 const MOST_RANKS_TRIED: usize = 8;
-const HEAD_WIDTHS: [usize; 8] = [8, 16, 32, 64, 80, 96, 128, 256];
 
 /// One value of the target, in one layer, step and rank.
 pub struct Instance<'a> {
@@ -141,7 +141,7 @@ impl<'a> Instance<'a> {
         let holders = self.runs.holders(Run::Golden, step, &golden.values[terms[0]].path.to_string())?;
         let peers = self.runs.peers(self.wanted.rank).len();
         let mut joins = vec![(Join::Own, width)];
-        if holders.iter().any(|(_, tensor)| tensor.hash.is_none() || tensor.hash != holders[0].1.hash)
+        if holders.iter().any(|it| it.tensor.hash.is_none() || it.tensor.hash != holders[0].tensor.hash)
             && holders.len() > 1
         {
             joins.extend([(Join::Split, width * holders.len()), (Join::Sum, width)]);
@@ -261,7 +261,7 @@ impl<'a> Instance<'a> {
                 .is_none_or(|(golden, target)| golden.abs_diff(target) <= 1);
             if is_near
                 && golden.tensor(term).layout.dtype.is_float() == self.is_float()
-                && (is_in_an_adapter || !lacks_its_adapter(golden, originals, term))
+                && (is_in_an_adapter || !lacks_its_adapter(golden, trees, term))
             {
                 recipes.extend(self.recipes(golden, &Expectation::of(vec![term]))?);
             }
@@ -272,10 +272,10 @@ impl<'a> Instance<'a> {
 
 /// Whether the value is a base layer's result, to which an adapter then added something. It is so like the whole
 /// result that noise would choose between the two.
-fn lacks_its_adapter(golden: &Named, originals: &[usize], value: usize) -> bool {
-    let call = &golden.step.calls[golden.values[value].call];
-    let holder = paths::holder_of_base_layer(&call.site.name).and(call.parent).filter(|_| golden.is_result(value));
-    holder.is_some_and(|holder| golden.values_of(holder, Side::Outputs).all(|result| originals[result] != value))
+fn lacks_its_adapter(golden: &Named, trees: &Trees<'_>, value: usize) -> bool {
+    let Some(holder) = golden.step.calls[golden.values[value].call].parent else { return false };
+    let base = adapters::result_of_base_layer(&golden.step, holder);
+    base.is_some_and(|base| base == golden.tensor(value)) && trees.holds_adapter(Run::Golden, holder)
 }
 
 /// For a fused q, k and v, how many heads of an everyday width it may have.

@@ -61,6 +61,13 @@ pub(crate) struct GoldenRow {
     index: usize,
 }
 
+/// A rank that has a value.
+pub(crate) struct Holder {
+    rank: usize,
+    pub tensor: Arc<Tensor>,
+    without_adapter: Option<Arc<Tensor>>,
+}
+
 impl Runs {
     pub fn new(dumps: Both<Dump>, pairing: Pairing, is_by_token: bool) -> Self {
         let ranks = dumps.as_ref().map(|dump| &dump.ranks[0]);
@@ -221,12 +228,17 @@ impl Runs {
         Some(GoldenRow { step: row.step, index: row.index })
     }
 
-    /// The ranks that have a value, each with it.
-    pub fn holders(&self, run: Run, step: StepId, name: &str) -> Result<Vec<(usize, Arc<Tensor>)>> {
+    pub fn holders(&self, run: Run, step: StepId, name: &str) -> Result<Vec<Holder>> {
         let mut found = Vec::new();
         for rank in self.ranks_in(run, step) {
             let named = self.named(run, rank, step.number)?;
-            found.extend(named.find(name).map(|value| (rank, named.values[value].tensor.clone())));
+            if let Some(value) = named.find(name).map(|value| &named.values[value]) {
+                found.push(Holder {
+                    rank,
+                    tensor: value.tensor.clone(),
+                    without_adapter: value.without_adapter.clone(),
+                });
+            }
         }
         Ok(found)
     }
@@ -276,7 +288,7 @@ impl Runs {
             let first = wanted.rows.iter().find_map(|&row| self.golden_row(wanted, row));
             let Some((row, absolute)) = first.zip(name.at(wanted.path.layer)) else { return Ok(None) };
             let holders = self.holders(Run::Golden, row.step, &absolute)?;
-            let Some((_, tensor)) = holders.first() else { return Ok(None) };
+            let Some(Holder { tensor, .. }) = holders.first() else { return Ok(None) };
             let wanted = Wanted { width: tensor.layout.width(), rows: wanted.rows.clone(), ..*wanted };
             self.gather(&Recipe::of(vec![name.clone()]), &wanted)
         };
@@ -287,14 +299,23 @@ impl Runs {
     /// This rank's term should be the whole, less what the other ranks hold. False if they hold other shapes.
     fn subtract_other_ranks(&self, gathering: &mut Gathering, wanted: &Wanted<'_>) -> Result<bool> {
         let rows = Arc::new(gathering.rows.iter().map(|&row| (row, row)).collect::<Vec<_>>());
-        for (rank, tensor) in self.holders(Run::Target, wanted.step, &wanted.path.to_string())? {
+        for Holder { rank, tensor, .. } in self.holders(Run::Target, wanted.step, &wanted.path.to_string())? {
             if tensor.layout.elements() != wanted.count * wanted.width {
                 return Ok(false);
             }
             if rank != wanted.rank {
                 let source = self.dumps.target.ranks[rank].source.clone();
                 let (width, rows) = (wanted.width, rows.clone());
-                gathering.parts.push(Part { source, tensor, width, columns: 0..width, at: 0, sign: -1.0, rows });
+                gathering.parts.push(Part {
+                    source,
+                    tensor,
+                    without_adapter: None,
+                    width,
+                    columns: 0..width,
+                    at: 0,
+                    sign: -1.0,
+                    rows,
+                });
             }
         }
         Ok(true)
@@ -322,13 +343,14 @@ impl Runs {
                 Join::Rank(number) => holders.get(number..=number),
                 Join::Split | Join::Sum => Some(&holders[..]),
             };
-            let Some(holders @ [(_, first), ..]) = holders else { return Ok(None) };
+            let Some(holders @ [Holder { tensor: first, .. }, ..]) = holders else { return Ok(None) };
             let Some((count, _)) = self.golden_rows(wanted, step, &first.layout) else { return Ok(None) };
-            let whole = |(rank, tensor): &(usize, Arc<Tensor>)| {
+            let whole = |Holder { rank, tensor, without_adapter }: &Holder| {
                 let (source, width) = (self.dumps.golden.ranks[*rank].source.clone(), first.layout.elements() / count);
                 Part {
                     source,
                     tensor: tensor.clone(),
+                    without_adapter: without_adapter.clone(),
                     width,
                     columns: 0..width,
                     at: 0,

@@ -18,6 +18,8 @@ use super::rotation::Rotation;
 pub(super) struct Part {
     pub source: Arc<dyn Source>,
     pub tensor: Arc<Tensor>,
+    /// If an adapter has added to the tensor: the result of its base layer.
+    pub without_adapter: Option<Arc<Tensor>>,
     pub width: usize,
     pub columns: Range<usize>,
     /// The result's column where they start.
@@ -46,6 +48,18 @@ impl Gathering {
         rows.sort_unstable();
         rows.dedup();
         Self { parts, width, rows, is_sum, name: None, rotation: None }
+    }
+
+    /// The same rows and columns of the base layers' results. `None` if no adapter has added to any part.
+    pub(super) fn without_adapters(&self) -> Option<Self> {
+        if self.rotation.is_some() || self.parts.iter().all(|part| part.without_adapter.is_none()) {
+            return None;
+        }
+        let of_base = |part: &Part| {
+            let tensor = part.without_adapter.as_ref().unwrap_or(&part.tensor).clone();
+            Part { tensor, ..part.clone() }
+        };
+        Some(Self::new(self.parts.iter().map(of_base).collect(), self.width, self.is_sum))
     }
 
     /// It must have a row. Its dtype is that of the golden values, which says how coarsely they were rounded.

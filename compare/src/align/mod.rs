@@ -202,6 +202,11 @@ impl Alignment {
         &self.runs.pairing
     }
 
+    /// Of one of the target's requests.
+    pub(crate) fn request_name(&self, request: u32) -> &Name {
+        &self.pairing().tokens.target.requests[request as usize].name
+    }
+
     /// Of a step of the target's rank of this number.
     pub(crate) fn rows(&self, rank: u32, step: u64) -> Option<&StepRows> {
         self.runs.pairing.tokens.target.rows(self.pair_numbered(rank)?.target, step)

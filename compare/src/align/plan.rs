@@ -14,6 +14,7 @@ use super::gathering::Gathering;
 use super::view::{View, Views};
 use super::{Skip, StepTokens, calls, rules, slots};
 use crate::base::{Both, Run};
+use crate::semantics::adapters;
 use crate::semantics::padding::Paddings;
 use crate::semantics::paths::fingerprint;
 use crate::semantics::sampling::is_bookkeeping;
@@ -230,12 +231,37 @@ impl Plan {
 
     /// The two tensors of an entry, cut down to the rows that both runs have.
     pub fn views(&self, entry: usize) -> Result<Option<Views<'_>>> {
-        let Some(target) = self.view(entry, Run::Target) else { return Ok(None) };
-        let padding = self.paddings.rows(self.entries[entry].call, &target.tensor.layout);
         match &self.entries[entry].counterpart {
-            Counterpart::Gathered(gathering) => Views::gathered(target, gathering, padding),
-            _ => Ok(self.view(entry, Run::Golden).map(|golden| Views::whole(Both::new(target, golden), padding))),
+            Counterpart::Gathered(gathering) => self.views_against_gathering(entry, gathering),
+            _ => Ok(self.tensor(entry, Run::Golden).and_then(|golden| self.views_against(entry, golden))),
         }
+    }
+
+    /// The same with the golden run's adapters left out. `None` if none has added to this value.
+    pub(crate) fn views_against_base_layer(&self, entry: usize) -> Result<Option<Views<'_>>> {
+        let Entry { call, side, indexes, counterpart, .. } = &self.entries[entry];
+        match (counterpart, self.calls[*call].indexes.golden) {
+            (Counterpart::Gathered(gathering), _) => {
+                gathering.without_adapters().map_or(Ok(None), |base| self.views_against_gathering(entry, &base))
+            }
+            (_, Some(call)) if (*side, indexes.golden) == (Side::Outputs, Some(0)) => {
+                let base = adapters::result_of_base_layer(&self.steps.golden, call);
+                Ok(base.and_then(|base| self.views_against(entry, base)))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn views_against<'a>(&'a self, entry: usize, golden: &'a Tensor) -> Option<Views<'a>> {
+        let target = self.view(entry, Run::Target)?;
+        let padding = self.paddings.rows(self.entries[entry].call, target.layout());
+        Some(Views::whole(Both::new(target, View::recorded(&self.ranks.golden, golden)), padding))
+    }
+
+    fn views_against_gathering(&self, entry: usize, gathering: &Gathering) -> Result<Option<Views<'_>>> {
+        let Some(target) = self.view(entry, Run::Target) else { return Ok(None) };
+        let padding = self.paddings.rows(self.entries[entry].call, target.layout());
+        Views::gathered(target, gathering, padding)
     }
 
     /// The same for entries whose tensors are stored as the same bytes, and read the same way.

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::gather::Runs;
 use crate::base::{Both, Run};
 use crate::semantics::paths::{self, Named, Path};
-use crate::semantics::slots;
+use crate::semantics::{adapters, slots};
 
 const MOST_FUSED: usize = 4;
 
@@ -193,25 +193,13 @@ impl<'a> Trees<'a> {
         (!self.weighted[run].is_empty()).then(|| has_own || self.holds_adapter(run, call))
     }
 
-    /// Whether it wraps a product, and may add an adapter's result to that product's. Unless the product's name says
-    /// so, it is the first child, has the wrapper's widths, and hands its result to no other child.
+    /// Whether it wraps a product, and may add an adapter's result to that product's. An engine does not call its base
+    /// layer, so there only the name of the weights says so.
     pub fn holds_adapter(&self, run: Run, call: usize) -> bool {
-        let (named, calls) = (self.named[run], &self.named[run].step.calls);
-        if self.adapted[run].contains(&calls[call].site.name[..]) {
-            return true;
-        }
-        let inside = (call + 1..calls.len()).take_while(|&later| named.step.lineage(later).any(|outer| outer == call));
-        let mut children =
-            inside.filter(|&it| calls[it].parent == Some(call) && calls[it].site.kind == CallKind::Module);
-        let Some(product) = children.next().filter(|&first| self.matrices[run].contains(&calls[first].site.name[..]))
-        else {
-            return false;
-        };
-        let width = |call: usize, side| self.main_value(run, call, side).map(|(_, width)| width);
-        let contents = |call: usize, side| paths::fingerprint(named.tensor(self.main_value(run, call, side)?.0));
-        calls[call].inputs.len() == 1
-            && [Side::Inputs, Side::Outputs].into_iter().all(|side| width(product, side) == width(call, side))
-            && children.all(|other| contents(other, Side::Inputs) != contents(product, Side::Outputs))
+        let step = &self.named[run].step;
+        let is_product = |base: usize| self.matrices[run].contains(&step.calls[base].site.name[..]);
+        self.adapted[run].contains(&step.calls[call].site.name[..])
+            || adapters::base_layer(step, call).is_some_and(is_product)
     }
 
     /// Whether this module or a golden one that it stands for holds an adapter. Its result would agree with that of the

@@ -20,6 +20,8 @@ pub const CHANNEL_TAIL: f32 = 10.0;
 pub const ROW_WISE_DIRECTED_SHARE: f32 = 0.05;
 /// The same for other code, where noise that passes through a softmax or a gate does take a direction.
 pub const MIXING_DIRECTED_SHARE: f32 = 0.35;
+/// An adapter's own products may be off by this share of what it adds, before it counts as missing or wrongly scaled.
+pub const ADAPTER_SHARE: f32 = 0.1;
 /// A softmax turns an absolute error in its scores into a relative one. In attention, that multiplies the error by
 /// this share of the size of q times the size of k.
 pub const SCORE_SHARE: f32 = 0.3;
@@ -46,6 +48,9 @@ pub const LONE_REQUEST_LEAD: f32 = 2.0;
 pub const BOUNDED_ATTENTION_LIMIT: f32 = 2.0;
 /// Such a bound is loose where an error of this size would pass although it lasts.
 pub const LOOSE_BOUND: f32 = 0.5;
+/// Bounded attention that comes near its limit with an error of this size is a doubt, even for one token. It is a
+/// tenth, less what a sketch may understate it by.
+pub const NEAR_MISS: f32 = 0.09;
 /// A flip of experts loosens every limit for a token or a few, which is no doubt. More steps than this are one.
 pub const STEPS_LOOSE_BY_FLIPS: usize = 5;
 /// A model's result that is this far off is no match, whatever the reason.

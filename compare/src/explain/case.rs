@@ -56,7 +56,7 @@ impl Explanation {
         let is_by_limit =
             finding.kind == Kind::Value && finding.pair.is_some_and(|pair| view.judged.assessments[pair].limit > 0.0);
         if let (Some((request, count)), Some((name, _)), true) = (lone_wrong_request(ranks), &self.token, is_by_limit)
-            && alignment.pairing().tokens.target.requests[request as usize].name == *name
+            && alignment.request_name(request) == name
         {
             self.alone_among = Some(count);
         }
@@ -144,7 +144,7 @@ impl Case<'_> {
     }
 
     pub fn request_name(&self, token: Token) -> Name {
-        self.alignment.pairing().tokens.target.requests[token.request as usize].name.clone()
+        self.alignment.request_name(token.request).clone()
     }
 
     /// Whether the finding is in the result of attention, for a token whose request began in an earlier step.

@@ -75,11 +75,15 @@ fn of_match(ranks: &[JudgedRank], coverage: &Coverage, power: Option<&Power>) ->
         }
         _ => format!(", and a fault of {} in a typical op would have shown", share(power.typical)),
     });
+    let bounded = power.and_then(|power| power.bounded_attention).map(|error| {
+        format!("; attention was only bounded, so one under {} could pass there in a single step", share(error))
+    });
     let op = &peak.op;
     format!(
-        "match within {bound}: over {scope}, the error peaks at {} in {op}{}.",
+        "match within {bound}: over {scope}, the error peaks at {} in {op}{}{}.",
         share(peak.error),
-        caught.unwrap_or_default()
+        caught.unwrap_or_default(),
+        bounded.unwrap_or_default()
     )
 }
 

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{Item, bundle, in_new_folder, new_file, refusal};
 use crate::align::View;
 use crate::base::{Error, Result, Run};
-use crate::judge::{Assessment, first_finding};
+use crate::judge::{Assessment, Signal, first_finding};
 use crate::measure::metrics::Metrics;
 use crate::report::Comparison;
 use crate::semantics::{paths, runs};
@@ -95,12 +95,16 @@ pub fn reproducer(comparison: &Comparison, model: Option<&str>, folder: &Path) -
     })
 }
 
-/// The signal and the limit by which the script holds a result against the golden one. It knows no parts, requests or
-/// q, k and v, so for those it asks that half of the recorded error be gone. `None` if a mended op would not pass that.
+/// The signal and the limit by which the script holds a result against the golden one. It knows no adapters, parts,
+/// requests or q, k and v, so for those it asks that half of the recorded error be gone. `None` if a mended op would
+/// not pass that.
 fn check_for(assessment: &Assessment, metrics: Option<&Metrics>) -> Option<(&'static str, f32)> {
     /// What is left of the error beside this share, as independent errors add, is under half of it.
     const OWN_SHARE: f32 = 0.9;
     match metrics.map(|metrics| metrics.signals) {
+        Some(signals) if assessment.signal == Signal::ADAPTER => {
+            (assessment.observed >= OWN_SHARE * signals.error).then_some(("error", signals.error / 2.0))
+        }
         Some(signals) if assessment.part.is_some() => Some(("worst_channel", signals.worst_channel / 2.0)),
         Some(signals) if assessment.token.is_some() => {
             let is_own = assessment.observed >= OWN_SHARE * signals.worst_row;

@@ -5,8 +5,8 @@ use serde::Serialize;
 use super::scope::{Level, RowsKey, Scope, UNRELATED_ROWS};
 use super::sum;
 use crate::base::tuning::{
-    BOUNDED_ATTENTION_LIMIT, CALIBRATED_TAIL, CANCELLED_GRADIENT, ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS,
-    MIXING_LIMIT, ROW_TAIL, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
+    ADAPTER_SHARE, BOUNDED_ATTENTION_LIMIT, CALIBRATED_TAIL, CANCELLED_GRADIENT, ENOUGH_ROWS, FLIPS_PER_ERROR,
+    HIDDEN_ROUNDINGS, MIXING_LIMIT, ROW_TAIL, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
 };
 use crate::base::{median, together};
 use crate::measure::metrics::Metrics;
@@ -75,6 +75,9 @@ pub struct RowAllowance {
     pub spill: f32,
     /// By how much its gain lies outside those of its inputs.
     pub own_gain: f32,
+    /// Its error along what the golden run's adapter adds, and how much of that the inputs and the adapter may explain.
+    pub along_adapter: f32,
+    pub adapter_slack: f32,
     /// The share of its error that counts, which is less than all for a small row.
     pub smallness: f32,
 }
@@ -161,7 +164,21 @@ impl Allowance {
             let most = (shrinkage * row.error).max(row.bulk_error);
             let observed = if row.size > 0.0 { smallness * least.max(most / tail) } else { most };
             let own_gain = smallness * (row.gain - row.gain.clamp(input.least_gain, input.most_gain));
-            RowAllowance { index, observed, expected, mixed_in, rerouted, spill, own_gain, smallness }
+            let adapter = metrics.by_row.adapter.get(index).copied().unwrap_or_default();
+            let along_adapter = smallness * adapter.along;
+            let adapter_slack = ADAPTER_SHARE * adapter.effect + input.least_gain.abs().max(input.most_gain.abs());
+            RowAllowance {
+                index,
+                observed,
+                expected,
+                mixed_in,
+                rerouted,
+                spill,
+                own_gain,
+                along_adapter,
+                adapter_slack,
+                smallness,
+            }
         };
         let errors = metrics.by_row.errors.iter().enumerate();
         let rows: Vec<_> = errors.filter_map(|(index, row)| Some(allow(index, (*row)?))).collect();

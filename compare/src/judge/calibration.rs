@@ -1,5 +1,7 @@
 //! What the first step shows of how much each op magnifies error. It only ever lowers a limit.
 
+use std::cell::LazyCell;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::allowance::{Allowance, Circumstances};
@@ -43,16 +45,14 @@ impl Calibration {
         circumstances: &Circumstances<'_>,
         allowance: &Allowance,
     ) {
+        let share = LazyCell::new(|| allowance.share_of_expected());
         if allowance.rows.len() >= ENOUGH_ROWS {
-            self.growths.entry(place).or_insert_with(|| allowance.share_of_expected());
+            self.growths.entry(place).or_insert_with(|| *share);
         }
         if let Some(kernel) = kernel
             && self.layers_met.insert(place)
         {
-            self.shares
-                .entry(kernel)
-                .or_default()
-                .push(allowance.share_of_expected() * circumstances.amplification / by_sizes);
+            self.shares.entry(kernel).or_default().push(*share * circumstances.amplification / by_sizes);
         }
     }
 }

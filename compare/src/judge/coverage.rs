@@ -121,7 +121,7 @@ impl Census {
 
     pub(super) fn add(&mut self, step: &MeasuredStep, judged: &JudgedStep) {
         let has_bare_modules = step.calls.iter().any(|call| call.is_bare);
-        for result in step.attention.iter().filter(|result| !step.difference(result.pair).is_identical()) {
+        for result in step.differing_attention() {
             self.coverage.attention_recomputed += u64::from(result.obstacle.is_none());
             self.coverage.attention_bounded += u64::from(result.obstacle.is_some());
         }

@@ -294,10 +294,9 @@ fn sharper_check(alignment: &Alignment) -> String {
 fn moved_output(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
     let moved = ranks.iter().filter_map(|rank| rank.moved_output.as_ref());
     let Some(it) = moved.max_by(|a, b| a.moved.total_cmp(&b.moved)).filter(|_| !has_finding) else { return Vec::new() };
-    let token = it.token.map(|token| {
-        let request = &alignment.pairing().tokens.target.requests[token.request as usize].name;
-        format!(" (request {request}, position {})", token.position)
-    });
+    let token = it
+        .token
+        .map(|token| format!(" (request {}, position {})", alignment.request_name(token.request), token.position));
     let clause = format!(
         "the logits of step {}{} are off by {}, where the errors of all ops together would explain {}",
         it.place.step,
@@ -326,8 +325,14 @@ fn loose_attention(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>)
     };
     let why = check.obstacle.map_or("", Obstacle::reason);
     let (name, step, error) = (check.place.name(), check.place.step, share(check.catches));
-    let clause =
-        format!("{name} could not be computed again, since {why}, and a fault of {error} in step {step} would pass");
+    let clause = match check.near_miss.map(share) {
+        Some(error) => format!(
+            "{name} is off by {error} in step {step}, which is near its bound, and could not be computed again, since {why}"
+        ),
+        None => {
+            format!("{name} could not be computed again, since {why}, and a fault of {error} in step {step} would pass")
+        }
+    };
     vec![doubt(DoubtKind::LooseAttention, clause, next)]
 }
 

@@ -30,15 +30,16 @@ pub(super) struct Evidence {
     /// If anything is unusual: the requests whose rows stand out. Empty if the rows do not tell requests apart.
     pub far_off: Vec<u32>,
     pub explained: f32,
-    /// The smallest error in every row of this step that would be over the limit, and what mostly sets that.
+    /// The smallest error in every row of this step that would be over the limit.
     pub catches: f32,
+    /// The same if the next steps showed it too.
+    pub catches_if_lasting: f32,
+    /// What mostly sets those two.
     pub term: Term,
     /// The largest error of a row that may have gone into it.
     pub worst_given: f32,
     /// What the op is expected to add to the error that it is given.
     pub own_error: f32,
-    /// The same if the next steps showed it too.
-    pub catches_if_lasting: f32,
     /// For attention that could only be bounded: why.
     pub obstacle: Option<Obstacle>,
     pub precision: Precision,
@@ -179,7 +180,7 @@ impl RankJudge<'_> {
                 evidence.own_error = evidence.own_error.max(recomputed.own_error());
             }
             if result.obstacle.is_none() && !result.has_unseen_operands && recomputed.catches() < evidence.catches {
-                (evidence.catches, evidence.explained) = (recomputed.catches(), recomputed.catches());
+                evidence.catches = recomputed.catches();
                 evidence.catches_if_lasting = evidence.catches_if_lasting.min(evidence.catches);
                 evidence.term = if result.rows.is_empty() { Term::Upstream } else { Term::Rounding };
             }

@@ -46,11 +46,15 @@ impl<'a> Limits<'a> {
     /// The same for a gain or an offset. Noise shows as one by chance, the less the more numbers there are. A trained
     /// model's row counts for a few numbers however wide it is, and its `common_share` for one.
     pub fn directed(&self, row: &RowAllowance, common_share: f32) -> f32 {
+        self.directed_if(self.allowance.is_row_wise, row, common_share)
+    }
+
+    fn directed_if(&self, is_row_wise: bool, row: &RowAllowance, common_share: f32) -> f32 {
         let Self { allowance, count, among_rows, .. } = *self;
         let by_chance = among_rows * together((allowance.width.min(SHORTEST_ROW) as f32).sqrt().recip(), common_share);
         // One row in many has nearly all of its error in one direction, and a median of a few may fall on it.
         let by_chance = together(by_chance, MIXING_DIRECTED_SHARE / count.max(1) as f32);
-        let share = if allowance.is_row_wise {
+        let share = if is_row_wise {
             // A large error is no longer rounding, and the larger it is, the more of it has a direction.
             together(ROW_WISE_DIRECTED_SHARE, row.expected / ROW_TAIL)
         } else {
@@ -62,7 +66,16 @@ impl<'a> Limits<'a> {
     }
 
     pub fn gain(&self, row: &RowAllowance) -> f32 {
-        self.directed(row, self.allowance.common_mode.powi(2).max(self.allowance.concentration))
+        self.directed(row, self.common_share())
+    }
+
+    /// A module that holds an adapter is a product, whatever its children make it look like.
+    pub fn along_adapter(&self, row: &RowAllowance) -> f32 {
+        self.directed_if(true, row, self.common_share()) + row.adapter_slack
+    }
+
+    fn common_share(&self) -> f32 {
+        self.allowance.common_mode.powi(2).max(self.allowance.concentration)
     }
 
     /// The smallest error in every row that would be over the limit.

@@ -53,8 +53,7 @@ impl News {
             sights.push(sight);
             sights.extend(oddities.contains(&true).then(|| hash(oddities)));
         }
-        let bounded = step.attention.iter().filter(|result| !step.difference(result.pair).is_identical());
-        sights.extend(bounded.map(|result| hash(result.obstacle)));
+        sights.extend(step.differing_attention().map(|result| hash(result.obstacle)));
         sights.extend([of_results, hash(step.padding_left_out)]);
         self.among(sights)
     }

@@ -9,7 +9,7 @@ use super::statuses::place_of;
 use super::{JudgedStep, Signal, Status, Term};
 use crate::base::median;
 use crate::base::place::Place;
-use crate::base::tuning::{LOOSE_BOUND, MIXING_LIMIT, ROW_WISE_LIMIT, STEPS_LOOSE_BY_FLIPS};
+use crate::base::tuning::{LOOSE_BOUND, MIXING_LIMIT, NEAR_MISS, ROW_WISE_LIMIT, STEPS_LOOSE_BY_FLIPS};
 use crate::measure::attention::Obstacle;
 use crate::measure::step::MeasuredStep;
 
@@ -21,12 +21,15 @@ pub struct Power {
     pub weakest: f32,
     pub weakest_at: Place,
     pub limited_by: Term,
+    /// At the weakest attention that was not computed again, if there is any.
+    pub bounded_attention: Option<f32>,
 }
 
 impl Power {
     pub(super) fn of_ranks<'a>(ranks: impl Iterator<Item = &'a Self> + Clone) -> Option<Self> {
         let weakest = ranks.clone().max_by(|a, b| a.weakest.total_cmp(&b.weakest))?;
-        Some(Self { typical: median(ranks.map(|rank| rank.typical)), ..weakest.clone() })
+        let bounded_attention = ranks.clone().filter_map(|rank| rank.bounded_attention).reduce(f32::max);
+        Some(Self { typical: median(ranks.map(|rank| rank.typical)), bounded_attention, ..weakest.clone() })
     }
 }
 
@@ -38,6 +41,8 @@ pub struct LooseCheck {
     pub catches: f32,
     /// For attention that could only be bounded: why.
     pub obstacle: Option<Obstacle>,
+    /// Its error, if that came near the bound.
+    pub near_miss: Option<f32>,
 }
 
 /// For each op, how sharply it is judged over the steps.
@@ -45,6 +50,7 @@ pub struct LooseCheck {
 pub(super) struct Weakest {
     by_place: FxHashMap<u64, Sharpness>,
     has_met_flips: bool,
+    bounded_attention: Option<f32>,
 }
 
 struct Sharpness {
@@ -67,6 +73,8 @@ struct Bounds {
     first_loose: Option<LooseCheck>,
     /// In this one, a wholly wrong result would pass.
     first_blind: Option<LooseCheck>,
+    /// In this one, the error would be a finding if it lasted. The bound cannot tell it from a fault of one step.
+    first_near_miss: Option<LooseCheck>,
 }
 
 impl Sharpness {
@@ -74,7 +82,8 @@ impl Sharpness {
         let bounds = self.bounds.as_ref()?;
         let excused = if bounds.loose_steps_by_flips <= STEPS_LOOSE_BY_FLIPS { bounds.loose_steps_by_flips } else { 0 };
         let is_mostly_loose = 2 * (bounds.loose_steps - excused) > bounds.steps;
-        bounds.first_blind.as_ref().or(if is_mostly_loose { bounds.first_loose.as_ref() } else { None })
+        let loose = if is_mostly_loose { bounds.first_loose.as_ref() } else { None };
+        bounds.first_near_miss.as_ref().or(bounds.first_blind.as_ref()).or(loose)
     }
 }
 
@@ -109,7 +118,13 @@ impl Weakest {
             }
             known.in_sharpest_step = known.in_sharpest_step.min(lasting);
             if let Some(obstacle) = obstacle {
-                let check = |catches: f32| LooseCheck { place: step.place_of(pair), catches, obstacle: Some(obstacle) };
+                self.bounded_attention = Some(self.bounded_attention.map_or(catches, |known| known.max(catches)));
+                let check = |catches: f32| LooseCheck {
+                    place: step.place_of(pair),
+                    catches,
+                    obstacle: Some(obstacle),
+                    near_miss: None,
+                };
                 // A token whose experts have flipped is far off at every op, and so are the keys that it leaves behind.
                 let is_by_flips = self.has_met_flips && evidence.worst_given > LOOSE_BOUND / MIXING_LIMIT;
                 let bounds = known.bounds.get_or_insert_default();
@@ -118,6 +133,10 @@ impl Weakest {
                     bounds.loose_steps += 1;
                     bounds.loose_steps_by_flips += usize::from(is_by_flips);
                     bounds.first_loose.get_or_insert_with(|| check(lasting));
+                }
+                if assessment.status == Status::Spike && assessment.observed >= NEAR_MISS {
+                    let near_miss = Some(assessment.observed);
+                    bounds.first_near_miss.get_or_insert_with(|| LooseCheck { near_miss, ..check(catches) });
                 }
                 if evidence.explained >= UNRELATED_ROWS && !is_by_flips {
                     bounds.first_blind.get_or_insert_with(|| check(evidence.explained));
@@ -139,6 +158,7 @@ impl Weakest {
             weakest: weakest.catches,
             weakest_at: weakest.place.clone(),
             limited_by: weakest.term,
+            bounded_attention: self.bounded_attention,
         })
     }
 
@@ -146,8 +166,12 @@ impl Weakest {
     pub fn loose_checks(&self) -> Vec<LooseCheck> {
         // Zeros show as a gain, so the gross fault that is hardest to see is a result that is unrelated to the right one.
         let blind = self.worst_by(|it| it.in_sharpest_step).filter(|it| it.in_sharpest_step >= UNRELATED_ROWS);
-        let blind =
-            blind.map(|it| LooseCheck { place: it.place.clone(), catches: it.in_sharpest_step, obstacle: None });
+        let blind = blind.map(|it| LooseCheck {
+            place: it.place.clone(),
+            catches: it.in_sharpest_step,
+            obstacle: None,
+            near_miss: None,
+        });
         let bounded = self.worst_by(|it| it.loose_bound().map_or(0.0, |check| check.catches));
         let bounded = bounded.and_then(Sharpness::loose_bound).cloned();
         blind.into_iter().chain(bounded).collect()

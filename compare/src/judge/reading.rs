@@ -1,10 +1,8 @@
 //! How near a value comes to its limits: as a whole, and in the rows of each request.
 
-use std::ops::Range;
-
 use super::allowance::{Allowance, RowAllowance};
 use super::limits::Limits;
-use super::signals::{SIGNALS, Signal};
+use super::signals::{Figure, SIGNALS, Signal, adapter};
 use super::statuses::STEPS_POOLED;
 use crate::base::median;
 use crate::base::tuning::{ENOUGH_ROWS, LONE_REQUEST_LEAD};
@@ -99,9 +97,7 @@ impl Readings {
 /// No request counts for more than `most_rows`.
 pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_rows: usize) -> Vec<RequestReadings> {
     let of_one_row = StepLimits::new(allowance, 1);
-    let from = |token: usize| allowance.rows.partition_point(|row| row.index < token);
-    let of_request = |(request, tokens): &(u32, Range<usize>)| {
-        let rows = &allowance.rows[from(tokens.start)..from(tokens.end)];
+    let of_request = |(request, rows): (u32, &[RowAllowance])| {
         let worst = rows.iter().max_by(|a, b| a.observed.total_cmp(&b.observed))?;
         let read = |limits: &Limits<'_>| {
             let typical = |of: &dyn Fn(&RowAllowance) -> f32| median(rows.iter().map(of)).abs();
@@ -115,13 +111,15 @@ pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_
                 typical(&|row| row.own_gain),
                 typical(&|row| row.own_gain / limits.gain(row)),
             );
-            Reading { token: Some(worst.index as u32), ..error.or(gain) }
+            let Figure { observed, excess } = adapter::figure(rows, limits);
+            let of_adapter = Reading::new(Signal::ADAPTER, observed, excess);
+            Reading { token: Some(worst.index as u32), ..error.or(gain).or(of_adapter) }
         };
         let limits = if rows.len() == 1 { of_one_row } else { StepLimits::new(allowance, rows.len().min(most_rows)) };
         let readings = Readings::by(limits, read);
-        readings.are_unusual().then_some(RequestReadings { request: *request, readings })
+        readings.are_unusual().then_some(RequestReadings { request, readings })
     };
-    step.requests.iter().filter_map(of_request).collect()
+    step.by_request(&allowance.rows, |row| row.index).filter_map(of_request).collect()
 }
 
 /// The requests that have a row over its limit, or one that comes near to the worst. Takes each token's row with its
@@ -129,8 +127,6 @@ pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_
 pub(super) fn standing_out(step: &MeasuredStep, excesses: impl Iterator<Item = (usize, f32)>) -> Vec<u32> {
     let excesses: Vec<_> = excesses.collect();
     let least = (excesses.iter().map(|&(_, excess)| excess).fold(0.0, f32::max) / LONE_REQUEST_LEAD).min(1.0);
-    let from = |token: usize| excesses.partition_point(|&(index, _)| index < token);
-    let stands_out =
-        |rows: &Range<usize>| excesses[from(rows.start)..from(rows.end)].iter().any(|&(_, excess)| excess >= least);
-    step.requests.iter().filter(|(_, rows)| stands_out(rows)).map(|&(request, _)| request).collect()
+    let requests = step.by_request(&excesses, |&(index, _)| index);
+    requests.filter(|(_, rows)| rows.iter().any(|&(_, excess)| excess >= least)).map(|(request, _)| request).collect()
 }

@@ -33,11 +33,8 @@ impl<'a> Recomputed<'a> {
         let typical = -median(rows.iter().map(|row| -row.misfit.ratio));
         let excess = (worst.misfit.ratio / self.limit(1)).max(typical / self.limit(count));
         Some(Reading {
-            signal: Signal::RECOMPUTED,
-            observed: worst.misfit.error,
-            excess,
             token: Some(worst.index as u32),
-            part: None,
+            ..Reading::new(Signal::RECOMPUTED, worst.misfit.error, excess)
         })
     }
 
@@ -52,7 +49,9 @@ impl<'a> Recomputed<'a> {
     }
 
     pub fn unusual_requests(&self, step: &MeasuredStep) -> Vec<RequestReadings> {
-        let of_requests = self.by_request(step).filter_map(|(request, rows)| Some((request, self.readings_of(rows)?)));
+        let of_requests = step
+            .by_request(&self.result.rows, |row| row.index)
+            .filter_map(|(request, rows)| Some((request, self.readings_of(rows)?)));
         of_requests
             .filter(|(_, readings)| readings.are_unusual())
             .map(|(request, readings)| RequestReadings { request, readings })
@@ -62,12 +61,6 @@ impl<'a> Recomputed<'a> {
     /// Each row, with how many times the limit for a single row it reaches.
     pub fn excesses(&self) -> impl Iterator<Item = (usize, f32)> {
         self.result.rows.iter().map(|row| (row.index, row.misfit.ratio / self.limit(1)))
-    }
-
-    fn by_request(&self, step: &'a MeasuredStep) -> impl Iterator<Item = (u32, &'a [RecomputedRow])> {
-        let rows = &self.result.rows[..];
-        let from = move |index: usize| rows.partition_point(|row| row.index < index);
-        step.requests.iter().map(move |(request, own)| (*request, &rows[from(own.start)..from(own.end)]))
     }
 
     /// What rounding is expected to do to the row that it does most to.

@@ -384,13 +384,9 @@ impl Statuses {
         let (step, is_replay) = (current.step, current.judge.rank.is_replay);
         let evidence = current.evidence.of(step, pair).expect("each float value was weighed");
         let Reading { signal, observed, excess, token, part } = match threshold {
-            Some(limit) => Reading {
-                signal: Signal::THRESHOLD,
-                observed: metrics.relative_l2 as f32,
-                excess: metrics.relative_l2 as f32 / limit,
-                token: None,
-                part: None,
-            },
+            Some(limit) => {
+                Reading::new(Signal::THRESHOLD, metrics.relative_l2 as f32, metrics.relative_l2 as f32 / limit)
+            }
             None => {
                 // Where one request stands out, the figures of its own rows say more than those of all rows.
                 let is_lone = |request: Option<u32>| request.is_some_and(|request| evidence.far_off == [request]);
@@ -401,13 +397,17 @@ impl Statuses {
         let is_over = excess > 1.0;
         let is_downcast = evidence.downcast_to.is_some() && threshold.is_none() && step.original(pair) == pair;
         let follows_a_finding = self.has_diverged && !is_replay;
+        // The v that is cut from a fused product lacks the adapter that the product lacks.
+        let hands_on_a_lack = signal == Signal::ADAPTER && !step.pairs[pair].is_output;
+        let is_inherited =
+            follows_a_finding && (threshold.is_some() || hands_on_a_lack || looks_up_other_ids(step, pair));
         let status = if metrics.special_mismatches > 0 {
             match own_kind {
                 _ if self.has_met_non_finite || follows_a_finding => Status::Inherited,
                 Kind::Input => Status::Made(Kind::Input),
                 _ => Status::Made(Kind::NonFinite),
             }
-        } else if is_over && !(follows_a_finding && (threshold.is_some() || looks_up_other_ids(step, pair))) {
+        } else if is_over && !is_inherited {
             Status::Made(own_kind)
         } else if is_downcast && !follows_a_finding {
             Status::Made(Kind::Downcast)
@@ -425,7 +425,8 @@ impl Statuses {
         } else {
             evidence.explained
         });
-        let explained = if threshold.is_some() || [Signal::ERROR, Signal::RECOMPUTED].contains(&signal) {
+        // This stands beside the distance from the golden run, which healthy attention may well have beyond its limit.
+        let explained = if threshold.is_some() || signal == Signal::ERROR || (signal == Signal::RECOMPUTED && is_over) {
             limit
         } else {
             evidence.explained

@@ -1,5 +1,6 @@
 //! How the two views of each entry of a plan differ, row by row, with no opinion on whether that is bad.
 
+mod adapters;
 pub(crate) mod attention;
 mod buffers;
 mod calls;

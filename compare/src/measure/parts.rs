@@ -1,13 +1,14 @@
 //! Measures the q, the k and the v of a fused product apart, since a large q hides a wrong v.
 
+use std::ops::Range;
+
 use probe_core::dump::{Bytes, Side, Unverified};
 use probe_core::error::Result;
+use rustc_hash::FxHashMap;
 
 use super::elements::{self, Elements, Reading};
-use super::metrics::{Basis, Metrics};
+use super::metrics::Metrics;
 use super::rows::Rows;
-use super::step::{Found, MeasuredStep};
-use super::values::Difference;
 use crate::align::{Plan, View, Views};
 use crate::base::Both;
 use crate::base::tuning::{OUTLIER_SIZE, SHORTEST_ROW};
@@ -15,37 +16,40 @@ use crate::semantics::axes::Batch;
 use crate::semantics::fused::{self, FusedProduct, Part, Sections};
 use crate::semantics::roles::Role;
 
-pub(super) fn measure(plan: &Plan, step: &mut MeasuredStep, roles: &[Role], batch: Option<Batch>) -> Result<()> {
-    for product in fused::products(&plan.steps.target, roles) {
-        let result = plan.entries.iter().position(|entry| (entry.call, entry.side) == (product.call, Side::Outputs));
-        let Some(pair) = result.map(|pair| step.original(pair)) else { continue };
-        if let Found::New(Difference::Floats(metrics)) = &mut step.pairs[pair].found
-            && metrics.basis == Basis::Elements
-            && !metrics.is_identical()
-            && let Some(views) = plan.views(pair)?
-        {
-            metrics.parts = of_views(&views, &product, batch, metrics.common_mode)?;
-        }
-    }
-    Ok(())
+/// By the first entry that holds the product's result.
+pub(super) fn fused_results(plan: &Plan, originals: &[usize], roles: &[Role]) -> FxHashMap<usize, FusedProduct> {
+    let products = fused::products(&plan.steps.target, roles).into_iter();
+    let mut by_call: FxHashMap<usize, FusedProduct> = products.map(|product| (product.call, product)).collect();
+    let results = plan.entries.iter().zip(originals).filter(|(entry, _)| entry.side == Side::Outputs);
+    results.filter_map(|(entry, &original)| Some((original, by_call.remove(&entry.call)?))).collect()
 }
 
-fn of_views(
+/// `None` unless the golden run has whole rows of elements.
+pub(super) fn sections(views: &Views<'_>, product: &FusedProduct) -> Result<Option<Sections>> {
+    let golden = views.runs.golden.layout();
+    if views.runs.as_ref().any(|view| view.layout().width() != views.whole.width()) {
+        return Ok(None);
+    }
+    let last_row = views.runs.golden.elements()?.map(|bytes| golden.decoded_row(&bytes, golden.rows() - 1));
+    Ok(last_row.map(|row| clearest(product.possible_sections(), &row)))
+}
+
+/// Fills in the `parts` of the whole tensor's metrics.
+pub(super) fn measure(
+    whole: &mut Metrics,
     views: &Views<'_>,
-    product: &FusedProduct,
+    sections: Option<&Sections>,
     batch: Option<Batch>,
-    common_mode: f32,
-) -> Result<Vec<(Part, Metrics)>> {
-    let Some(bytes) = views.runs.as_ref().map(View::elements).transpose()?.complete() else { return Ok(Vec::new()) };
+) -> Result<()> {
+    let Some(sections) = sections else { return Ok(()) };
+    let Some(bytes) = views.runs.as_ref().map(View::elements).transpose()?.complete() else { return Ok(()) };
     let layouts = views.runs.as_ref().map(View::layout);
     let (width, axis) = (layouts.target.width(), batch.and_then(|batch| batch.axis_of(&views.whole)));
-    if width != views.whole.width() || width != layouts.golden.width() {
-        return Ok(Vec::new());
-    }
-    let sections =
-        clearest(product.possible_sections(), &layouts.golden.decoded_row(&bytes.golden, layouts.golden.rows() - 1));
-    let of_part = |(part, channels): (Part, Vec<std::ops::Range<usize>>)| {
+    let of_part = |(part, channels): (Part, &Vec<Range<usize>>)| {
         let own_width: usize = channels.iter().map(|range| range.len()).sum();
+        if own_width < SHORTEST_ROW {
+            return None;
+        }
         let copies = Both::from_fn(|run| {
             let size = layouts[run].dtype.size();
             let rows = bytes[run].chunks_exact(width * size);
@@ -61,13 +65,12 @@ fn of_views(
         sums.iter_mut().for_each(|row| row.start = row.start / own_width * width);
         metrics.by_row = Rows::of(&sums, views, axis, usize::MAX);
         metrics.worst_row = views.row_in_whole(metrics.worst_row as usize) as u32;
-        metrics.worst_channel = channels.into_iter().flatten().nth(metrics.worst_channel as usize).unwrap_or(0) as u32;
-        (part, Metrics { common_mode, ..metrics })
+        metrics.worst_channel =
+            channels.iter().cloned().flatten().nth(metrics.worst_channel as usize).unwrap_or(0) as u32;
+        Some((part, Metrics { common_mode: whole.common_mode, ..metrics }))
     };
-    let is_wide = |(_, channels): &(Part, Vec<std::ops::Range<usize>>)| {
-        channels.iter().map(|range| range.len()).sum::<usize>() >= SHORTEST_ROW
-    };
-    Ok(Part::ALL.into_iter().zip(sections).filter(is_wide).map(of_part).collect())
+    whole.parts = Part::ALL.into_iter().zip(sections).filter_map(of_part).collect();
+    Ok(())
 }
 
 /// The sections whose sizes in a golden row are furthest apart. The first stands unless another is clearly better.

@@ -41,6 +41,15 @@ pub struct RowError {
     pub has_outliers: bool,
 }
 
+/// Both figures are relative to the golden row's size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct AdapterRow {
+    /// How far the golden run's adapter moves the row.
+    pub effect: f32,
+    /// The target's error in that direction. It is minus the effect if the target has no adapter.
+    pub along: f32,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rows {
     /// Then there is one for each token of the step, in every such tensor.
@@ -49,6 +58,8 @@ pub struct Rows {
     pub width: usize,
     /// `None` for padding, for a row that the golden run lacks, and for one that is zero in both runs.
     pub errors: Vec<Option<RowError>>,
+    /// One for each of those, or none if the golden run has no adapter here.
+    pub adapter: Vec<AdapterRow>,
 }
 
 impl RowSums {
@@ -107,6 +118,7 @@ impl Rows {
             is_by_token: axis.is_some(),
             width: if width > most_numbers { elements / width * most_numbers } else { elements },
             errors: rows.iter().map(|row| (!row.is_empty()).then(|| row.as_error(views))).collect(),
+            adapter: Vec::new(),
         }
     }
 
@@ -114,7 +126,7 @@ impl Rows {
     pub(super) fn single(error: f32, size: f32) -> Self {
         let row =
             RowError { row: 0, error, bulk_error: error, gain: 0.0, size, size_in_target: size, has_outliers: false };
-        Self { is_by_token: false, width: usize::MAX, errors: vec![Some(row)] }
+        Self { is_by_token: false, width: usize::MAX, errors: vec![Some(row)], adapter: Vec::new() }
     }
 
     /// For a gradient. Many of its rows are what is left of terms that cancel, or are zero in one run alone, so none
@@ -132,6 +144,10 @@ impl Rows {
                 ..*row
             };
         }
+    }
+
+    pub(super) fn forget(&mut self) {
+        (self.errors, self.adapter) = Default::default();
     }
 
     pub fn present(&self) -> impl Iterator<Item = &RowError> {

@@ -15,12 +15,13 @@ use super::choices::Choices;
 use super::impact::{self, StepImpact};
 use super::metrics::Metrics;
 use super::values::{self, Difference};
-use super::{Derivation, MeasuredCall, buffers, derivation, parts};
+use super::{Derivation, MeasuredCall, adapters, buffers, derivation, parts};
 use crate::align::{Counterpart, Plan, Skip};
 use crate::base::place::Place;
 use crate::base::precision::Precision;
 use crate::base::{Both, Run};
 use crate::semantics::axes::Batch;
+use crate::semantics::fused::FusedProduct;
 use crate::semantics::{gradients, roles, sampling, slots};
 
 /// One entry of a plan, measured.
@@ -141,6 +142,21 @@ impl MeasuredStep {
         self.attention.binary_search_by_key(&pair, |result| result.pair).ok().map(|index| &self.attention[index])
     }
 
+    /// The results of attention that are not the same in both runs, and so need to be checked.
+    pub(crate) fn differing_attention(&self) -> impl Iterator<Item = &AttentionResult> {
+        self.attention.iter().filter(|result| !self.difference(result.pair).is_identical())
+    }
+
+    /// Each request with its own of `rows`, which are in the order of their tokens.
+    pub(crate) fn by_request<'a, T>(
+        &'a self,
+        rows: &'a [T],
+        token_of: fn(&T) -> usize,
+    ) -> impl Iterator<Item = (u32, &'a [T])> {
+        let from = move |token: usize| rows.partition_point(|row| token_of(row) < token);
+        self.requests.iter().map(move |(request, tokens)| (*request, &rows[from(tokens.start)..from(tokens.end)]))
+    }
+
     pub(crate) fn has_a_row_for_each_token(&self, metrics: &Metrics) -> bool {
         metrics.by_row.is_by_token && metrics.by_row.errors.len() == self.tokens
     }
@@ -158,8 +174,8 @@ impl MeasuredStep {
     pub(crate) fn forget_rows(&mut self) {
         for pair in &mut self.pairs {
             if let Found::New(Difference::Floats(metrics) | Difference::Integers(metrics)) = &mut pair.found {
-                metrics.by_row.errors = Vec::new();
-                metrics.parts.iter_mut().for_each(|(_, part)| part.by_row.errors = Vec::new());
+                metrics.by_row.forget();
+                metrics.parts.iter_mut().for_each(|(_, part)| part.by_row.forget());
             }
         }
         self.attention.iter_mut().for_each(|result| result.rows = Vec::new());
@@ -176,9 +192,10 @@ pub(crate) fn measure(plan: &Plan, weights: &roles::Weights<'_>) -> Result<Measu
             *original = entry;
         }
     }
+    let fused = parts::fused_results(plan, &originals, &roles);
     let find = |(entry, &original): (usize, &usize)| {
         if original == entry {
-            difference(plan, entry, &choices, batch).map(Found::New)
+            difference(plan, entry, &choices, fused.get(&entry), batch).map(Found::New)
         } else {
             Ok(Found::Again(original as u32))
         }
@@ -199,7 +216,6 @@ pub(crate) fn measure(plan: &Plan, weights: &roles::Weights<'_>) -> Result<Measu
         attention: Vec::new(),
     };
     buffers::leave_out(plan, &mut step);
-    parts::measure(plan, &mut step, &roles, batch)?;
     step.attention = attention::results(plan, &step, &roles);
     step.impact = impact::measure(plan, &step, weights.vocabulary)?;
     derivation::trace(plan, &mut step);
@@ -233,7 +249,13 @@ fn differing_floats(plan: &Plan, entry: usize) -> Option<Both<f64>> {
     Both::from_fn(float).complete().filter(|floats| !floats.are_equal())
 }
 
-fn difference(plan: &Plan, index: usize, choices: &Choices, batch: Option<Batch>) -> Result<Difference> {
+fn difference(
+    plan: &Plan,
+    index: usize,
+    choices: &Choices,
+    fused: Option<&FusedProduct>,
+    batch: Option<Batch>,
+) -> Result<Difference> {
     let entry = &plan.entries[index];
     match entry.counterpart {
         _ if choices.is_rerouted(index) => return Ok(Difference::Skipped(Skip::Rerouted)),
@@ -252,6 +274,13 @@ fn difference(plan: &Plan, index: usize, choices: &Choices, batch: Option<Batch>
             Difference::Floats(metrics) if gradients::is_of_parameter(call, &entry.slot) => metrics.take_as_one_row(),
             Difference::Floats(metrics) if call.phase() == Phase::Backward => {
                 metrics.by_row.measure_against_the_usual_row()
+            }
+            Difference::Floats(metrics) if !metrics.is_identical() => {
+                let sections = fused.map(|product| parts::sections(&views, product)).transpose()?.flatten();
+                parts::measure(metrics, &views, sections.as_ref(), batch)?;
+                if let Some(against_base) = plan.views_against_base_layer(index)? {
+                    adapters::measure(metrics, views, against_base, sections.as_ref(), batch)?;
+                }
             }
             Difference::Integers(metrics) if sampling::may_hold_chosen_tokens(call, entry.side) => {
                 metrics.replacements = values::replacements(&views)?;

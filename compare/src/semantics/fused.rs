@@ -5,10 +5,12 @@ use std::ops::Range;
 use probe_core::dump::{Side, Step};
 use serde::{Deserialize, Serialize};
 
+use super::adapters;
 use super::roles::Role;
+use crate::base::tuning::SHORTEST_ROW;
 
-/// The widths of heads that models have, where q, k and v lie head by head.
-const HEAD_WIDTHS: [usize; 6] = [32, 64, 80, 96, 128, 256];
+/// The widths of heads that models have.
+pub const HEAD_WIDTHS: [usize; 8] = [8, 16, 32, 64, 80, 96, 128, 256];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Part {
@@ -39,8 +41,9 @@ pub struct FusedProduct {
 pub fn products(step: &Step, roles: &[Role]) -> Vec<FusedProduct> {
     let width = |call: usize, side: Side| Some(step.calls[call].slots(side).first()?.value.tensor()?.layout.width());
     let in_attention = |call: usize| step.calls[call].parent.filter(|&parent| roles[parent] == Role::Attention);
+    let is_product = |call: usize| roles[adapters::base_layer(step, call).unwrap_or(call)] == Role::Product;
     let products: Vec<usize> =
-        (0..step.calls.len()).filter(|&call| roles[call] == Role::Product && in_attention(call).is_some()).collect();
+        (0..step.calls.len()).filter(|&call| in_attention(call).is_some() && is_product(call)).collect();
     let fused = |products: &[usize]| {
         let &[call, last] = products else { return None };
         let q_width = width(last, Side::Inputs)?;
@@ -50,18 +53,27 @@ pub fn products(step: &Step, roles: &[Role]) -> Vec<FusedProduct> {
     products.chunk_by(|&a, &b| in_attention(a) == in_attention(b)).filter_map(fused).collect()
 }
 
+/// The channels at which the heads of q, of k and of v begin, where each group of query heads lies beside its k and v.
+pub fn group_by_group(heads: usize, kv_heads: usize, width: usize) -> [Vec<usize>; 3] {
+    let starts = |count: usize, place: &dyn Fn(usize) -> usize| (0..count).map(|head| place(head) * width).collect();
+    let group = heads / kv_heads;
+    [
+        starts(heads, &|head| head / group * (group + 2) + head % group),
+        starts(kv_heads, &|head| head * (group + 2) + group),
+        starts(kv_heads, &|head| head * (group + 2) + group + 1),
+    ]
+}
+
 impl FusedProduct {
     /// Part by part first, and then head by head for each width that a head may have.
     pub fn possible_sections(&self) -> Vec<Sections> {
-        let group = self.q_width / self.kv_width;
         let by_heads_of = |width: usize| {
-            let starts = (0..self.kv_width / width).map(|head| head * (group + 2) * width);
-            [0..group, group..group + 1, group + 1..group + 2].map(|heads| {
-                starts.clone().map(|start| start + heads.start * width..start + heads.end * width).collect()
-            })
+            group_by_group(self.q_width / width, self.kv_width / width, width)
+                .map(|starts| starts.into_iter().map(|start| start..start + width).collect())
         };
-        let narrower =
-            HEAD_WIDTHS.into_iter().filter(|&width| width < self.kv_width && self.kv_width.is_multiple_of(width));
+        let fits =
+            |&width: &usize| (SHORTEST_ROW..self.kv_width).contains(&width) && self.kv_width.is_multiple_of(width);
+        let narrower = HEAD_WIDTHS.into_iter().filter(fits);
         [self.kv_width].into_iter().chain(narrower).map(by_heads_of).collect()
     }
 }

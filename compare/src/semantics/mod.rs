@@ -1,5 +1,6 @@
 //! The only reader of names: what ops and slots are for, which layer they lie in, and which rows are tokens.
 
+pub(crate) mod adapters;
 pub(crate) mod attention;
 pub(crate) mod axes;
 pub(crate) mod context;

@@ -195,6 +195,8 @@ pub(crate) struct NamedValue {
     pub slot: usize,
     /// Shared, since a step that is gathered from a thousand others holds as many of these for each value.
     pub tensor: Arc<Tensor>,
+    /// For the result of a module that holds an adapter: that of its base layer.
+    pub without_adapter: Option<Arc<Tensor>>,
 }
 
 /// A step whose modules and saved values can be found by name. Operators have none, unless that is asked for.
@@ -252,12 +254,14 @@ impl Named {
             let Some(path) = &calls[call] else { continue };
             let slots = step.calls[call].slots(side).iter().enumerate();
             let tensors = slots.filter_map(|(slot, Slot { name, value })| Some((slot, name, value.tensor()?)));
+            let base = if side == Side::Outputs { super::adapters::result_of_base_layer(&step, call) } else { None };
             values.extend(tensors.map(|(slot, name, tensor)| NamedValue {
                 path: path.extended(&format!(":{name}")),
                 call,
                 side,
                 slot,
                 tensor: Arc::new(tensor.clone()),
+                without_adapter: if slot == 0 { base.cloned().map(Arc::new) } else { None },
             }));
         }
         let by_name = values.iter().enumerate().map(|(index, value)| (value.path.to_string(), index)).collect();

@@ -2,7 +2,7 @@
 
 use probe_core::dump::{Call, Phase, Rank, Step};
 use probe_core::format::record::CallKind;
-use probe_core::value::{Layout, Name, Value};
+use probe_core::value::{Layout, Value};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -45,7 +45,7 @@ const NAMES: &[(&[&str], Role)] = &[
 
 /// The weights of a rank, by module.
 pub struct Weights<'a> {
-    by_module: FxHashMap<&'a Name, Vec<&'a Layout>>,
+    by_module: FxHashMap<&'a str, Vec<&'a Layout>>,
     /// The rows of the largest embedding.
     pub vocabulary: u64,
 }
@@ -54,13 +54,16 @@ impl<'a> Weights<'a> {
     pub fn of(rank: &'a Rank) -> Self {
         let mut by_module = FxHashMap::<_, Vec<_>>::default();
         for weight in &rank.weights {
-            by_module.entry(&weight.module).or_default().push(&weight.tensor.layout);
+            // An engine's adapter uses the weights of its base layer, and does not call that.
+            for module in [&weight.module[..]].into_iter().chain(paths::holder_of_base_layer(&weight.module)) {
+                by_module.entry(module).or_default().push(&weight.tensor.layout);
+            }
         }
         Self { by_module, vocabulary: rank.vocabulary() }
     }
 
     fn of_call(&self, call: &Call) -> &[&'a Layout] {
-        match self.by_module.get(&call.site.name) {
+        match self.by_module.get(&call.site.name[..]) {
             Some(layouts) if call.site.kind == CallKind::Module => layouts,
             _ => &[],
         }

@@ -11,13 +11,15 @@ from toy_engine import HEAD, KV_HEADS, llama, serve
 from toys import change_output, run
 
 PARTS = ("q_proj", "k_proj", "v_proj")
+WEAK = 0.02
+"""An adapter of this strength moves a result by less than bfloat16 is allowed in a later layer."""
 
 
-def tuned(modules=PARTS):
+def tuned(modules=PARTS, strength=0.1):
     model = peft.get_peft_model(llama(), peft.LoraConfig(r=4, lora_alpha=4, target_modules=list(modules)))
     for name, weight in model.named_parameters():
         if "lora_B" in name:
-            weight.data.normal_(std=0.1)
+            weight.data.normal_(std=strength)
     return model.eval().requires_grad_(False)
 
 
@@ -58,19 +60,55 @@ def test_an_adapter_against_a_golden_run_that_has_merged_it(tmp_path, golden):
     assert report, report
 
 
+def adapt(engine, model, lacking):
+    """Gives the engine the model's adapter, without its v in the layer that is `lacking`."""
+    for number, (block, theirs) in enumerate(zip(engine.blocks, model.base_model.model.model.layers, strict=True)):
+        added = torch.cat([delta(theirs.self_attn, part) for part in PARTS])
+        added[-HEAD * KV_HEADS :] *= number != lacking
+        block.mixer.fused = WithAdapter(block.mixer.fused, added.to(block.mixer.fused.weight.dtype))
+
+
 @pytest.mark.parametrize("lacking", [None, 0, 2])
 def test_a_fused_product_that_holds_an_adapter(tmp_path, golden, lacking):
-    def plant(engine, _rank):
-        for number, (block, theirs) in enumerate(
-            zip(engine.blocks, tuned().base_model.model.model.layers, strict=True)
-        ):
-            added = torch.cat([delta(theirs.self_attn, part) for part in PARTS])
-            added[-HEAD * KV_HEADS :] *= number != lacking
-            block.mixer.fused = WithAdapter(block.mixer.fused, added)
-
-    serve(tmp_path, PROMPTS, new=1, plant=plant)
+    serve(tmp_path, PROMPTS, new=1, plant=lambda engine, _rank: adapt(engine, tuned(), lacking))
     report = compare(tmp_path, golden)
     assert report if lacking is None else culprit(report) == f"blocks.{lacking}.mixer.fused", report
+
+
+@pytest.mark.parametrize("lacking", [None, 2])
+def test_a_weak_adapter_in_a_fused_product_of_16_bits(tmp_path, lacking):
+    model = tuned(strength=WEAK)
+    serve(tmp_path / "target", PROMPTS, dtype=BF16, new=1, plant=lambda engine, _rank: adapt(engine, model, lacking))
+    report = compare(tmp_path / "target", generate(tmp_path / "golden", model, new=1))
+    if lacking is None:
+        assert report, report
+    else:
+        assert culprit(report) == "blocks.2.mixer.fused" and "lacks its adapter" in report.summary, report
+
+
+@pytest.mark.parametrize("task", ["tensor", "statistics"])
+@pytest.mark.parametrize("scale", [1, 0, 2])
+def test_a_weak_adapter_that_is_merged_with_a_wrong_scale(tmp_path, scale, task):
+    golden = generate(tmp_path / "golden", tuned(strength=WEAK), new=1, task=task)
+    model = tuned(strength=WEAK)
+    model.base_model.model.model.layers[2].self_attn.v_proj.scaling["default"] *= scale
+    report = compare(generate(tmp_path / "target", model.merge_and_unload().to(BF16), new=1, task=task), golden)
+    if scale == 1:
+        assert report, report
+    else:
+        assert culprit(report) == "model.layers.2.self_attn.v_proj" and "lacks its adapter" in report.summary, report
+
+
+def test_one_request_that_is_served_without_its_weak_adapter(tmp_path):
+    golden = generate(tmp_path / "golden", tuned(strength=WEAK), new=1)
+    model = tuned(strength=WEAK).merge_and_unload().to(BF16)
+    added = delta(tuned(strength=WEAK).base_model.model.model.layers[2].self_attn, "v_proj").to(BF16)
+    product = model.model.layers[2].self_attn.v_proj
+    is_last = torch.tensor([0, 0, 1], dtype=BF16)[:, None, None]
+    product.forward = lambda x: x @ product.weight.T - is_last * (x @ added.T)
+    report = compare(generate(tmp_path / "target", model, new=1), golden)
+    assert culprit(report) == "model.layers.2.self_attn.v_proj" and "lacks its adapter" in report.summary, report
+    assert report.first_divergence["request"] == "2"
 
 
 @pytest.mark.parametrize(

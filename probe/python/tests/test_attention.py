@@ -252,3 +252,17 @@ def test_a_replay_is_as_sharp_and_lists_a_page_once(tmp_path):
     faulty = decode(tmp_path / "faulty", model, IDS[:1], after_prefill=overwrite_a_page)
     (fault,) = replay(faulty, tmp_path / "model").to_dict()["faults"]
     assert (fault["step"], fault["looks_like"], len(fault["also_in"])) == (1, None, 5)
+
+
+def test_one_token_near_the_bound_is_a_doubt_in_summaries(tmp_path):
+    golden = decode(tmp_path / "golden", build(), IDS[:1], task="statistics")
+    model = build(dtype=BF16)
+    healthy = compare(decode(tmp_path / "healthy", model, IDS[:1], task="statistics"), golden)
+    assert healthy and "attention was only bounded" in healthy.summary, healthy
+
+    def spoil_one_step(q, k, v):
+        return q, k, v + 0.15 * v.roll(1, -1) if v.shape[2] == PREFILL + 2 else v
+
+    with kernel(model, spoil_one_step):
+        report = compare(decode(tmp_path / "faulty", model, IDS[:1], task="statistics"), golden)
+    assert report.verdict == "inconclusive" and "model.layers.1.self_attn is off by" in report.summary, report

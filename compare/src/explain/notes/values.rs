@@ -102,8 +102,7 @@ fn later_findings(ranks: &[JudgedRank]) -> Option<String> {
 fn bounded_attention(ranks: &[JudgedRank]) -> Option<String> {
     let in_step = |view: StepView<'_>| {
         let step = view.measured;
-        let mut differing = step.attention.iter().filter(|result| !step.difference(result.pair).is_identical());
-        differing.find_map(|result| Some((step.place_of(result.pair), result.obstacle?)))
+        step.differing_attention().find_map(|result| Some((step.place_of(result.pair), result.obstacle?)))
     };
     let (place, obstacle) = notable_steps(ranks).find_map(in_step)?;
     Some(format!(

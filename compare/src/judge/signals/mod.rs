@@ -1,5 +1,6 @@
 //! The ways in which a float tensor can be further off than it may be.
 
+pub(super) mod adapter;
 mod channel;
 mod error;
 mod gain;
@@ -15,7 +16,8 @@ use crate::base::words::share;
 use crate::measure::metrics::Metrics;
 
 /// The first that is over its limit is the one that is named, so the plainest come first.
-pub(super) const SIGNALS: &[&Signal] = &[Signal::ERROR, &gain::SIGNAL, &row::SIGNAL, &channel::SIGNAL, &offset::SIGNAL];
+pub(super) const SIGNALS: &[&Signal] =
+    &[Signal::ERROR, &gain::SIGNAL, &row::SIGNAL, &channel::SIGNAL, &offset::SIGNAL, Signal::ADAPTER];
 
 pub struct Signal {
     /// As in a reproducer's `case.json`.
@@ -38,6 +40,7 @@ pub(super) struct Figure {
 
 impl Signal {
     pub const ERROR: &'static Self = &error::SIGNAL;
+    pub const ADAPTER: &'static Self = &adapter::SIGNAL;
     /// The relative L2 error, against the user's own limit.
     pub const THRESHOLD: &'static Self = &Self {
         key: "threshold",

@@ -1,6 +1,7 @@
 //! Every wiring that the widths of a site's values allow. The values themselves decide among them later.
 
 use super::wiring::{Piece, Rope, Source, Wiring};
+use crate::semantics::fused;
 
 const HEAD_WIDTHS: std::ops::RangeInclusive<usize> = 4..=1024;
 
@@ -36,19 +37,9 @@ pub fn wirings(sources: &Sources) -> Vec<Wiring> {
 
 /// The ways to find q, k and v in one value, as the channel at which each of their heads begins.
 fn fused_layouts(heads: usize, kv_heads: usize, width: usize) -> [[Vec<usize>; 3]; 2] {
-    let starts = |count: usize, place: &dyn Fn(usize) -> usize| (0..count).map(|head| place(head) * width).collect();
-    let group = heads / kv_heads;
-    let part_by_part = [
-        starts(heads, &|head| head),
-        starts(kv_heads, &|head| heads + head),
-        starts(kv_heads, &|head| heads + kv_heads + head),
-    ];
-    let group_by_group = [
-        starts(heads, &|head| head / group * (group + 2) + head % group),
-        starts(kv_heads, &|head| head * (group + 2) + group),
-        starts(kv_heads, &|head| head * (group + 2) + group + 1),
-    ];
-    [part_by_part, group_by_group]
+    let parts = [0..heads, heads..heads + kv_heads, heads + kv_heads..heads + 2 * kv_heads];
+    let part_by_part = parts.map(|heads| heads.map(|head| head * width).collect());
+    [part_by_part, fused::group_by_group(heads, kv_heads, width)]
 }
 
 /// For heads of one width, where groups of query heads share a key and a value.

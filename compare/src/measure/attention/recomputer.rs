@@ -84,7 +84,7 @@ struct Task {
 
 /// Whether a step has a result that could be computed again, and needs to be.
 fn has_work(step: &MeasuredStep) -> bool {
-    step.attention.iter().any(|it| it.obstacle != Some(Obstacle::Summaries) && !step.difference(it.pair).is_identical())
+    step.differing_attention().any(|it| it.obstacle != Some(Obstacle::Summaries))
 }
 
 impl Sites {

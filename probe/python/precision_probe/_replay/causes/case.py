@@ -61,8 +61,8 @@ class Case:
         left = fit.error(result, self.theirs)
         if left > fit.LEFT_OVER * self.whole_error:
             return None
-        rounded, exact = self._rounded(guess.attention, guess.cache_dtype), guess.attention.result()
-        is_rounding = left <= fit.ROUNDINGS * fit.error(rounded, exact)
+        exact = result if guess.result is None else guess.attention.result()
+        is_rounding = left <= fit.ROUNDINGS * fit.error(self._rounded(guess.attention, guess.cache_dtype), exact)
         return left if is_rounding and self._mends_most_heads(result) else None
 
     def _mends_most_heads(self, result: Tensor) -> bool:
