@@ -8,8 +8,10 @@ use probe_compare::diagnose::check::Checkup;
 use probe_compare::diagnose::trace::Trace;
 use probe_compare::explain::inspect::{self, Picture, Subject};
 use probe_compare::judge::{ArchivedStep, JudgedRank};
+use probe_compare::semantics::vocabulary;
 use probe_compare::{Comparison, Error, Result};
 use probe_core::dump::{Dump, Rank};
+use probe_core::value::Layout;
 use serde::Serialize;
 
 use crate::opened::{Opened, Recorded};
@@ -221,7 +223,9 @@ impl Site {
         // How a healthy row rounds could give its token away, so only a fault keeps its map.
         let views = subject.views();
         let is_made = opened.outline.values.get(index).is_some_and(|value| value.mark == Mark::Made);
-        let shows_fault = is_made && views.len() == 2 && views.iter().all(|view| view.layout().dtype.is_float());
+        let is_harmless =
+            |layout: &Layout| layout.dtype.is_float() && !vocabulary::may_run_along(&self.dumps[0], layout);
+        let shows_fault = is_made && views.len() == 2 && views.iter().all(|view| is_harmless(view.layout()));
         let map = if shows_fault { inspect::picture(&subject)?.map } else { None };
         Ok(Picture { map, ..Picture::default() })
     }

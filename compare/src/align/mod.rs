@@ -7,6 +7,7 @@ mod columns;
 mod gather;
 mod gathering;
 mod infer;
+pub mod mapping_file;
 mod plan;
 pub mod ranks;
 mod rearrange;

@@ -176,8 +176,7 @@ impl Mapping {
         let line = |(name, recipe): (&String, &Option<Recipe>)| {
             format!("{}: {}\n", serde_json::json!(name), serde_json::json!(recipe.as_ref().map(Recipe::to_string)))
         };
-        "# Each value of the target, and the golden values that it is compared with.\n".to_owned()
-            + &self.0.iter().map(line).collect::<String>()
+        super::mapping_file::with_heading(&self.0.iter().map(line).collect::<String>())
     }
 
     /// The names that an entry for this value may go by, the most specific first.

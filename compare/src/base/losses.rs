@@ -1,9 +1,10 @@
 //! What a dump lacks of what was asked for, in words. Every command that reads a dump says these.
 
 use std::fmt::{self, Display};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use probe_core::dump::{Dump, Ending};
+use probe_core::format::folder;
 use probe_core::format::manifest::{BYPASSED, LAYERS_ONLY, LOST_BECAUSE};
 
 use super::words::{counted, numbered};
@@ -103,9 +104,14 @@ pub fn layers_only(dump: &Dump, subject: impl Display) -> Option<String> {
 }
 
 /// A run never overwrites another, so one that was repeated lies beside the folder that the user has in mind.
-pub fn later_run(dump: &Dump) -> Option<String> {
-    let name = dump.path.file_name()?.to_string_lossy();
-    let siblings = (2..).map(|number| dump.path.with_file_name(format!("{name}-{number}")));
-    let latest: PathBuf = siblings.take_while(|sibling| sibling.join("run.json").is_file()).last()?;
-    Some(format!("This is {}, and a later run lies beside it, in {}.", dump.path.display(), latest.display()))
+/// A user who has named another of those runs as well, in `also_named`, knows of them.
+pub fn later_run(dump: &Dump, also_named: &[&Path]) -> Option<PathBuf> {
+    let is_same = |a: &Path, b: &Path| a.canonicalize().ok() == b.canonicalize().ok();
+    let mut runs = folder::runs_of_one_name(&dump.path);
+    let is_known = |run: &PathBuf| !is_same(run, &dump.path) && also_named.iter().any(|named| is_same(named, run));
+    if runs.iter().any(is_known) { None } else { runs.pop().filter(|latest| !is_same(latest, &dump.path)) }
+}
+
+pub fn later_run_clause(dump: &Dump, later: &Path) -> String {
+    format!("{} holds an earlier run, and the latest lies in {}", dump.path.display(), later.display())
 }

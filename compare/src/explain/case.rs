@@ -20,6 +20,7 @@ use crate::measure::weights::WeightPair;
 use crate::semantics::findings::{Cause, Findings};
 use crate::semantics::roles::Role;
 use crate::semantics::tokens::{Token, Unit};
+use crate::semantics::vocabulary;
 use crate::semantics::{paths, rope, slots};
 
 /// A finding within this many times its limit is told as a narrow one, and one beyond the second as a wide one.
@@ -199,7 +200,14 @@ impl Case<'_> {
         let Some(views) = self.plan.views(pair)? else { return Ok(None) };
         let ranks = &self.alignment.dumps().target.ranks;
         let ranks = ranks[0].manifest.world_size.max(ranks.len() as u32);
-        Ok(symptom::describe(&views, ranks)?.filter(|found| !(self.redact && found.shows_values())))
+        let is_secret = |found: &Symptom| {
+            (self.redact && found.shows_values()) || (found.shows_places() && !self.shows_places_in(&views.whole))
+        };
+        Ok(symptom::describe(&views, ranks)?.filter(|found| !is_secret(found)))
+    }
+
+    pub(super) fn shows_places_in(&self, layout: &Layout) -> bool {
+        !(self.redact && vocabulary::may_run_along(self.alignment.dumps().target, layout))
     }
 
     fn named(&self, call: u32) -> String {
@@ -312,7 +320,8 @@ impl Case<'_> {
         let is_by_limit = metrics.special_mismatches == 0 && assessment.status != Status::Made(Kind::Checksum);
         let (true, Some(excess)) = (is_by_limit, assessment.excess()) else { return self.briefly(pair) };
         let metrics = metrics.of_part(assessment.part);
-        let mut what = (assessment.signal.describe)(assessment.observed, metrics, layout);
+        let mut what =
+            (assessment.signal.describe)(assessment.observed, metrics, self.shows_places_in(layout).then_some(layout));
         if assessment.signal == Signal::THRESHOLD {
             return format!("{what}, over the threshold of {}", share(assessment.limit));
         }

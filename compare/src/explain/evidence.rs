@@ -96,7 +96,13 @@ impl Case<'_> {
             ));
         }
         if !metrics.is_identical() && metrics.basis != Basis::Statistics {
-            lines.extend(metric_lines(metrics, layout, self.redact));
+            // These figures leave NaN and infinity out, and would then speak of a tensor that is all but right.
+            if metrics.special_mismatches == 0 {
+                lines.push(("metrics", overall_figures(metrics)));
+            }
+            if self.shows_places_in(layout) {
+                lines.extend(worst_places(metrics, layout, self.redact).map(|text| ("worst", text)));
+            }
         }
         lines
     }
@@ -196,31 +202,26 @@ impl Case<'_> {
     }
 }
 
-fn metric_lines(metrics: &Metrics, layout: &Layout, redact: bool) -> Lines {
+fn overall_figures(metrics: &Metrics) -> String {
     let ratio = metrics.relative_l2 / f64::from(metrics.signals.error);
     let weighting = if (0.67..1.5).contains(&ratio) { "" } else { " (in which large rows count for more)" };
-    let mut overall =
-        format!("relative L2 {}{weighting}, cosine {}", share(metrics.relative_l2), number(metrics.cosine));
+    let of_elements = metrics.elements.map_or("estimated from sketches".into(), |elements| {
+        let [tight, loose] = [elements.within_1_permille, elements.within_5_permille].map(|part| part * 100.0);
+        format!("{tight:.1}% of elements within 0.1%, {loose:.1}% within 0.5%")
+    });
+    format!("relative L2 {}{weighting}, cosine {}, {of_elements}", share(metrics.relative_l2), number(metrics.cosine))
+}
+
+fn worst_places(metrics: &Metrics, layout: &Layout, redact: bool) -> Option<String> {
     let mut worst = Vec::new();
-    match metrics.elements {
-        Some(elements) => {
-            let [tight, loose] = [elements.within_1_permille, elements.within_5_permille].map(|part| part * 100.0);
-            overall += &format!(", {tight:.1}% of elements within 0.1%, {loose:.1}% within 0.5%");
-            let index = layout.coordinates(elements.worst.position as usize);
-            let values =
-                format!("is {} and should be {}", number(elements.worst.target), number(elements.worst.golden));
-            worst.push(format!("element {index:?} {}", if redact { "is furthest off" } else { &values }));
-        }
-        None => overall += ", estimated from sketches",
+    if let Some(elements) = metrics.elements {
+        let index = layout.coordinates(elements.worst.position as usize);
+        let values = format!("is {} and should be {}", number(elements.worst.target), number(elements.worst.golden));
+        worst.push(format!("element {index:?} {}", if redact { "is furthest off" } else { &values }));
     }
     if metrics.rows > 1 && metrics.special_mismatches == 0 {
         let row = words::row(layout, metrics.worst_row as usize);
         worst.push(format!("{row} is off by {}", share(metrics.signals.worst_row)));
     }
-    // These figures leave NaN and infinity out, and would then speak of a tensor that is all but right.
-    if metrics.special_mismatches > 0 {
-        overall.clear();
-    }
-    let lines = [("metrics", overall), ("worst", worst.join("; "))];
-    lines.into_iter().filter(|(_, text)| !text.is_empty()).collect()
+    (!worst.is_empty()).then(|| worst.join("; "))
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use probe_core::dump::{Dump, Ending, Rank, Side, Step};
-use probe_core::format::manifest::{Manifest, Task, selects};
+use probe_core::format::manifest::{Manifest, Task, WHOLE_UP_TO, selects};
 use probe_core::format::record::{RunRecord, StepRecord, Weight};
 use probe_core::format::writer::Writer;
 use probe_core::recorder::Keep;
@@ -24,12 +24,14 @@ pub fn summaries(dump: &Dump, selection: &Selection, out: &Path) -> Result<Expor
         for steps in steps.chunk_by(|a, b| a.0.number() == b.0.number()) {
             let rank = steps[0].0;
             let narrowed = |asked: &Vec<_>, recorded: &Vec<_>| if asked.is_empty() { recorded } else { asked }.clone();
-            let manifest = Manifest {
+            let mut manifest = Manifest {
                 task: Task::Statistics,
                 steps: narrowed(&selection.steps, &rank.manifest.steps),
                 ranks: narrowed(&selection.ranks, &rank.manifest.ranks),
                 ..rank.manifest.clone()
             };
+            // The copy has no breadcrumb, so this setting would make a crash after an idle spell read as whole.
+            manifest.settings.remove(WHOLE_UP_TO);
             let folder = out.join(format!("rank{}", rank.number()));
             let writer = in_new_folder(&folder, || Ok(Writer::create(&folder, &manifest)?))?;
             let mut copy = Copy { rank, writer, tensors: 0 };

@@ -1,6 +1,7 @@
 //! Reasons not to say "match" although nothing was found, each with what would settle it.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use probe_core::dump::{Ending, Phase};
 use probe_core::format::record::CallKind;
@@ -25,6 +26,7 @@ const MOST_FORKS_TOLD: usize = 3;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DoubtKind {
+    LaterRun,
     LittleInCommon,
     IncompleteDump,
     LostRecords,
@@ -64,6 +66,8 @@ pub(super) struct Grounds<'a> {
     pub census: &'a Census,
     pub absences: &'a [String],
     pub forks: &'a [Fork],
+    /// The second healthy run, if one was given.
+    pub noise: Option<&'a Path>,
     /// After one, error that is far beyond rounding is no news.
     pub has_finding: bool,
 }
@@ -71,6 +75,7 @@ pub(super) struct Grounds<'a> {
 /// The weightiest first.
 pub(super) fn gather(grounds: &Grounds<'_>) -> Vec<Doubt> {
     let sources = [
+        later_runs,
         losses,
         missing_work,
         lone_backward_pass,
@@ -97,6 +102,16 @@ fn doubt(kind: DoubtKind, message: impl Into<String>, next: impl Into<String>) -
 }
 
 const WRITE_A_MAPPING: &str = "compare with `--write-mapping map.yaml`, correct that file, and pass it as `--mapping`";
+
+fn later_runs(&Grounds { alignment, noise, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    let named: Vec<&Path> = alignment.dumps().into_iter().map(|dump| dump.path.as_path()).chain(noise).collect();
+    let of_dump = |dump| {
+        let later = losses::later_run(dump, &named)?;
+        let next = format!("name {} in its place, or move that run away", later.display());
+        Some(doubt(DoubtKind::LaterRun, losses::later_run_clause(dump, &later), next))
+    };
+    alignment.dumps().into_iter().filter_map(of_dump).collect()
+}
 
 fn losses(&Grounds { alignment, census, .. }: &Grounds<'_>) -> Vec<Doubt> {
     let mut doubts = Vec::new();

@@ -1,5 +1,7 @@
 //! What a second healthy run adds to the judge's knowledge.
 
+use std::path::PathBuf;
+
 use probe_core::value::Name;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -11,6 +13,8 @@ use crate::measure::values::Difference;
 /// How two healthy runs differ at each place, at worst over their steps and ranks.
 #[derive(Clone, Debug, Default)]
 pub struct Noise {
+    /// Of the second run.
+    pub(super) path: PathBuf,
     levels: FxHashMap<Place, Signals>,
     /// Integers that differ between the healthy runs while the floats that follow do not, such as addresses.
     arbitrary: FxHashSet<Place>,
@@ -25,6 +29,10 @@ fn place(step: &MeasuredStep, pair: usize) -> Place {
 }
 
 impl Noise {
+    pub fn of_run(path: PathBuf) -> Self {
+        Self { path, ..Self::default() }
+    }
+
     /// Returns false for a step in which the runs were fed other tokens. The later ones then say nothing either.
     pub fn add(&mut self, step: &MeasuredStep) -> bool {
         let (mut floats, mut inexact) = (Vec::new(), Vec::new());

@@ -127,6 +127,7 @@ impl<'a> RankJudge<'a> {
     fn weigh_group(&mut self, walk: &mut Walk<'_>, group: std::ops::Range<usize>, found: &mut StepEvidence) {
         let step = walk.step;
         walk.recall_forward_pass(step.pairs[group.start].call, self.precision.of_floats().rounding() as f32);
+        walk.meet_fusions(step.pairs[group.start].call);
         let new = || group.clone().filter(|&pair| step.original(pair) == pair);
         let maker = walk.maker_of(group.start);
         let choices = || new().filter_map(|pair| Some((pair, step.difference(pair).metrics()?.choice.as_deref()?)));

@@ -74,6 +74,7 @@ pub fn rule<'a>(
         census: &census,
         absences: &absences.unexpected,
         forks: &forks,
+        noise: settings.noise.as_ref().map(|noise| noise.path.as_path()),
         has_finding: cause.is_some(),
     });
     // Without all of its token ids a run cannot be lined up, and would only seem to have had other inputs.

@@ -96,6 +96,19 @@ impl<'a> Walk<'a> {
         }
     }
 
+    /// A value that a fusion has swallowed may be as far off as anything before it. It need not be among the pairs.
+    pub fn meet_fusions(&mut self, call: u32) {
+        let (own, so_far) = (&self.step.calls[call as usize], self.so_far);
+        if own.has_fused_input {
+            let scope = self.scope_mut(Some(call));
+            (scope.rough, scope.has_unseen_inputs) = (scope.rough.max(so_far), true);
+        }
+        if own.has_fused_input || own.has_fused_output {
+            let around = self.scope_mut(own.parent);
+            around.rough = around.rough.max(so_far);
+        }
+    }
+
     /// From here on, the call that was handed a value has it in hand, and so has the code around that call.
     pub fn take_in(&mut self, index: usize) {
         let (step, so_far) = (self.step, self.so_far);

@@ -2,7 +2,7 @@
 
 use probe_core::dump::{Call, Phase};
 use probe_core::format::record::{self, CallKind, Outcome};
-use probe_core::value::{Name, Value};
+use probe_core::value::Name;
 use serde::{Deserialize, Serialize};
 
 use crate::align::Plan;
@@ -31,6 +31,9 @@ pub struct MeasuredCall {
     pub has_hidden_input: bool,
     /// It returned an object that could not be looked into, and no tensor.
     pub has_hidden_output: bool,
+    /// In one of the runs, a fused kernel has swallowed such a value.
+    pub(crate) has_fused_input: bool,
+    pub(crate) has_fused_output: bool,
     /// Its inputs were not recorded, or its outputs were not.
     pub is_one_sided: bool,
     /// A module that is there only to give its operators their place.
@@ -59,7 +62,6 @@ impl MeasuredCall {
         let in_any = |test: fn(&Call) -> bool| records.any(|call| call.is_some_and(test));
         let outcomes = records.map(|call| call.and_then(|call| call.outcome.as_ref()));
         let raised = outcomes.map(|outcome| matches!(outcome, Some(Outcome::Raised(_))));
-        let is_opaque = |slot: &probe_core::value::Slot| matches!(slot.value, Value::Opaque(_));
         Self {
             kind: call.site.kind,
             name: call.site.name.clone(),
@@ -73,8 +75,10 @@ impl MeasuredCall {
                 && paired.indexes.target.is_some_and(|call| slots::is_in_an_engines_pooler(&plan.steps.target, call)),
             is_in: Both::from_fn(|run: Run| paired.only_in.is_none_or(|only| only == run)),
             is_guess: paired.is_guess,
-            has_hidden_input: call.inputs.iter().any(is_opaque),
-            has_hidden_output: call.outputs.iter().any(is_opaque)
+            has_hidden_input: call.inputs.iter().any(slots::is_hidden),
+            has_fused_input: in_any(|call| call.inputs.iter().any(slots::is_fused_away)),
+            has_fused_output: in_any(|call| call.outputs.iter().any(slots::is_fused_away)),
+            has_hidden_output: call.outputs.iter().any(slots::is_hidden)
                 && call.outputs.iter().all(|slot| slot.value.tensor().is_none()),
             is_one_sided: call.site.kind != CallKind::Saved
                 && in_any(|call| call.inputs.is_empty() != call.outputs.is_empty()),

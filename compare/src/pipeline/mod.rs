@@ -161,7 +161,7 @@ fn learn_noise(path: &Path, dumps: &Both<Dump>, redact: bool, progress: Progress
     }
     let alignment = Alignment::new(Both::new(second, dumps.golden.clone()), align::Options::default(), &OnTheirNodes)?;
     let schedule = Schedule::new(&alignment, progress);
-    let (mut noise, steps) = (Noise::default(), schedule.steps());
+    let (mut noise, steps) = (Noise::of_run(path.to_owned()), schedule.steps());
     for pair in alignment.ranks.chunks(1) {
         let mut learning = [(&mut noise, true)];
         schedule.measure_steps(pair, &steps, &mut learning, |(noise, is_alike), step: MeasuredStep| {

@@ -10,7 +10,7 @@ use crate::base::words::redacted_value;
 use crate::base::{Both, Number, Result};
 use crate::judge::{Status, every_step};
 
-const HEADER: [&str; 23] = [
+pub const HEADER: [&str; 23] = [
     "step",
     "rank",
     "module",

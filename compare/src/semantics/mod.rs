@@ -26,3 +26,4 @@ pub(crate) mod scratch;
 pub(crate) mod slots;
 pub(crate) mod tokens;
 mod towers;
+pub mod vocabulary;

@@ -2,7 +2,7 @@
 
 use probe_core::dump::{Call, Phase, Rank, Step};
 use probe_core::format::record::CallKind;
-use probe_core::value::{Layout, Value};
+use probe_core::value::Layout;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -165,8 +165,7 @@ fn of_operator(call: &Call) -> Role {
 }
 
 fn of_parent(call: &Call, named: Option<Role>, children: Children) -> Role {
-    let is_given_context =
-        call.inputs.iter().any(|slot| matches!(slot.value, Value::Opaque(_)) || slots::is_mask(slot));
+    let is_given_context = call.inputs.iter().any(|slot| slots::is_hidden(slot) || slots::is_mask(slot));
     let is_layer = paths::layer_of(&call.site.name).is_some_and(|layer| layer == call.site.name);
     let is_inside_layer = paths::layer_of(&call.site.name).is_some() && !is_layer;
     match named {

@@ -2,7 +2,7 @@
 
 use probe_core::dump::{Call, Side, Step};
 use probe_core::format::record::CallKind;
-use probe_core::value::{Name, Slot, UNREADABLE, Value};
+use probe_core::value::{FUSED_AWAY, Name, Slot, UNREADABLE, Value};
 
 use super::operators::short_name;
 use crate::import::CHECKPOINT_SLOT;
@@ -96,4 +96,13 @@ pub fn may_have_late_inputs(call: &Call) -> bool {
 /// The experts that each token was sent to inside a fused kernel.
 pub fn holds_routing(call: &Call) -> bool {
     call.site.kind == CallKind::Saved && call.site.name.ends_with(".topk_ids")
+}
+
+pub fn is_fused_away(slot: &Slot) -> bool {
+    matches!(&slot.value, Value::Opaque(what) if what == FUSED_AWAY)
+}
+
+/// Whether it is an object that could not be looked into, such as a cache.
+pub fn is_hidden(slot: &Slot) -> bool {
+    matches!(slot.value, Value::Opaque(_)) && !is_fused_away(slot)
 }

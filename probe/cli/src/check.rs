@@ -22,7 +22,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { dump, reports }: Arguments, console: Console<'_>) -> Result<Exit> {
-    files::check(&[&reports.json, &reports.html])?;
+    files::check(&[&reports.json, &reports.html], &[&dump])?;
     let dump = probe_compare::open(&dump, reports.redact)?;
     let checkup = terminal::with_progress("checking", |progress| check(&dump, reports.redact, progress))?;
     console.show(&page(&checkup, &dump.path.display().to_string()), &checkup)?;

@@ -1,10 +1,11 @@
 //! `probe compare`.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use probe_compare::align::mapping_file::{self, Authorship};
 use probe_compare::base::precision::Precision;
 use probe_compare::base::words;
 use probe_compare::explain::{NoteKind, coverage_sentence};
@@ -108,6 +109,10 @@ impl Judging {
         single.into_iter().flatten().chain(thresholds).chain(steps).collect()
     }
 
+    pub fn inputs(&self) -> Vec<&Path> {
+        [&self.noise, &self.mapping].into_iter().filter_map(Option::as_deref).collect()
+    }
+
     pub fn compare(self, dumps: Both<Dump>, options: Options) -> Result<Comparison> {
         let options = Options {
             precision: self.precision,
@@ -129,9 +134,9 @@ pub fn run(
     python: Option<OsString>,
     console: Console<'_>,
 ) -> Result<Exit> {
-    results.check()?;
     let golden = if judging.exact { golden.or(target.clone()) } else { golden };
     let paths = msprobe.paths(target, golden)?;
+    results.check(&[vec![paths.target.as_path(), &paths.golden], judging.inputs(), msprobe.inputs()].concat())?;
     let mut options = Options { renames: msprobe.mappings.renames()?, ..results.options() };
     options.keeps_every_step |= msprobe.has_output();
     let dumps = open(&paths, ray.as_deref(), python)?;
@@ -168,8 +173,16 @@ impl Results {
         Options { redact: self.reports.redact, keeps_every_step, ..Options::default() }
     }
 
-    pub fn check(&self) -> Result<()> {
-        files::check(&[&self.reports.json, &self.reports.html, &self.csv, &self.write_mapping])
+    pub fn check(&self, inputs: &[&Path]) -> Result<()> {
+        files::check(&[&self.reports.json, &self.reports.html, &self.csv, &self.write_mapping], inputs)?;
+        // A mapping that a user wrote from scratch lacks our first line.
+        if let Some(path) = &self.write_mapping
+            && path.metadata().is_ok_and(|found| found.is_file() && found.len() > 0)
+            && mapping_file::authorship(path) != Authorship::Written
+        {
+            bail!("{}: it may be a mapping that was edited, and will not be overwritten", path.display());
+        }
+        Ok(())
     }
 
     /// `model` is where a reproducer can load its module from. `flags` make `probe view` give the same verdict;

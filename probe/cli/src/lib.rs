@@ -65,8 +65,13 @@ enum Command {
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 /// `python` is the interpreter that the command is installed in, if any.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<OsString>) -> u8 {
-    let arguments = arguments.into_iter().collect();
-    without_panics(|| run_command(arguments, python))
+    let arguments = msprobe::respell(arguments.into_iter().collect());
+    let status = without_panics(|| run_command(&arguments, python));
+    // The status of `probe run` is its program's, and so are the flags after its own.
+    if status == Exit::Unusable as u8 && arguments.get(1).is_some_and(|command| command != "run") {
+        files::retract_json(&arguments);
+    }
+    status
 }
 
 /// Runs `compare`, `replay`, `check` or `trace`, and prints nothing.
@@ -94,8 +99,8 @@ fn without_panics(command: impl FnOnce() -> u8 + UnwindSafe) -> u8 {
     })
 }
 
-fn run_command(arguments: Vec<OsString>, python: Option<OsString>) -> u8 {
-    let result = match Cli::try_parse_from(msprobe::respell(arguments)).map(|cli| cli.command) {
+fn run_command(arguments: &[OsString], python: Option<OsString>) -> u8 {
+    let result = match Cli::try_parse_from(arguments).map(|cli| cli.command) {
         Ok(Command::Demo(arguments)) => demo::run(arguments),
         Ok(Command::Compare(arguments)) => compare::run(*arguments, python, Console::Terminal),
         Ok(Command::Run(arguments)) => match run::run(*arguments, python) {

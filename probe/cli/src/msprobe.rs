@@ -1,8 +1,9 @@
 //! msprobe's flags for `compare`, and its folder of results.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::{DirBuilder, File};
 use std::io::BufWriter;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -127,6 +128,12 @@ impl Flags {
         }
     }
 
+    pub fn inputs(&self) -> Vec<&Path> {
+        let Mappings { data_mapping, cell_mapping, layer_mapping } = &self.mappings;
+        let files = [&self.input_path, data_mapping, layer_mapping].into_iter().chain(cell_mapping);
+        files.filter_map(Option::as_deref).collect()
+    }
+
     pub fn has_output(&self) -> bool {
         self.output_path.is_some()
     }
@@ -149,8 +156,9 @@ impl Flags {
                 None => format!("_rank{rank}"),
             };
             let write = |path: &Path| {
-                fs::create_dir_all(&folder)?;
-                anyhow::Ok(msprobe_csv::write(comparison, view, BufWriter::new(File::create_new(path)?))??)
+                DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+                let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+                anyhow::Ok(msprobe_csv::write(comparison, view, BufWriter::new(file))??)
             };
             let names = (1..).map(|copy| if copy == 1 { time.clone() } else { format!("{time}-{copy}") });
             let path = names

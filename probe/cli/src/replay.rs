@@ -50,7 +50,7 @@ pub fn run(
     own_python: Option<OsString>,
     console: Console<'_>,
 ) -> Result<Exit> {
-    results.check()?;
+    results.check(&[vec![dump.as_path()], judging.inputs()].concat())?;
     let (target, scratch) = (import::open(&dump)?, tempfile::Builder::new().prefix("probe-replay-").tempdir()?);
     let python = python.or(own_python).unwrap_or_else(|| "python3".into());
     let flags = dump_path.is_some().then(|| judging.words());

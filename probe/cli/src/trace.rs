@@ -33,7 +33,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { dump, value, scope, reports }: Arguments, console: Console<'_>) -> Result<Exit> {
     let needle = value.parse().map_err(|why| anyhow!("{value:?}: {why}"))?;
-    files::check(&[&reports.json, &reports.html])?;
+    files::check(&[&reports.json, &reports.html], &[&dump])?;
     let dump = probe_compare::open(&dump, reports.redact)?;
     let found = trace(&dump, value.trim(), needle, &scope.selection(None), reports.redact)?;
     console.show(&page(&found), &found)?;

@@ -14,6 +14,8 @@ pub const MAX_DIMENSIONS: usize = 64;
 
 /// What stands as an opaque value for one whose reading failed. It counts as a gap.
 pub const UNREADABLE: &str = "unreadable tensor";
+/// What stands as an opaque value for one that a compiler has fused away, so that no kernel makes it.
+pub const FUSED_AWAY: &str = "FusedAway";
 
 /// Text that is cheap to clone.
 pub type Name = smol_str::SmolStr;

@@ -5,9 +5,9 @@ use probe_core::recorder::Slots;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::device::Copies;
 use crate::tap::Tap;
-use crate::walk::{Origin, Walker, clipped};
+use crate::text::clipped;
+use crate::walk::{Origin, Walker};
 use crate::watch::{Nesting, Watch};
 
 pub type Answer<'py> = PyResult<Bound<'py, PyAny>>;
@@ -53,10 +53,11 @@ impl<'py> ModuleCall<'_, 'py> {
             }
             return self.run_from(index + 1);
         };
+        let mut after_root = None;
         if is_root {
             if let Some(before_root) = &tap.before_root {
-                let arguments = (self.module.as_ptr() as usize, self.arguments.args, self.arguments.kwargs);
-                tap.shielded(py, Origin::Module, || before_root.call1(py, arguments))?;
+                let arguments = (self.module, self.arguments.args, self.arguments.kwargs);
+                after_root = tap.shielded(py, Origin::Module, || before_root.call1(py, arguments))?;
             }
             tap.with_thread(|thread| thread.in_model = true);
         }
@@ -67,6 +68,9 @@ impl<'py> ModuleCall<'_, 'py> {
         if is_root {
             tap.with_thread(|thread| thread.in_model = false);
             tap.after_outermost_call(py, answer.is_err())?;
+        }
+        if let Some(after_root) = after_root.filter(|it| !it.is_none(py) && answer.is_ok()) {
+            tap.shielded(py, Origin::Module, || after_root.call0(py))?;
         }
         answer
     }
@@ -184,27 +188,20 @@ pub fn recorded<'py>(
             return if holds_operators { as_bare_call(tap, py, site, run) } else { run() };
         }
         let read_inputs = || {
-            let previous = tap.with_thread(|thread| thread.last_results.take());
-            let mut walker = Walker::new(tap, origin, choice.elements).with_copies(Copies::after(previous));
+            let mut walker = Walker::new(tap, origin, choice.elements);
             if let Some(Arguments { args, kwargs }) = arguments
                 && choice.inputs
             {
                 walker.inputs(args, kwargs)?;
             }
-            Ok(walker.finish().0)
+            Ok(walker.finish())
         };
         let read_outputs = |result: &Bound<'py, PyAny>| {
             let mut walker = Walker::new(tap, origin, choice.elements);
             if choice.outputs {
                 walk_outputs(&mut walker, result)?;
             }
-            let (slots, copies) = walker.finish();
-            let results = match watch {
-                Some(watch) => copies.into_results(py, &watch.is_followed_by_code)?,
-                None => None,
-            };
-            let _older = tap.with_thread(|thread| std::mem::replace(&mut thread.last_results, results));
-            Ok(slots)
+            Ok(walker.finish())
         };
         let Some(inputs) = tap.shielded(py, origin, read_inputs)? else { return run() };
         tap.enter(py, site, inputs);

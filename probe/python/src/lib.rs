@@ -11,6 +11,7 @@ mod replay;
 mod stable_abi;
 mod tap;
 mod tensor;
+mod text;
 mod walk;
 mod watch;
 mod weights;

@@ -18,7 +18,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
 
-use crate::device::{Capture, Devices, Loss, Results};
+use crate::device::{Capture, Devices, Loss};
 use crate::intercept::raised;
 use crate::operators::Operators;
 use crate::walk::{Origin, Treatments, Walker};
@@ -38,8 +38,6 @@ pub struct Thread {
     pub track: Track,
     pub in_model: bool,
     pub capture: Capture,
-    /// Of the module that returned last.
-    pub last_results: Option<Results>,
     listens_to_operators: bool,
 }
 
@@ -79,7 +77,8 @@ pub struct Tap {
     /// Knows the framework's tensors and devices.
     pub adapter: Py<PyAny>,
     pub treatments: Treatments,
-    /// Called with the module's id and arguments before each outermost call of a watched module.
+    /// Called with the module and its arguments before each outermost call of a watched module. It may return a
+    /// function, which is called after the module has returned.
     pub before_root: Option<Py<PyAny>>,
     pub operators: Option<Operators>,
     /// Says what to keep of each call, where msprobe's filters are in use.
@@ -147,7 +146,9 @@ impl Tap {
 
     /// The outer `None` is for a module that is no part of the model.
     pub fn watch_of(&self, module: &Bound<'_, PyAny>) -> Option<Option<Arc<Watch>>> {
-        locked(&self.modules).get(&(module.as_ptr() as usize)).map(|watched| watched.watch.clone())
+        let modules = locked(&self.modules);
+        let watched = modules.get(&(module.as_ptr() as usize))?;
+        watched.is_alive(module.py()).then(|| watched.watch.clone())
     }
 
     pub fn holds_a_weight(&self, tensor: &Bound<'_, PyAny>, storage: u64) -> bool {
@@ -238,7 +239,6 @@ impl Tap {
                     track: self.recorder.track(),
                     in_model: false,
                     capture: Capture::default(),
-                    last_results: None,
                     listens_to_operators: false,
                 };
                 threads.push((Arc::downgrade(&self.recorder), thread));
@@ -288,12 +288,18 @@ impl Tap {
     }
 
     /// Replaces the watched modules, and the weights by the address of their storage.
-    fn watch(&self, modules: Vec<Watching<'_>>, weights: Vec<(u64, Py<PyAny>)>) {
-        let watched = watch::by_address(modules);
+    fn watch(&self, modules: Vec<Watching<'_>>, weights: Vec<(u64, Py<PyAny>)>) -> PyResult<()> {
+        let watched = watch::by_address(modules)?;
         let weights = weights.into_iter().collect();
         // Dropped outside the locks, since a finalizer can run any code.
         let _modules = std::mem::replace(&mut *locked(&self.modules), watched);
         let _weights = std::mem::replace(&mut *locked(&self.weights), weights);
+        Ok(())
+    }
+
+    /// Lets go of the weights at these addresses.
+    fn unwatch_weights(&self, addresses: Vec<u64>) {
+        let _weights: Vec<_> = addresses.iter().map(|address| locked(&self.weights).remove(address)).collect();
     }
 
     /// For the calling thread, inside modules and outside.
@@ -399,7 +405,7 @@ impl Tap {
         let py = value.py();
         let mut walker = Walker::new(self, Origin::Saved, false);
         if self.shielded(py, Origin::Saved, || walker.outputs(value))?.is_some() {
-            let (outputs, _) = walker.finish();
+            let outputs = walker.finish();
             let site = Site::new(CallKind::Saved, name, "");
             self.may_wait(py, || self.with_thread(|thread| thread.track.enter_in(step, &site, Slots::default())));
             self.exit(py, Outcome::Returned, outputs);

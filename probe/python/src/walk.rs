@@ -15,11 +15,11 @@ use crate::device::Copies;
 use crate::dlpack::Exchange;
 use crate::tap::{Tap, locked};
 use crate::tensor::{self, Described};
+use crate::text::{self, clipped};
 
 /// These also end the walk of a container that holds itself.
 const MAX_DEPTH: usize = 12;
 const MAX_SLOTS: usize = 4096;
-const MAX_TEXT_CHARS: usize = 1024;
 /// A longer list of numbers is kept as one tensor, and so is any that is saved.
 const MAX_LISTED_NUMBERS: usize = 16;
 const MAX_CLASSES: usize = 4096;
@@ -84,10 +84,6 @@ impl<'a> Walker<'a> {
         Self { tap, origin, keeps_elements, name, slots: Slots::default(), visited: 0, copies: Copies::default() }
     }
 
-    pub fn with_copies(self, copies: Copies) -> Self {
-        Self { copies, ..self }
-    }
-
     pub fn inputs(&mut self, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
         "input".clone_into(&mut self.name);
         self.numbered(args.iter(), 0)?;
@@ -120,8 +116,8 @@ impl<'a> Walker<'a> {
         self.value(argument, 1)
     }
 
-    pub fn finish(self) -> (Slots, Copies) {
-        (self.slots, self.copies)
+    pub fn finish(self) -> Slots {
+        self.slots
     }
 
     /// A value that cannot be read is a gap, and the walk goes on.
@@ -170,7 +166,8 @@ impl<'a> Walker<'a> {
         } else if let Ok(number) = object.cast_exact::<PyFloat>() {
             Value::Float(number.value())
         } else if let Ok(text) = object.cast::<PyString>() {
-            Value::Text(clipped(text))
+            let is_argument = self.origin == Origin::Module && !self.name.starts_with("output");
+            Value::Text(if is_argument { text::of_argument(&self.name, text) } else { text::of_value(text) })
         } else if depth > MAX_DEPTH {
             Value::Opaque("nested too deeply".into())
         } else if let Ok(tuple) = object.cast::<PyTuple>() {
@@ -199,10 +196,12 @@ impl<'a> Walker<'a> {
                 Treatment::Opaque(class) => Value::Opaque(class),
                 Treatment::Convert => {
                     let plain = self.tap.adapter.bind(object.py()).call_method1("convert", (object,))?;
-                    if !plain.is(object) {
-                        return self.value(&plain, depth + 1);
+                    match plain.cast::<PyString>() {
+                        // The name of a dtype or of an enum's member comes from the program, and is no secret.
+                        Ok(name) => Value::Text(clipped(name)),
+                        Err(_) if plain.is(object) => Value::Opaque(object.get_type().name()?.to_string_lossy().into()),
+                        Err(_) => return self.value(&plain, depth + 1),
                     }
-                    Value::Opaque(object.get_type().name()?.to_string_lossy().into())
                 }
             }
         };
@@ -267,14 +266,6 @@ impl<'a> Walker<'a> {
 
 fn slot_name(path: &str) -> &str {
     if path == "output" { "output.0" } else { path }
-}
-
-pub fn clipped(text: &Bound<'_, PyString>) -> Name {
-    let text = text.to_string_lossy();
-    match text.len() > MAX_TEXT_CHARS {
-        true => text.chars().take(MAX_TEXT_CHARS).collect(),
-        false => text.into(),
-    }
 }
 
 /// As it is written: `1:`, `::2`. A bound that is a tensor would have to be fetched from its device.

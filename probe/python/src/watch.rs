@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use probe_core::format::record::{CallKind, Site};
 use pyo3::prelude::*;
+use pyo3::types::PyWeakrefReference;
 use rustc_hash::FxHashMap;
-
-use crate::device::IsFollowedByCode;
 
 /// Where a module stands among the model's layers.
 #[derive(Clone, Copy)]
@@ -22,18 +21,23 @@ pub struct Watch {
     pub has_values: bool,
     /// It would leave its fused kernel, and so give other bits, if it saw a function mode.
     pub is_fused: bool,
-    pub is_followed_by_code: IsFollowedByCode,
 }
 
 pub struct Watched {
-    /// Held, so that the address stays this module's.
-    _module: Py<PyAny>,
+    /// A module that has been freed leaves its address to another.
+    module: Py<PyWeakrefReference>,
     /// `None` for a module of the model that the filter leaves out.
     pub watch: Option<Arc<Watch>>,
 }
 
+impl Watched {
+    pub fn is_alive(&self, py: Python<'_>) -> bool {
+        self.module.bind(py).upgrade().is_some()
+    }
+}
+
 /// The Python side's `Watching`: a module, its path, its class, and its layer with whether it is that layer itself.
-pub type Watching<'py> = (Py<PyAny>, Option<String>, Bound<'py, WatchedClass>, (Option<usize>, bool));
+pub type Watching<'py> = (Bound<'py, PyAny>, Option<String>, Bound<'py, WatchedClass>, (Option<usize>, bool));
 
 /// What the modules of one class have in common.
 #[pyclass(frozen, module = "precision_probe._native")]
@@ -52,7 +56,7 @@ impl WatchedClass {
     }
 }
 
-pub fn by_address(modules: Vec<Watching<'_>>) -> FxHashMap<usize, Watched> {
+pub fn by_address(modules: Vec<Watching<'_>>) -> PyResult<FxHashMap<usize, Watched>> {
     let layers = modules.iter().filter_map(|(.., (layer, _))| *layer).max().map_or(0, |last| last + 1);
     let watched = modules.into_iter().map(|watching| {
         let (module, path, class, (layer, is_layer)) = watching;
@@ -63,9 +67,8 @@ pub fn by_address(modules: Vec<Watching<'_>>) -> FxHashMap<usize, Watched> {
             Some(index) => Nesting::InsideLayer { index, layers },
         };
         let site = path.map(|path| Site { name: path.into(), ..site.clone() });
-        let watch = site
-            .map(|site| Arc::new(Watch { site, nesting, has_values, is_fused, is_followed_by_code: Arc::default() }));
-        (module.as_ptr() as usize, Watched { _module: module, watch })
+        let watch = site.map(|site| Arc::new(Watch { site, nesting, has_values, is_fused }));
+        Ok((module.as_ptr() as usize, Watched { module: PyWeakrefReference::new(&module)?.unbind(), watch }))
     });
     watched.collect()
 }

@@ -5,14 +5,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import pytest
 import torch
 from precision_probe import PrecisionDebugger, compare, open_dump, record
-from precision_probe._torch import weights
 from sandbox import sandbox
 from toys import IDS, Stack, python, run, saved
 
@@ -210,16 +208,11 @@ def test_a_value_that_cannot_be_read_is_a_gap_and_the_recording_goes_on(tmp_path
     assert (dump.gaps, dump.tensor("after").numpy().tolist()) == (1, [1, 1])
 
 
-def test_large_weights_are_summarised_off_the_models_thread(tmp_path, monkeypatch):
-    threads, record_weight = set(), weights.record_weight
-
-    def note_thread(tap, weight, *rows):
-        threads.add((weight.tensor.nbytes > weights._AT_ONCE_BYTES, threading.current_thread().name))
-        record_weight(tap, weight, *rows)
-
-    monkeypatch.setattr(weights, "record_weight", note_thread)
+def test_large_weights_are_read_before_the_program_can_write_to_them(tmp_path):
     model, x = torch.nn.Linear(4096, 4096).requires_grad_(False), torch.ones(4096)
     golden = run(model, tmp_path / "golden", x)
-    assert threads == {(True, "probe-weights")}
-    model.weight[7] *= 2
-    assert compare(run(model, tmp_path / "target", x), golden).first_divergence["kind"] == "weight"
+    with record(model, tmp_path / "target"):
+        model(x)
+        model.weight.data[-1] *= 2
+    assert compare(tmp_path / "target", golden)
+    assert compare(run(model, tmp_path / "changed", x), golden).first_divergence["kind"] == "weight"

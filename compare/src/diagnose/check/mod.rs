@@ -196,8 +196,9 @@ pub fn check(dump: &Dump, redact: bool, progress: Progress<'_>) -> Result<Checku
     let has_ranks = dump.ranks.len() > 1 || dump.ranks[0].number() > 0;
     let mut doubts: Vec<String> = losses::of(dump, "the dump").into_iter().map(|loss| loss.clause).collect();
     doubts.extend(losses::lost(dump, "the dump", all.gaps - all.reduced));
+    doubts.extend(losses::later_run(dump, &[]).map(|later| losses::later_run_clause(dump, &later)));
     let mut findings = fold(all.findings);
-    let mut notes = Vec::from_iter(losses::later_run(dump));
+    let mut notes = Vec::new();
     if findings.len() > MOST_FINDINGS {
         notes.push(format!("Only the first {MOST_FINDINGS} of {} are listed.", counted(findings.len(), "finding")));
         findings.truncate(MOST_FINDINGS);

@@ -78,6 +78,8 @@ pub struct Trace {
     is_special: bool,
     #[serde(skip)]
     pub has_ranks: bool,
+    #[serde(skip)]
+    is_redacted: bool,
 }
 
 /// `text` is the value as the user wrote it. The selection narrows where it is looked for, not the way back.
@@ -85,11 +87,18 @@ pub struct Trace {
 pub fn trace(dump: &Dump, text: &str, needle: Needle, selection: &Selection, redact: bool) -> Result<Trace> {
     let has_ranks = dump.ranks.len() > 1 || dump.ranks[0].number() > 0;
     let is_special = matches!(needle, Needle::Special(_));
-    let mut trace = Trace { readings: needle.readings(), hex: needle.hex(), is_special, has_ranks, ..Trace::default() };
+    let mut trace = Trace {
+        readings: needle.readings(),
+        hex: needle.hex(),
+        is_special,
+        has_ranks,
+        is_redacted: redact,
+        ..Trace::default()
+    };
     let steps =
         if dump.ranks.iter().all(|rank| rank.steps.is_empty()) { Vec::new() } else { selection.steps_of(dump)? };
     match needle {
-        Needle::Special(wanted) => trace.follow_special(&steps, wanted, redact)?,
+        Needle::Special(wanted) => trace.follow_special(&steps, wanted)?,
         _ => trace.follow_bits(&steps, text, needle)?,
     }
     let manifest = &dump.ranks[0].manifest;
@@ -131,11 +140,11 @@ impl Trace {
         (!self.is_special).then(|| format!("{} reads as {}.", self.hex, readings.join(", ")))
     }
 
-    fn follow_special(&mut self, steps: &[(&Rank, u64)], wanted: Special, redact: bool) -> Result<()> {
+    fn follow_special(&mut self, steps: &[(&Rank, u64)], wanted: Special) -> Result<()> {
         for number in steps.iter().map(|&(_, number)| number).collect::<BTreeSet<_>>() {
             let ranks = steps.iter().filter(|&&(_, step)| step == number);
             let loaded = ranks.map(|&(rank, _)| Ok((rank, rank.step(number)?))).collect::<Result<Vec<_>>>()?;
-            if let Some((birth, path)) = spread::follow(&loaded, wanted, redact) {
+            if let Some((birth, path)) = spread::follow(&loaded, wanted, self.is_redacted) {
                 self.summary = format!("At {}, {birth}.", path[0].spot.when(self.has_ranks));
                 (self.origin, self.path) = (Some(path[0].spot.clone()), path);
                 break;
@@ -197,7 +206,8 @@ impl Trace {
                         && other.slot().value.tensor().is_some_and(|t| link.cell.places(&t.layout).next().is_some()))
             });
             if other.is_result() && !is_on_path && self.candidates.len() < MOST_CANDIDATES {
-                self.candidates.push(Hop { evidence: Some(Evidence::EqualBits), ..hop(rank, &other) });
+                self.candidates
+                    .push(Hop { evidence: Some(Evidence::EqualBits), ..hop(rank, &other, self.is_redacted) });
             }
         }
         let total: usize = found.iter().map(|(.., count)| count).sum();
@@ -224,7 +234,7 @@ impl Trace {
                 other.cell == link.cell && other.side() == link.side() && other.call().site == link.call().site
             });
             if index == 0 || index + 1 == chain.len() || (is_news && !is_repeat) {
-                self.path.push(Hop { evidence: weakest.take(), reinterpreted, ..hop(rank, link) });
+                self.path.push(Hop { evidence: weakest.take(), reinterpreted, ..hop(rank, link, self.is_redacted) });
                 misread = if reinterpreted { Some((self.path.len() - 1, link.dtype())) } else { misread };
                 shown.push(link);
             }
@@ -284,8 +294,10 @@ fn value_of(link: &Link) -> String {
     }
 }
 
-fn hop(rank: &Rank, link: &Link) -> Hop {
-    let layout = link.slot().value.tensor().map(|tensor| &tensor.layout).filter(|layout| !layout.shape.is_empty());
+/// The place of a value in logits is a token id, so a redacted hop has no place.
+fn hop(rank: &Rank, link: &Link, is_redacted: bool) -> Hop {
+    let layout = link.slot().value.tensor().map(|tensor| &tensor.layout);
+    let layout = layout.filter(|layout| !layout.shape.is_empty() && !is_redacted);
     let at = layout.zip(link.position()).map(|(layout, position)| format!(" at {:?}", layout.coordinates(position)));
     Hop {
         spot: Spot::new(rank, &link.step, link.call_index(), Some(&link.slot().name)),

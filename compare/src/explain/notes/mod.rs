@@ -8,7 +8,6 @@ use serde::{Serialize, Serializer};
 
 use super::{Explanation, forks, impact, summary};
 use crate::align::Alignment;
-use crate::base::losses;
 use crate::base::words::{sentence, some_of};
 use crate::judge::{JudgedRank, Ruling, Settings, Verdict, first_difference};
 
@@ -54,7 +53,7 @@ pub fn gather(
     settings: &Settings,
     redact: bool,
 ) -> Vec<Note> {
-    let mut cautions: Vec<String> = alignment.dumps().into_iter().filter_map(losses::later_run).collect();
+    let mut cautions = Vec::new();
     let has_error = ruling.census.coverage.identical < ruling.census.coverage.compared;
     if ruling.verdict == Verdict::Match && has_error {
         cautions.extend(ruling.power.as_ref().map(summary::weakest_place));

@@ -54,6 +54,11 @@ impl Symptom {
         matches!(self.kind, Kind::Cause(_))
     }
 
+    /// Whether its text names rows or channels.
+    pub fn shows_places(&self) -> bool {
+        matches!(self.kind, Kind::Rows | Kind::Channels | Kind::Zeros | Kind::Stale | Kind::Permuted)
+    }
+
     /// Whether its text gives away values of the tensor.
     pub fn shows_values(&self) -> bool {
         matches!(self.kind, Kind::Offset | Kind::Clipped)

@@ -16,8 +16,10 @@ pub const SIGNAL: Signal = Signal {
         (metrics.basis != Basis::Statistics && !allowance.has_cancelled && !allowance.rests_on_few_scores)
             .then_some(Figure { observed, excess: observed / limit })
     },
-    describe: |observed, metrics, _| match metrics.basis {
-        Basis::Elements => format!("is off by {} in channel {}", share(observed), metrics.worst_channel),
+    describe: |observed, metrics, layout| match metrics.basis {
+        Basis::Elements if layout.is_some() => {
+            format!("is off by {} in channel {}", share(observed), metrics.worst_channel)
+        }
         _ => format!("is off by {} in a few channels", share(observed)),
     },
 };

@@ -25,8 +25,8 @@ pub struct Signal {
     pub name: &'static str,
     /// `None` if it does not apply.
     pub(super) read: fn(&Metrics, &Limits<'_>) -> Option<Figure>,
-    /// A predicate, such as "is off by 3% in channel 7".
-    pub(crate) describe: fn(f32, &Metrics, &Layout) -> String,
+    /// A predicate, such as "is off by 3% in channel 7". With no layout, it names no place.
+    pub(crate) describe: fn(f32, &Metrics, Option<&Layout>) -> String,
 }
 
 /// What a signal shows.

@@ -21,7 +21,8 @@ pub const SIGNAL: Signal = Signal {
         figures.max_by(|a, b| a.excess.total_cmp(&b.excess))
     },
     describe: |observed, metrics, layout| {
-        format!("is off by {} in {}", share(observed), words::row(layout, metrics.worst_row as usize))
+        let row = layout.map_or("one row".into(), |layout| words::row(layout, metrics.worst_row as usize));
+        format!("is off by {} in {row}", share(observed))
     },
 };
 

@@ -33,7 +33,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, own_python: Option<OsString>) -> Result<Exit> {
-    files::check(&[&arguments.json])?;
+    files::check(&[&arguments.json], &[&arguments.model])?;
     let python = arguments.python.or(own_python).unwrap_or_else(|| "python3".into());
     let result = preflight(&arguments.model, &python, &arguments.library)?;
     let exit = match (&result.paddle, result.findings.is_empty()) {

@@ -56,6 +56,15 @@ struct RunFile {
     peers: Peers,
     /// Seconds since 1970.
     created: f64,
+    /// The folder has the name that was asked for, and is no sibling of that.
+    #[serde(default)]
+    asked_for: bool,
+}
+
+impl RunFile {
+    fn read(path: &Path) -> Option<Self> {
+        serde_json::from_reader(std::io::BufReader::new(crate::dump::open_regular(path).ok()?)).ok()
+    }
 }
 
 pub struct Claim {
@@ -77,7 +86,7 @@ pub fn claim(wanted: &Path, rank: u32, peers: &Peers, if_exists: IfExists) -> Re
     // Otherwise a second rank could remove what the first has just begun.
     let folder = File::open(wanted).map_err(Error::io(wanted))?;
     lock(&folder, libc::LOCK_EX);
-    if let Some(claim) = try_claim(wanted, rank, peers)? {
+    if let Some(claim) = try_claim(wanted, true, rank, peers)? {
         return Ok(claim);
     }
     if is_in_use(wanted) {
@@ -85,7 +94,7 @@ pub fn claim(wanted: &Path, rank: u32, peers: &Peers, if_exists: IfExists) -> Re
     }
     check_free(wanted, if_exists)?;
     remove_run(wanted)?;
-    try_claim(wanted, rank, peers)?
+    try_claim(wanted, true, rank, peers)?
         .ok_or_else(|| taken(wanted, "it holds another tool's dump, which is never replaced"))
 }
 
@@ -128,7 +137,7 @@ fn claim_first_free(wanted: &Path, rank: u32, peers: &Peers) -> Result<Claim> {
     };
     let mut root = named.clone();
     for number in 2u64.. {
-        if let Some(claim) = try_claim(&root, rank, peers)? {
+        if let Some(claim) = try_claim(&root, root == named, rank, peers)? {
             return Ok(claim);
         }
         let mut sibling = named.clone().into_os_string();
@@ -138,13 +147,30 @@ fn claim_first_free(wanted: &Path, rank: u32, peers: &Peers) -> Result<Claim> {
     unreachable!("a file system runs out of room before the numbers do")
 }
 
+/// All runs that were meant for the same folder as this one, itself among them. The latest comes last.
+pub fn runs_of_one_name(root: &Path) -> Vec<PathBuf> {
+    let meant_for = |root: &Path| {
+        let (run, name) = (RunFile::read(&root.join(RUN_FILE))?, root.file_name()?.to_string_lossy());
+        let numbered = name.rsplit_once('-').filter(|(_, number)| !run.asked_for && number.parse::<u64>().is_ok());
+        Some((numbered.map_or(&name[..], |(first, _)| first).to_owned(), run.created))
+    };
+    let (Some((name, _)), Some(parent)) = (meant_for(root), root.parent()) else { return Vec::new() };
+    let entries = fs::read_dir(parent.join(".")).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let beside = entries.filter(|entry| entry.to_string_lossy().starts_with(&name)).map(|entry| parent.join(entry));
+    let mut runs: Vec<(f64, PathBuf)> = beside
+        .filter_map(|path| meant_for(&path).filter(|(other, _)| *other == name).map(|(_, created)| (created, path)))
+        .collect();
+    runs.sort_by(|(a, _), (b, _)| a.total_cmp(b));
+    runs.into_iter().map(|(_, path)| path).collect()
+}
+
 fn private_folder() -> DirBuilder {
     let mut builder = DirBuilder::new();
     builder.mode(0o700);
     builder
 }
 
-fn try_claim(root: &Path, rank: u32, peers: &Peers) -> Result<Option<Claim>> {
+fn try_claim(root: &Path, asked_for: bool, rank: u32, peers: &Peers) -> Result<Option<Claim>> {
     if root.exists() && !root.is_dir() {
         return Ok(None);
     }
@@ -155,7 +181,7 @@ fn try_claim(root: &Path, rank: u32, peers: &Peers) -> Result<Option<Claim>> {
         return Ok(None);
     }
     let (presence, run) = match create_private(&path) {
-        Ok(file) => found_run(file, &path, peers)?,
+        Ok(file) => found_run(file, &path, asked_for, peers)?,
         Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::AlreadyExists => match join_run(&path, peers) {
             Some(joined) => joined,
             None => return Ok(None),
@@ -190,10 +216,11 @@ fn holds_recordings(root: &Path) -> Result<bool> {
     Ok(names.any(|name| name.to_str().is_some_and(|name| is_numbered(name, "rank") || is_numbered(name, "step"))))
 }
 
-fn found_run(mut file: File, path: &Path, peers: &Peers) -> Result<(File, String)> {
+fn found_run(mut file: File, path: &Path, asked_for: bool, peers: &Peers) -> Result<(File, String)> {
     lock(&file, libc::LOCK_SH);
     let run = format!("{:016x}", RandomState::new().hash_one((std::process::id(), SystemTime::now())));
-    let text = serde_json::json!(RunFile { run: run.clone(), peers: peers.clone(), created: now() }).to_string();
+    let text =
+        serde_json::json!(RunFile { run: run.clone(), peers: peers.clone(), created: now(), asked_for }).to_string();
     file.write_all(text.as_bytes()).map_err(Error::io(path))?;
     Ok((file, run))
 }
@@ -203,9 +230,8 @@ fn join_run(path: &Path, peers: &Peers) -> Option<(File, String)> {
         return None;
     }
     // The founder may be between making the file and filling it.
-    let read = || serde_json::from_slice::<RunFile>(&fs::read(path).ok()?).ok();
     let theirs = (0..100).find_map(|_| {
-        read().or_else(|| {
+        RunFile::read(path).or_else(|| {
             std::thread::sleep(Duration::from_millis(10));
             None
         })

@@ -13,8 +13,8 @@ from types import ModuleType
 
 from .._messages import say, tell_the_launcher
 from .._recording.config import Config, from_environment, load
+from .._recording.imports import ImportWatcher
 from .._recording.session import Session
-from .imports import ImportWatcher
 
 _HOOK_POINTS = {
     "torch": "scripts",
@@ -53,7 +53,10 @@ def new_session(*, steps_by_itself: bool = False) -> Session | None:
         config = load_config()
         if config.custom_api:
             say("custom_api has no effect here; it is for a program that makes a PrecisionDebugger")
-        return Session(config, steps_by_itself=steps_by_itself)
+        session = Session(config, steps_by_itself=steps_by_itself)
+        # An engine's own hooks know its results.
+        session.follows_methods &= steps_by_itself
+        return session
     except Exception as error:
         say(f"nothing is recorded, and the model runs on: {error}")
         return None

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -25,48 +25,63 @@ class _Thread(threading.local):
 
 
 class _Finder:
-    def __init__(self, base: type, members: Callable[[Any], Any]) -> None:
+    def __init__(self, base: type, children: Callable[[Any], Any]) -> None:
         self._base = base
-        self._members = members
+        self._children = children
         self._lock = threading.Lock()
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
 
     def _forget(self) -> None:
         self._session: Session | None = None
-        self._models: dict[str, Any] = {}
-        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._adopted = 0
+        self._models: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def meet(self, module: Any, caller: FrameType | None) -> None:
+    def meet(self, module: Any, caller: FrameType | None) -> bool:
+        """Returns whether it has found a new model."""
         with self._lock:
-            if module in self._known or any(engine in sys.modules for engine in _ENGINES):
-                return
+            if id(module) in self._known or any(engine in sys.modules for engine in _ENGINES):
+                return False
             # `generate` may call a part of its model before the whole, and the whole is then further up the stack.
             while caller:
                 owner = caller.f_locals.get("self") if "self" in caller.f_code.co_varnames[:1] else None
-                if isinstance(owner, self._base) and any(member is module for member in self._members(owner)):
+                if isinstance(owner, self._base) and id(module) in self._members(owner):
                     module = owner
                 caller = caller.f_back
-            self._known.update(self._members(module))
-            if next(iter(module.parameters()), None) is not None:
-                self._adopt(module)
+            members = self._members(module)
+            self._known.update(members)
+            if is_model := any(weight is not None for it in members.values() for _, weight in it._parameters.items()):
+                self._adopt(module, members.values())
+            return is_model
 
-    def _adopt(self, model: Any) -> None:
-        if not self._models:
+    def _members(self, model: Any) -> dict[int, Any]:
+        """By address. The frameworks' own walks fail on a module that cannot be hashed."""
+        members, waiting = {}, [model]
+        while waiting:
+            if (module := waiting.pop()) is not None and id(module) not in members:
+                members[id(module)] = module
+                waiting.extend(self._children(module))
+        return members
+
+    def _adopt(self, model: Any, members: Iterable[Any]) -> None:
+        if not self._adopted:
             self._session = new_session(steps_by_itself=True)
-        self._models = {**self._models, f"{type(model).__name__}#{len(self._models)}" if self._models else "": model}
+        self._models[f"{type(model).__name__}#{self._adopted}" if self._adopted else ""] = model
+        self._adopted += 1
         if self._session:
             with self._session.shielded():
-                self._session.start(self._models)
+                self._session.forget_calls_of(members)
+                self._session.start(dict(self._models))
 
 
 def hook(framework: ModuleType) -> None:
     if framework.__name__ == "torch":
         compiler = framework.compiler
         is_compiling = getattr(compiler, "is_dynamo_compiling", None) or framework._utils.is_compiling
-        _find_models(framework.nn.Module, lambda model: model.modules(), is_compiling)
+        _find_models(framework.nn.Module, lambda module: module._modules.values(), is_compiling)
     else:
-        _find_models(framework.nn.Layer, lambda model: model.sublayers(True), lambda: not framework.in_dynamic_mode())
+        _find_models(framework.nn.Layer, lambda layer: layer.children(), lambda: not framework.in_dynamic_mode())
         _record_predictors(framework.inference.Predictor)
 
 
@@ -75,21 +90,23 @@ def _is_running(function: Any) -> bool:
     return code is None or any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
-def _find_models(base: type, members: Callable[[Any], Any], is_compiling: Callable[[], bool]) -> None:
-    finder, thread, wrapped = _Finder(base, members), _Thread(), base.__call__
+def _find_models(base: type, children: Callable[[Any], Any], is_compiling: Callable[[], bool]) -> None:
+    finder, thread, wrapped = _Finder(base, children), _Thread(), base.__call__
 
     def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or thread.in_model:
             return wrapped(module, *args, **kwargs)
+        is_new = False
         try:
-            finder.meet(module, sys._getframe(1))
+            is_new = finder.meet(module, sys._getframe(1))
         except Exception as error:
             say(f"{type(module).__name__} is not recorded: {error}")
         thread.in_model = True
         try:
-            # The first model puts the recorder's own wrapper around this one. That call has yet to pass through it,
-            # and so has a later one by a `model.__call__` that was looked up before, as `generate` does.
-            return (wrapped if _is_running(base.__call__) else base.__call__)(module, *args, **kwargs)
+            # The first model puts the recorder's own wrapper around this one. A new model's call has yet to be seen by
+            # it, and so has a later call by a `model.__call__` that was looked up before, as `generate` does.
+            is_seen = not is_new and _is_running(base.__call__)
+            return (wrapped if is_seen else base.__call__)(module, *args, **kwargs)
         finally:
             thread.in_model = False
 

@@ -38,7 +38,6 @@ def _load_model(session: Session, runner: Any, load: Callable[[], Any], _: list[
     result = load()
     with session.shielded():
         session.attach({"": runner.model})
-        session.wait_for_weights()
     return result
 
 

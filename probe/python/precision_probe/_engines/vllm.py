@@ -85,8 +85,6 @@ class _Worker:
             self._sampler = SamplerRecorder(self._worker.model_runner, self._worker.get_model(), session)
             _record_routing(self._worker.get_model(), session)
             session.before_pass = self._note_attention if session.config.kv_cache else None
-            # The server is not taking requests yet, and may later put its weights to sleep.
-            session.wait_for_weights()
             # vLLM sizes its cache by what the model took while it was loaded.
             if hasattr(self._worker.model_runner, "model_memory_usage"):
                 self._worker.model_runner.model_memory_usage += session.device_bytes()
@@ -263,7 +261,8 @@ def _record_routing(model: torch.nn.Module, session: Session) -> None:
 
     def route(compute: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
         chosen = compute(*args, **kwargs)
-        if not torch.compiler.is_compiling():
+        # The router also runs in the memory profile, the warm-up and idle batches, which are no steps.
+        if not torch.compiler.is_compiling() and session.recording:
             with session.shielded():
                 session.save(chosen[1], name)
         return chosen

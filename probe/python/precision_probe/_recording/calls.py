@@ -23,6 +23,7 @@ class Interceptor:
         """`hide` keeps the compiler from starting on our wrapper."""
         self.taps: tuple[Tap, ...] = ()
         self.call: Detour = call_module
+        self.call_while_compiling: Callable[..., Any] | None = None
         self._base = base
         self._is_compiling = is_compiling
         self._hide = hide
@@ -42,7 +43,8 @@ class Interceptor:
         def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             # The compiler cannot trace native code, and must not be stopped by it.
             if is_compiling():
-                return wrapped(module, *args, **kwargs)
+                traced = self.call_while_compiling
+                return traced(wrapped, module, args, kwargs) if traced else wrapped(module, *args, **kwargs)
             call = (module._compiled_call_impl or module._call_impl) if stands_in else MethodType(wrapped, module)
             return self.call(self.taps, module, call, args, kwargs) if self.taps else call(*args, **kwargs)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -36,7 +37,9 @@ class Steps(Protocol):
     step: int
     golden: Golden | None
 
-    def before_root(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None: ...
+    def before_root(
+        self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+    ) -> Callable[[], None] | None: ...
 
     def begin_pass(self, forward: ForwardPass) -> None: ...
 
@@ -71,7 +74,7 @@ class Wiring(NamedTuple):
     layers_only: bool
     steps_by_itself: bool
     adapter: Adapter
-    before_root: Callable[..., None]
+    before_root: Callable[..., object]
     operator_mode: object | None
     chooser: Chooser | None
     max_bytes: int | None
@@ -159,12 +162,13 @@ class Hooks:
         adapter.on_failure = self.tap.fail
         self._step: int | None = None
         self._models: Models = {}
+        """They are held weakly, so that a model which the program deletes is freed."""
         self._settings: dict[str, str] = {}
         interceptor.install()
 
     def follow(self, models: Models) -> None:
         if list(map(id, models.values())) != list(map(id, self._models.values())):
-            self._models = models
+            self._models = weakref.WeakValueDictionary(models)
             self._attach()
 
     def record_run(self, model: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
@@ -182,10 +186,14 @@ class Hooks:
     def finish_step(self) -> None:
         """After a step that was recorded."""
 
-    def describe_pass(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ForwardPass:
-        return ForwardPass(module)
+    def describe_pass(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ForwardPass:
+        return ForwardPass(id(module))
 
-    def save_tokens(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def follow_method(self, module: Any) -> Callable[[], None] | None:
+        """For an outermost call, which a method of the model may have made. The result is to be called after it."""
+        return None
+
+    def save_tokens(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """For a model that the filter leaves out: without its tokens, no row could be paired with another run's."""
 
     def note_captured_pass(self, forward: ForwardPass) -> None:
@@ -194,9 +202,6 @@ class Hooks:
     def take_was_only_captured(self) -> bool:
         """Whether this step's pass went into graphs, and did not run."""
         return False
-
-    def wait_for_weights(self) -> None:
-        """Returns when the summaries of all weights are queued."""
 
     def device_bytes(self) -> int:
         return 0

@@ -9,7 +9,10 @@ import sys
 from collections.abc import Sequence
 
 _HIDDEN = "<hidden>"
-_HARMLESS_FLAG = re.compile(r"model|dtype|quanti[sz]ation|backend|device|precision")
+_TAKES_A_NAME = re.compile(r"(.*[-_.])?(model|dtype|quanti[sz]ation|backend|device|precision)")
+_TAKES_A_NUMBER = re.compile(
+    r"(.*[-_.])?(size|len|length|tokens|seqs|steps|layers|batch|port|seed|utili[sz]ation|temperature|top[-_][kp]|[tpde]p)"
+)
 _SECRET_FLAG = re.compile(r"key|secret|pass|auth|cred|pin|token(?!s|izer)")
 
 
@@ -55,8 +58,7 @@ def command_line(arguments: Sequence[str]) -> list[str]:
 
 
 def _shown(flag: str, value: str) -> str:
-    if _SECRET_FLAG.search(flag.lower()):
-        return _HIDDEN
-    if re.fullmatch(r"\d{1,5}(\.\d+)?", value) or (_HARMLESS_FLAG.search(flag) and re.fullmatch(r"[\w./-]+", value)):
-        return value
-    return _HIDDEN
+    """A flag's last word says what its value is."""
+    is_number = _TAKES_A_NUMBER.fullmatch(flag) and re.fullmatch(r"\d{1,7}(\.\d+)?", value)
+    is_name = _TAKES_A_NAME.fullmatch(flag) and re.fullmatch(r"[\w./-]+", value)
+    return value if (is_number or is_name) and not _SECRET_FLAG.search(flag.lower()) else _HIDDEN

@@ -9,7 +9,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -55,6 +55,8 @@ class Session:
         self.on_replaced: Sequence[Observer] = ()
         self.tap: Tap | None = None
         self.steps_by_itself = steps_by_itself
+        self.follows_methods = not (target or config.replay or config.modules)
+        """Whether to save the result of a method that is called in the place of the model."""
         self._outermost: set[int] = set()
         self._pass = 0
         self._stepping = threading.Lock()
@@ -172,10 +174,6 @@ class Session:
                 if self.steps_by_itself or not self._started:
                     self.ship()
 
-    def wait_for_weights(self) -> None:
-        if self._hooks:
-            self._hooks.wait_for_weights()
-
     def device_bytes(self) -> int:
         """The memory that the recording has taken on devices."""
         return self._hooks.device_bytes() if self._hooks else 0
@@ -184,7 +182,6 @@ class Session:
         self.stop()
         with self.shielded():
             self._finish_step(keep=True)
-            self.wait_for_weights()
             if self._replay and self.tap:
                 self.flush()
                 self._replay.finish(self.root)
@@ -268,20 +265,27 @@ class Session:
             "settings": {"probe": VERSION, "python": sys.version.split()[0], **replay, **follows},
         }
 
-    def before_root(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
-        """The native hook calls this before each outermost call of a watched module."""
+    def before_root(
+        self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+    ) -> Callable[[], None] | None:
+        """The native hook calls this before each outermost call of a watched module, and its result after that."""
         if not (self.tap and self._hooks):
-            return
+            return None
         forward = self._hooks.describe_pass(module, args, kwargs or {})
         if not self.tap.capturing:
             self.begin_pass(forward)
             if self.config.modules and self.recording:
                 self._hooks.save_tokens(module, args, kwargs or {})
-            return
+            return self._hooks.follow_method(module) if self.recording and self.follows_methods else None
         self._hooks.note_captured_pass(forward)
         if steps := self._warm_up.take_steps(forward.inputs):
             self._take_back(steps)
             self.update()
+        return None
+
+    def forget_calls_of(self, modules: Iterable[Any]) -> None:
+        """For a new model, whose modules may lie where those of a deleted one did."""
+        self._outermost.difference_update(map(id, modules))
 
     def begin_pass(self, forward: ForwardPass) -> None:
         """A forward pass ends when an outermost module is called again, or replayed in a graph.

@@ -9,7 +9,6 @@ import torch
 
 from .._messages import say, size_in_words
 from .._recording.adapter import Adapter, Description
-from .._recording.bytecode import runs_nothing_between
 from .._recording.config import Config
 from . import graphs
 from .arena import Arena, is_capturing
@@ -17,7 +16,6 @@ from .arena import Arena, is_capturing
 
 class TorchAdapter(Adapter):
     hide = torch._C.DisableTorchFunction
-    runs_nothing_between = staticmethod(runs_nothing_between)
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -36,6 +34,9 @@ class TorchAdapter(Adapter):
             return super().describe(tensor)
         # A distributed tensor stands for its local shard.
         tensor = getattr(tensor, "_local_tensor", tensor)
+        # The result of a collective that may still be running. Any op that reads it would wait too.
+        if type(tensor).__name__ == "AsyncCollectiveTensor":
+            tensor = tensor.trigger_wait()
         if torch.nn.parameter.is_lazy(tensor):
             return "uninitialised tensor"
         if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -84,7 +85,7 @@ class GradientRecorder:
         """In the latest backward pass."""
 
     def follow(self, modules: Mapping[str, nn.Module]) -> None:
-        self._modules, self._sites = modules, {}
+        self._modules, self._sites = weakref.WeakValueDictionary(modules), {}
         for path, module in modules.items():
             kind: type = type(tree.uncompiled(module))
             name = f"Module.{path}.{kind.__name__}.backward."

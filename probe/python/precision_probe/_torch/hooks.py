@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +14,16 @@ from torch import nn
 from .._messages import say
 from .._native import BACKWARD_LEFT_OUT, LAYERS_ONLY, WatchedClass
 from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
-from . import backward, beams, forward, generation, graphs, settings, tree
+from . import backward, beams, forward, generation, graphs, methods, settings, tree
 from .adapter import TorchAdapter
 from .arena import is_capturing
 from .calls import interceptor
 from .captures import GraphRecorder
 from .compiled import CompiledTaps
-from .gradients import GradientRecorder
+from .gradients import GradientRecorder, is_in_backward_pass
 from .operators import OperatorMode
 from .replay import Replay
-from .weights import WeightRecorder
+from .weights import record_weights
 
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 """These take another path, with other rounding, when they see a function mode."""
@@ -49,11 +50,12 @@ class TorchHooks(Hooks):
         if self._mode:
             self._mode.tap = self.tap
         self._replay = replay
-        self._compiled = CompiledTaps(self.tap)
+        self._compiled = CompiledTaps(self.tap, opening.steps)
         self._graphs = GraphRecorder(self.tap, self._torch_adapter, opening.steps)
-        self._weights = WeightRecorder(self.tap)
+        self._methods = methods.MethodRecorder(self.tap, opening.steps, self._is_selected)
+        self._finalizers: list[weakref.finalize[..., nn.Module]] = []
         self._tables: set[tuple[str, int, int | None]] = set()
-        self._selected: dict[str, nn.Module] = {}
+        self._selected: dict[str, weakref.ref[nn.Module]] = {}
         self._unweighed: list[tree.NamedWeight] = []
         self._devices: set[torch.device] = set()
         self._steps_between_scans = self._steps_until_scan = 1
@@ -88,12 +90,17 @@ class TorchHooks(Hooks):
     def finish_step(self) -> None:
         self._compiled.finish_step()
 
-    def describe_pass(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ForwardPass:
+    def describe_pass(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ForwardPass:
+        methods.stop_waiting()
         rows = forward.token_rows(args, kwargs, is_captured=self.tap.capturing)
-        return ForwardPass(module, rows, forward.device_inputs(args, kwargs))
+        return ForwardPass(id(module), rows, forward.device_inputs(args, kwargs))
 
-    def save_tokens(self, module: int, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        if module == id(self._models.get("")) and "" not in self._selected and (tokens := forward.tokens(kwargs)):
+    def follow_method(self, module: nn.Module) -> Callable[[], None] | None:
+        is_a_model = any(module is model for model in self._models.values())
+        return None if is_a_model or is_in_backward_pass() else self._methods.around_this_call()
+
+    def save_tokens(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if module is self._models.get("") and "" not in self._selected and (tokens := forward.tokens(kwargs)):
             self._steps.save(tokens, "model_inputs")
 
     def note_captured_pass(self, forward: ForwardPass) -> None:
@@ -101,9 +108,6 @@ class TorchHooks(Hooks):
 
     def take_was_only_captured(self) -> bool:
         return self._graphs.take_was_only_captured()
-
-    def wait_for_weights(self) -> None:
-        self._weights.wait()
 
     def device_bytes(self) -> int:
         return sum(arena.size for arena in self._torch_adapter.arenas())
@@ -118,7 +122,22 @@ class TorchHooks(Hooks):
         if self._gradients:
             backward.remove_recorder(self._gradients)
         self._compiled.release()
+        self._release_weights_with([])
+        methods.stop_waiting()
         super().release()
+        # The tap holds the mode, and the garbage collector cannot see into the tap.
+        if self._mode:
+            self._mode.tap = None
+
+    def _is_selected(self, module: nn.Module) -> bool:
+        selected = (reference() for reference in self._selected.values())
+        return any(it is not None and tree.uncompiled(it) is module for it in selected)
+
+    def _release_weights_with(self, models: Sequence[tuple[nn.Module, list[int]]]) -> None:
+        """The tap holds the weights at these addresses, until their model is deleted."""
+        for finalizer in self._finalizers:
+            finalizer.detach()
+        self._finalizers = [weakref.finalize(model, self.tap.unwatch_weights, held) for model, held in models]
 
     def _is_recorded(self, model: nn.Module) -> bool:
         """A wrapper may be recorded in the place of the model that generates, and so may a part of that."""
@@ -144,15 +163,18 @@ class TorchHooks(Hooks):
         if not self._selected:
             examples = [path for path in survey.modules if path][:4]
             say(f"no module matches {list(self._config.modules)}, so none is recorded; paths look like {examples}")
+        self._devices |= survey.devices
+        main_device = next(iter(self._accelerators()), torch.device("cpu"))
         if not self._config.skip_compiled:
-            layers, hooked = Layers(self._models), self._selected
+            layers = Layers(self._models)
+            hooked = {path: survey.modules[path] for path in self._selected} if survey.compiled else {}
             # A hook inside a layer would keep the compiler from fusing there, even if it recorded nothing.
             if self._config.layers_only:
                 hooked = {path: module for path, module in hooked.items() if not layers.is_inside_one(path)}
-            self._compiled.attach(survey.compiled, hooked)
+            self._compiled.attach({path: survey.modules[path] for path in survey.compiled}, hooked, main_device)
+        self._compiled.follow_into_functions(self._models, main_device)
         if self._replay:
             self._replay.follow(survey.modules)
-        self._devices |= survey.devices
         self._note(settings.of_model(next(iter(self._models.values())), survey.devices))
         if self._config.layers_only:
             self._note({LAYERS_ONLY: "in every step"})
@@ -179,8 +201,10 @@ class TorchHooks(Hooks):
             selected = {path: module for path, module in modules.items() if is_selected(path, patterns)}
         new = selected
         if known := self._selected:
-            new = {path: module for path, module in selected.items() if known.get(path) is not module}
-        self._selected = selected
+            new = {
+                path: module for path, module in selected.items() if path not in known or known[path]() is not module
+            }
+        self._selected = {path: weakref.ref(module) for path, module in selected.items()}
         # Buffers may hold running state, so they come first, and are read before the model runs.
         weights = survey.buffers + survey.parameters
         self._unweighed += weights if new is modules else [weight for weight in weights if weight[0] in new]
@@ -192,8 +216,10 @@ class TorchHooks(Hooks):
             (module, path if not patterns or path in selected else None, classes[kind], layers.place_of(path))
             for (path, module), kind in zip(modules.items(), survey.classes)
         ]
-        spares_weights = self._mode and not self._config.keep_weights
-        self.tap.watch(watching, list(tree.weight_storages(self._models.values())) if spares_weights else [])
+        sparing = self._models.values() if self._mode and not self._config.keep_weights else ()
+        spared = [(model, dict(tree.weight_storages(model))) for model in sparing]
+        self.tap.watch(watching, [held for _, storages in spared for held in storages.items()])
+        self._release_weights_with([(model, list(storages)) for model, storages in spared])
         for table in survey.tables:
             if table not in self._tables:
                 self._tables.add(table)
@@ -217,4 +243,4 @@ class TorchHooks(Hooks):
         # The ops that summarise a weight must not become a part of a graph.
         if self._unweighed and not any(map(is_capturing, self._accelerators())):
             unweighed, self._unweighed = self._unweighed, []
-            self._weights.add(unweighed)
+            record_weights(self.tap, unweighed)

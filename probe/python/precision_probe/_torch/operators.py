@@ -50,7 +50,7 @@ class OperatorMode(TorchFunctionMode):
     """A dispatch mode would see inside composite ops too, but costs three times as much, and changes which kernels
     some of them choose."""
 
-    tap: Tap
+    tap: Tap | None = None
 
     def __init__(self) -> None:
         self.collective_calls: Counter[str] = Counter()
@@ -61,7 +61,7 @@ class OperatorMode(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A method wrapper is the getter or setter of a property, such as `shape`.
-        if type(function) is MethodWrapperType or is_compiling():
+        if type(function) is MethodWrapperType or is_compiling() or self.tap is None:
             return function(*args, **kwargs) if kwargs else function(*args)
         return call_operator(self.tap, function, tuple(args), kwargs, sys._getframe(1))
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,13 @@ _LARGEST_STATE_BYTES = 1 << 20
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """What `torch.compile` has wrapped, or else the module itself."""
-    inner = module._modules.get("_orig_mod")
+    # The children of a scripted module are in no dict.
+    inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
     return module if inner is None else inner
+
+
+def is_compiled_by_vllm(module: nn.Module) -> bool:
+    return vars(module).get("do_not_compile") is False
 
 
 NamedWeight = tuple[str, str, bool, Tensor]
@@ -59,8 +64,7 @@ class Survey:
         self.modules[path] = module
         self.classes.append(type(plain))
         attributes = vars(module)
-        is_vllms = attributes.get("do_not_compile") is False
-        if plain is not module or attributes.get("_compiled_call_impl") is not None or is_vllms:
+        if plain is not module or attributes.get("_compiled_call_impl") is not None or is_compiled_by_vllm(module):
             self.compiled.append(path)
         if isinstance(rows := attributes.get("num_embeddings"), int) and rows > 0:
             padding = attributes.get("padding_idx")
@@ -87,11 +91,11 @@ def source_of(kind: type[nn.Module]) -> str:
     return source_line(code.co_filename, code.co_firstlineno) if code and forward is not nn.Module.forward else ""
 
 
-def weight_storages(models: Iterable[nn.Module]) -> Iterator[tuple[int, Tensor]]:
-    for model in models:
-        for weight in (*model.parameters(), *model.buffers()):
-            # Sparse, lazy and wrapped tensors have no storage to ask for.
-            with contextlib.suppress(RuntimeError, NotImplementedError, ValueError):
-                storage = weight.untyped_storage()
-                if storage.data_ptr() and (isinstance(weight, nn.Parameter) or storage.nbytes() > _LARGEST_STATE_BYTES):
-                    yield storage.data_ptr(), weight
+def weight_storages(model: nn.Module) -> Iterator[tuple[int, Tensor]]:
+    survey = Survey({"": model})
+    for *_, weight in (*survey.parameters, *survey.buffers):
+        # Sparse, lazy and wrapped tensors have no storage to ask for.
+        with contextlib.suppress(RuntimeError, NotImplementedError, ValueError):
+            storage = weight.untyped_storage()
+            if storage.data_ptr() and (isinstance(weight, nn.Parameter) or storage.nbytes() > _LARGEST_STATE_BYTES):
+                yield storage.data_ptr(), weight
