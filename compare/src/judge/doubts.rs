@@ -342,7 +342,7 @@ fn loose_attention(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>)
     let (name, step, error) = (check.place.name(), check.place.step, share(check.catches));
     let clause = match check.near_miss.map(share) {
         Some(error) => format!(
-            "{name} is off by {error} in step {step}, which is near its bound, and could not be computed again, since {why}"
+            "{name} is off by {error} in step {step}, which may be a fault; it could not be computed again, since {why}"
         ),
         None => {
             format!("{name} could not be computed again, since {why}, and a fault of {error} in step {step} would pass")

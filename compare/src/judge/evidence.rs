@@ -10,7 +10,7 @@ use super::allowance::{Allowance, Circumstances, Law, Term};
 use super::flips::Flips;
 use super::limits::Limits;
 use super::rank_judge::RankJudge;
-use super::reading::{Readings, RequestReadings, StepLimits, standing_out, unusual_requests};
+use super::reading::{Readings, RequestReadings, StepLimits, beyond_own_inputs, standing_out, unusual_requests};
 use super::recomputed::Recomputed;
 use super::statuses::{kernel_of, place_of};
 use super::walk::Walk;
@@ -42,6 +42,8 @@ pub(super) struct Evidence {
     pub own_error: f32,
     /// For attention that could only be bounded: why.
     pub obstacle: Option<Obstacle>,
+    /// For that too: the largest error of a request that its own rows' inputs do not explain, or 0.
+    pub beyond_own_inputs: f32,
     pub precision: Precision,
     pub downcast_to: Option<Precision>,
 }
@@ -86,6 +88,7 @@ impl Evidence {
             worst_given: allowance.worst_given(),
             own_error: allowance.own_error,
             obstacle: None,
+            beyond_own_inputs: 0.0,
             precision,
             downcast_to: None,
         }
@@ -146,6 +149,9 @@ impl RankJudge<'_> {
 
         let mut evidence =
             Evidence { obstacle, downcast_to, ..Evidence::of(walk, pair, metrics, &allowance, precision) };
+        if obstacle.is_some() && step.has_a_row_for_each_token(metrics) {
+            evidence.beyond_own_inputs = beyond_own_inputs(step, &allowance);
+        }
         for (part, metrics) in &metrics.parts {
             let place = FxBuildHasher.hash_one((place, part));
             (circumstances.usual_size, circumstances.growth) =

@@ -9,7 +9,9 @@ use super::statuses::place_of;
 use super::{JudgedStep, Signal, Status, Term};
 use crate::base::median;
 use crate::base::place::Place;
-use crate::base::tuning::{LOOSE_BOUND, MIXING_LIMIT, NEAR_MISS, ROW_WISE_LIMIT, STEPS_LOOSE_BY_FLIPS};
+use crate::base::tuning::{
+    LOOSE_BOUND, MIXING_LIMIT, NEAR_MISS, NEAR_MISS_AFTER_FLIPS, ROW_WISE_LIMIT, STEPS_LOOSE_BY_FLIPS,
+};
 use crate::measure::attention::Obstacle;
 use crate::measure::step::MeasuredStep;
 
@@ -73,7 +75,7 @@ struct Bounds {
     first_loose: Option<LooseCheck>,
     /// In this one, a wholly wrong result would pass.
     first_blind: Option<LooseCheck>,
-    /// In this one, the error would be a finding if it lasted. The bound cannot tell it from a fault of one step.
+    /// In this one, the bound cannot tell the error from a fault of one step.
     first_near_miss: Option<LooseCheck>,
 }
 
@@ -134,8 +136,14 @@ impl Weakest {
                     bounds.loose_steps_by_flips += usize::from(is_by_flips);
                     bounds.first_loose.get_or_insert_with(|| check(lasting));
                 }
-                if assessment.status == Status::Spike && assessment.observed >= NEAR_MISS {
-                    let near_miss = Some(assessment.observed);
+                // Flips excuse a loose bound only while no request's error needs it to be loose.
+                let near_miss = if assessment.status == Status::Spike && assessment.observed >= NEAR_MISS {
+                    Some(assessment.observed)
+                } else {
+                    (is_by_flips && evidence.beyond_own_inputs >= NEAR_MISS_AFTER_FLIPS)
+                        .then_some(evidence.beyond_own_inputs)
+                };
+                if near_miss.is_some() {
                     bounds.first_near_miss.get_or_insert_with(|| LooseCheck { near_miss, ..check(catches) });
                 }
                 if evidence.explained >= UNRELATED_ROWS && !is_by_flips {

@@ -5,7 +5,7 @@ use super::limits::Limits;
 use super::signals::{Figure, SIGNALS, Signal, adapter};
 use super::statuses::STEPS_POOLED;
 use crate::base::median;
-use crate::base::tuning::{ENOUGH_ROWS, LONE_REQUEST_LEAD};
+use crate::base::tuning::{ENOUGH_ROWS, LONE_REQUEST_LEAD, MIXING_LIMIT};
 use crate::measure::metrics::Metrics;
 use crate::measure::step::MeasuredStep;
 use crate::semantics::fused::Part;
@@ -120,6 +120,15 @@ pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_
         readings.are_unusual().then_some(RequestReadings { request, readings })
     };
     step.by_request(&allowance.rows, |row| row.index).filter_map(of_request).collect()
+}
+
+/// The largest typical error of a request that is over its limit unless other rows have passed it on, or 0.
+pub(super) fn beyond_own_inputs(step: &MeasuredStep, allowance: &Allowance) -> f32 {
+    let of_request = |(_, rows): (u32, &[RowAllowance])| {
+        let is_beyond = median(rows.iter().map(|row| row.observed / row.expected)) > MIXING_LIMIT;
+        is_beyond.then(|| median(rows.iter().map(|row| row.observed)))
+    };
+    step.by_request(&allowance.rows, |row| row.index).filter_map(of_request).fold(0.0, f32::max)
 }
 
 /// The requests that have a row over its limit, or one that comes near to the worst. Takes each token's row with its

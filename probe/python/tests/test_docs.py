@@ -57,6 +57,9 @@ def test_the_commands_of_a_page(desk, page):
             run(Stack(), desk / name)
     environment = os.environ | {"PATH": f"{desk}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for line, shown in commands(page):
+        # A second run into one folder would go beside it.
+        if line.startswith("probe run --dump-path npu "):
+            shutil.rmtree(desk / "npu", ignore_errors=True)
         line = "exec " + line.replace("cargo run --release --", "probe")
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(["bash", "-c", line], cwd=desk, env=environment, **pipes) as process:

@@ -90,7 +90,7 @@ def test_scalars_keywords_and_containers_become_named_slots(tmp_path):
     assert slots.pop("kwargs.ids").numpy().tolist() == [7] * 20
     assert slots == {
         "input.0": True,
-        "input.1.0": "a",
+        "input.1.0": "<hidden>",
         "input.1.1.b": 2.0,
         "kwargs.meta.length": 3,
         "kwargs.cache": "<object>",

@@ -198,7 +198,9 @@ def test_redact_leaves_out_values_prompts_and_ids(tmp_path, probe, command):
 
 
 def test_a_redacted_report_still_shows_the_faults_map(tmp_path, probe, visit):
-    probe("compare", *faulty_pair(tmp_path), "--html", "r.html", "--redact")
+    # `up` is as wide as this vocabulary would be with an engine's padding, so it would have no map.
+    change_output((model := Stack()).layers[2].down, lambda out: 2 * out)
+    probe("compare", run(model, tmp_path / "target"), run(Stack(), tmp_path / "golden"), "--html", "r.html", "--redact")
     page = visit("r.html")
     expect(page.locator("#map canvas")).to_be_visible()
     expect(page.locator("#worst, #histogram")).to_have_count(0)
