@@ -5,6 +5,7 @@ use probe_core::recorder::Slots;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
+use crate::device::Copies;
 use crate::tap::Tap;
 use crate::text::clipped;
 use crate::walk::{Origin, Walker};
@@ -42,6 +43,11 @@ struct ModuleCall<'a, 'py> {
 impl<'py> ModuleCall<'_, 'py> {
     fn run_from(&self, index: usize) -> Answer<'py> {
         if index == self.taps.len() {
+            // Results are of use to the very next call alone, also if that is not recorded. The same line of another
+            // layer may find another tensor at the same address.
+            for tap in self.taps {
+                let _unused = tap.cast_exact::<Tap>()?.get().with_thread(|thread| thread.last_results.take());
+            }
             return self.call.call(self.arguments.args, self.arguments.kwargs);
         }
         let item = self.taps.get_borrowed_item(index)?;
@@ -188,20 +194,27 @@ pub fn recorded<'py>(
             return if holds_operators { as_bare_call(tap, py, site, run) } else { run() };
         }
         let read_inputs = || {
-            let mut walker = Walker::new(tap, origin, choice.elements);
+            let previous = tap.with_thread(|thread| thread.last_results.take());
+            let mut walker = Walker::new(tap, origin, choice.elements).with_copies(Copies::after(previous));
             if let Some(Arguments { args, kwargs }) = arguments
                 && choice.inputs
             {
                 walker.inputs(args, kwargs)?;
             }
-            Ok(walker.finish())
+            Ok(walker.finish().0)
         };
         let read_outputs = |result: &Bound<'py, PyAny>| {
             let mut walker = Walker::new(tap, origin, choice.elements);
             if choice.outputs {
                 walk_outputs(&mut walker, result)?;
             }
-            Ok(walker.finish())
+            let (slots, copies) = walker.finish();
+            let results = match watch {
+                Some(watch) => copies.into_results(py, &watch.is_followed_by_code)?,
+                None => None,
+            };
+            let _older = tap.with_thread(|thread| std::mem::replace(&mut thread.last_results, results));
+            Ok(slots)
         };
         let Some(inputs) = tap.shielded(py, origin, read_inputs)? else { return run() };
         tap.enter(py, site, inputs);

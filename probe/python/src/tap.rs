@@ -18,7 +18,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
 
-use crate::device::{Capture, Devices, Loss};
+use crate::device::{Capture, Devices, Loss, Results};
 use crate::intercept::raised;
 use crate::operators::Operators;
 use crate::walk::{Origin, Treatments, Walker};
@@ -38,6 +38,8 @@ pub struct Thread {
     pub track: Track,
     pub in_model: bool,
     pub capture: Capture,
+    /// Of the module that returned last.
+    pub last_results: Option<Results>,
     listens_to_operators: bool,
 }
 
@@ -239,6 +241,7 @@ impl Tap {
                     track: self.recorder.track(),
                     in_model: false,
                     capture: Capture::default(),
+                    last_results: None,
                     listens_to_operators: false,
                 };
                 threads.push((Arc::downgrade(&self.recorder), thread));
@@ -405,7 +408,7 @@ impl Tap {
         let py = value.py();
         let mut walker = Walker::new(self, Origin::Saved, false);
         if self.shielded(py, Origin::Saved, || walker.outputs(value))?.is_some() {
-            let outputs = walker.finish();
+            let (outputs, _) = walker.finish();
             let site = Site::new(CallKind::Saved, name, "");
             self.may_wait(py, || self.with_thread(|thread| thread.track.enter_in(step, &site, Slots::default())));
             self.exit(py, Outcome::Returned, outputs);

@@ -84,6 +84,10 @@ impl<'a> Walker<'a> {
         Self { tap, origin, keeps_elements, name, slots: Slots::default(), visited: 0, copies: Copies::default() }
     }
 
+    pub fn with_copies(self, copies: Copies) -> Self {
+        Self { copies, ..self }
+    }
+
     pub fn inputs(&mut self, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
         "input".clone_into(&mut self.name);
         self.numbered(args.iter(), 0)?;
@@ -116,8 +120,8 @@ impl<'a> Walker<'a> {
         self.value(argument, 1)
     }
 
-    pub fn finish(self) -> Slots {
-        self.slots
+    pub fn finish(self) -> (Slots, Copies) {
+        (self.slots, self.copies)
     }
 
     /// A value that cannot be read is a gap, and the walk goes on.

@@ -7,6 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
 use rustc_hash::FxHashMap;
 
+use crate::device::IsFollowedByCode;
+
 /// Where a module stands among the model's layers.
 #[derive(Clone, Copy)]
 pub enum Nesting {
@@ -21,6 +23,7 @@ pub struct Watch {
     pub has_values: bool,
     /// It would leave its fused kernel, and so give other bits, if it saw a function mode.
     pub is_fused: bool,
+    pub is_followed_by_code: IsFollowedByCode,
 }
 
 pub struct Watched {
@@ -67,7 +70,8 @@ pub fn by_address(modules: Vec<Watching<'_>>) -> PyResult<FxHashMap<usize, Watch
             Some(index) => Nesting::InsideLayer { index, layers },
         };
         let site = path.map(|path| Site { name: path.into(), ..site.clone() });
-        let watch = site.map(|site| Arc::new(Watch { site, nesting, has_values, is_fused }));
+        let watch = site
+            .map(|site| Arc::new(Watch { site, nesting, has_values, is_fused, is_followed_by_code: Arc::default() }));
         Ok((module.as_ptr() as usize, Watched { module: PyWeakrefReference::new(&module)?.unbind(), watch }))
     });
     watched.collect()

@@ -9,6 +9,7 @@ import torch
 
 from .._messages import say, size_in_words
 from .._recording.adapter import Adapter, Description
+from .._recording.bytecode import runs_nothing_between
 from .._recording.config import Config
 from . import graphs
 from .arena import Arena, is_capturing
@@ -16,6 +17,7 @@ from .arena import Arena, is_capturing
 
 class TorchAdapter(Adapter):
     hide = torch._C.DisableTorchFunction
+    runs_nothing_between = staticmethod(runs_nothing_between)
 
     def __init__(self, config: Config) -> None:
         self._config = config

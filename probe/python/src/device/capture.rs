@@ -98,7 +98,7 @@ pub(super) fn snapshot(
 ) -> PyResult<Snapshot> {
     let py = tensor.py();
     let generation = FIRST_GENERATION + tap.with_thread(|thread| thread.capture.graphs_begun);
-    if let Some(place) = copies.find(&layout, keep, generation) {
+    if let Some(place) = copies.find(py, tap, &layout, keep, generation)? {
         return Ok(Snapshot::captured(layout, keep, place));
     }
     let reserve = |bytes, spare| tap.with_thread(|thread| thread.capture.reserve(stage, bytes, spare));

@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 
 use crate::tap::{Tap, locked};
 pub use capture::Capture;
-pub use reuse::Copies;
+pub use reuse::{Copies, IsFollowedByCode, Results};
 use stage::Stage;
 
 /// Why less was kept of a tensor than was asked for.
@@ -45,6 +45,7 @@ pub struct Devices {
     stages: Mutex<Vec<Arc<Stage>>>,
     /// torch's name for each device that DLPack has numbered.
     names: Mutex<Vec<((i32, i32), Name)>>,
+    quiet_code: reuse::QuietCode,
 }
 
 impl Devices {

@@ -128,7 +128,7 @@ impl<'py> LockedStage<'_, 'py> {
         keep: Keep,
         copies: &mut Copies,
     ) -> PyResult<Snapshot> {
-        if let Some(place) = copies.find(&layout, keep, self.generation()) {
+        if let Some(place) = copies.find(self.py, tap, &layout, keep, self.generation())? {
             return Ok(self.delivery(tap).add(layout, keep, place));
         }
         if !self.use_current_stream()? {
