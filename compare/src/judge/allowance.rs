@@ -103,6 +103,7 @@ pub struct Allowance {
     /// The same for the size of an error, which is less where the first step has shown how little the op magnifies.
     pub calibrated_tail: f32,
     pub is_row_wise: bool,
+    /// The share of a row that one number may hold: its mean, or one bucket of its sketch.
     pub concentration: f32,
     /// The gain that comes of rounding a constant, such as a scale.
     pub constant_rounding: f32,
@@ -199,7 +200,7 @@ impl Allowance {
                 (Law::Unknown, Some(scope)) => scope.common_mode.max(metrics.common_mode),
                 _ => metrics.common_mode,
             },
-            concentration: metrics.concentration,
+            concentration: metrics.concentration.max(metrics.share_of_row_mean),
             constant_rounding: if is_row_wise { rounding } else { HIDDEN_ROUNDINGS * rounding },
             width: metrics.by_row.width,
         }

@@ -68,6 +68,8 @@ pub struct Metrics {
     pub scale: f32,
     /// The size of their mean, against that.
     pub(crate) common_mode: f32,
+    /// The largest share of a row's squares that its own mean holds.
+    pub(crate) share_of_row_mean: f32,
     /// Of a sketch: the share of a row that its largest bucket holds, if that is more than chance gives. A sketch cannot weigh
     /// outlier channels down, so their error shows as a gain.
     pub(crate) concentration: f32,

@@ -15,7 +15,7 @@ use super::derivation::Sample;
 use super::elements::{self, Elements, Reading};
 use super::metrics::{Element, Metrics};
 use super::rows::Rows;
-use super::{huge, masks, sketches, statistics};
+use super::{huge, masks, row_means, sketches, statistics};
 use crate::align::{Skip, View, Views};
 use crate::base::Both;
 use crate::base::precision::Precision;
@@ -210,6 +210,9 @@ fn compare_payloads(
     if views.padding.is_none() && fills.is_none() && offset.is_finite() && views.whole.width() >= SHORTEST_ROW {
         metrics.signals.offset = offset;
         metrics.common_mode = (stats.golden.mean.abs() as f32 / metrics.scale).min(1.0);
+    }
+    if fills.is_none() && !metrics.is_identical() {
+        metrics.share_of_row_mean = row_means::largest_share(runs.golden, elements.map(|it| it.golden.bytes))?;
     }
     let is_float = tensors.any(|tensor| tensor.layout.dtype.is_float()) || tensors.all(is_quantized);
     match elements {

@@ -1,3 +1,4 @@
+import copy
 import csv
 
 import pytest
@@ -374,3 +375,26 @@ def test_a_fault_in_every_layer_is_told_as_such(against_golden):
     for layer in model.layers:
         change_output(layer.norm, lambda y: y * 1.02)
     assert "at fault in all 4 layers" in str(against_golden(model))
+
+
+@pytest.mark.parametrize("task", ["tensor", "statistics"])
+def test_rows_whose_means_cancel_have_no_gain_from_an_error_in_those_means(tmp_path, task):
+    """One direction of the input shifts a whole row of logits, up for one token and down for another."""
+    head = torch.nn.Linear(64, 4096, bias=False).requires_grad_(False)
+    head.weight.normal_(std=1 / 8)[:, 0] = 4.0
+    x = torch.randn(2, 1, 64)
+    x[:, 0, 0] = torch.tensor([0.7, -0.7])
+    error = 0.01 * torch.randn_like(x)
+    error[:, 0, 0] = 0.05 * x[:, 0, 0]
+    head.weight.copy_(head.weight.bfloat16())
+
+    def recorded(name, dtype, given, gain=1):
+        product = copy.deepcopy(head).to(dtype)
+        change_output(product, lambda out: gain * out)
+        model = torch.nn.Sequential(Function(lambda _: given.to(dtype)), product)
+        return run(model, tmp_path / name, x, task=task)
+
+    golden = recorded("golden", torch.float32, x)
+    report = compare(recorded("healthy", torch.bfloat16, x + error), golden)
+    assert report, report
+    assert compare(recorded("faulty", torch.bfloat16, x + error, gain=1.3), golden).first_divergence["module"] == "1"
