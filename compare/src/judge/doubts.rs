@@ -31,6 +31,8 @@ pub enum DoubtKind {
     IncompleteDump,
     LostRecords,
     MissingWork,
+    OtherTasks,
+    FusionsOff,
     NothingFinite,
     ResultNotCompared,
     NotLinedUp,
@@ -46,7 +48,10 @@ pub enum DoubtKind {
 impl DoubtKind {
     /// Whether it is fair to add that the rest agrees.
     pub(crate) fn leaves_the_rest_standing(self) -> bool {
-        !matches!(self, Self::TooNoisy | Self::OutputMoved | Self::NothingFinite | Self::LittleInCommon)
+        !matches!(
+            self,
+            Self::TooNoisy | Self::OutputMoved | Self::NothingFinite | Self::LittleInCommon | Self::OtherTasks
+        )
     }
 }
 
@@ -70,13 +75,18 @@ pub(super) struct Grounds<'a> {
     pub noise: Option<&'a Path>,
     /// After one, error that is far beyond rounding is no news.
     pub has_finding: bool,
+    /// The first finding may only show that the workers of a pool took their tasks in another order.
+    pub has_other_tasks: bool,
 }
 
 /// The weightiest first.
 pub(super) fn gather(grounds: &Grounds<'_>) -> Vec<Doubt> {
     let sources = [
         later_runs,
+        other_tasks,
         losses,
+        guessed_warm_up,
+        fusions_off,
         missing_work,
         lone_backward_pass,
         nothing_finite,
@@ -121,9 +131,11 @@ fn losses(&Grounds { alignment, census, .. }: &Grounds<'_>) -> Vec<Doubt> {
             Cause::Incomplete => {
                 doubt(DoubtKind::IncompleteDump, loss.clause, format!("probe check {}", dump.path.display()))
             }
-            Cause::Bypassed => {
-                doubt(DoubtKind::LostRecords, loss.clause, "start recording before the model is compiled or captured")
-            }
+            Cause::Bypassed => doubt(
+                DoubtKind::LostRecords,
+                loss.clause,
+                "start recording before the model is compiled or captured, or run it eagerly",
+            ),
             Cause::Dropped => doubt(DoubtKind::LostRecords, loss.clause, losses::RECORD_WITHOUT_LOSS),
         }));
         let lost_weights = dump.ranks.iter().flat_map(|rank| &rank.weights).filter(|weight| weight.tensor.gap).count();
@@ -140,6 +152,35 @@ fn losses(&Grounds { alignment, census, .. }: &Grounds<'_>) -> Vec<Doubt> {
         doubts.push(doubt(DoubtKind::LostRecords, clause, losses::RECORD_WITHOUT_LOSS));
     }
     doubts
+}
+
+fn other_tasks(grounds: &Grounds<'_>) -> Vec<Doubt> {
+    if !grounds.has_other_tasks {
+        return Vec::new();
+    }
+    let clause = "the workers of the two runs were handed other work, perhaps only in another order";
+    vec![doubt(DoubtKind::OtherTasks, clause, "run both programs with one worker")]
+}
+
+/// If only one run has guessed, the other's steps show whether the guess was right.
+fn guessed_warm_up(grounds: &Grounds<'_>) -> Vec<Doubt> {
+    if !grounds.alignment.dumps().all(runs::has_guessed_a_warm_up) {
+        return Vec::new();
+    }
+    let clause = "both runs left out a pass that came just before a graph's capture, and that may have been real work";
+    vec![doubt(DoubtKind::MissingWork, clause, "warm the graph up with two passes, or mark the steps yourself")]
+}
+
+fn fusions_off(grounds: &Grounds<'_>) -> Vec<Doubt> {
+    if !runs::has_fusions_off(grounds.alignment.dumps().target) {
+        return Vec::new();
+    }
+    let clause = "the target's fused kernels did not run, because it was recorded with --inside-fusions";
+    vec![doubt(
+        DoubtKind::FusionsOff,
+        clause,
+        "record it without that option; a fault that then shows is in a fused kernel",
+    )]
 }
 
 fn missing_work(&Grounds { alignment, census, absences, .. }: &Grounds<'_>) -> Vec<Doubt> {
@@ -211,18 +252,23 @@ fn unchecked_result(&Grounds { alignment, ranks, .. }: &Grounds<'_>) -> Vec<Doub
             let mut tensors = group.clone().filter(|&pair| step.pairs[pair].is_tensor).peekable();
             tensors.peek().is_some() && tensors.all(is_unchecked)
         });
+        let unread =
+            results(step).flatten().find(|&pair| view.judged.assessments[pair].status == Status::Skipped(Skip::Unread));
         let hidden = step
             .calls
             .iter()
             .find(|call| call.has_hidden_output && call.parent.is_none() && call.kind == CallKind::Module);
-        let clause = match (unchecked, hidden) {
-            (Some(group), _) => format!(
+        let clause = match (unchecked, hidden, unread) {
+            (Some(group), ..) => format!(
                 "no tensor that {} gives in step {} could be compared",
                 step.call_of(group.start).label(),
                 step.step
             ),
-            (None, Some(call)) => format!("{} gives an object that could not be looked into", call.label()),
-            (None, None) => return None,
+            (None, Some(call), _) => format!("{} gives an object that could not be looked into", call.label()),
+            (None, None, Some(pair)) => {
+                format!("a part of what {} gives could not be read", step.call_of(pair).label())
+            }
+            (None, None, None) => return None,
         };
         Some(doubt(
             DoubtKind::ResultNotCompared,

@@ -8,6 +8,7 @@ use super::{Finding, Fork, ForkCause, Impact, JudgedRank, Kind, Power, Settings,
 use crate::align::Alignment;
 use crate::measure::forks::MeasuredFork;
 use crate::measure::sampler::SamplerFault;
+use crate::semantics::runs;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -68,6 +69,11 @@ pub fn rule<'a>(
 
     let (census, absences) = (Census::of(ranks), work::absences(alignment, settings.is_exact));
     let power = Power::of_ranks(ranks.iter().filter_map(|rank| rank.power.as_ref()));
+    let is_about_inputs =
+        finding.is_some_and(|(_, it)| it.owner.is_none() && matches!(it.kind, Kind::Input | Kind::Shape));
+    // Each worker may also have loaded another model.
+    let has_other_tasks = alignment.dumps().any(runs::has_unordered_workers)
+        && (is_about_inputs || finding.is_some_and(|(_, it)| it.kind == Kind::Weight));
     let doubts = doubts::gather(&Grounds {
         alignment,
         ranks,
@@ -76,12 +82,12 @@ pub fn rule<'a>(
         forks: &forks,
         noise: settings.noise.as_ref().map(|noise| noise.path.as_path()),
         has_finding: cause.is_some(),
+        has_other_tasks,
     });
     // Without all of its token ids a run cannot be lined up, and would only seem to have had other inputs.
     let lacks_files = alignment.dumps().any(|dump| dump.ranks.iter().any(|rank| !rank.source.short_files().is_empty()));
-    let is_about_inputs =
-        finding.is_some_and(|(_, it)| it.owner.is_none() && matches!(it.kind, Kind::Input | Kind::Shape));
-    let verdict = if cause.is_some() && !census.are_unrelated() && !(lacks_files && is_about_inputs) {
+    let is_misaligned = has_other_tasks || (lacks_files && is_about_inputs);
+    let verdict = if cause.is_some() && !census.are_unrelated() && !is_misaligned {
         Verdict::Diverged
     } else if doubts.is_empty() {
         Verdict::Match

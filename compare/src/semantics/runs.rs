@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use probe_core::dump::{Dump, Rank};
 use probe_core::format::manifest::{
-    BACKWARD_LEFT_OUT, BYPASSED, FOLLOWS, LAYERS_ONLY, LOST_BECAUSE, REPLAY_OF, WHOLE_UP_TO,
+    BACKWARD_LEFT_OUT, BYPASSED, FOLLOWS, FUSIONS_OFF, GUESSED_WARM_UP, LAYERS_ONLY, LOST_BECAUSE, REPLAY_OF,
+    WHOLE_UP_TO, WORKER,
 };
 
 use crate::base::Both;
@@ -128,7 +129,38 @@ pub fn may_hide_tf32(rank: &Rank) -> bool {
     setting(rank, "fp32_matmul").is_none()
 }
 
+fn any_rank_has(dump: &Dump, name: &str) -> bool {
+    dump.ranks.iter().any(|rank| setting(rank, name).is_some())
+}
+
+/// Whether the recorder kept the compiler's fused kernels from running.
+pub fn has_fusions_off(dump: &Dump) -> bool {
+    any_rank_has(dump, FUSIONS_OFF)
+}
+
+/// Whether a pass that was left out as a graph's warm-up may have been real work.
+pub fn has_guessed_a_warm_up(dump: &Dump) -> bool {
+    any_rank_has(dump, GUESSED_WARM_UP)
+}
+
+/// Whether chance decided which rank got which work, as it does among the workers of a pool.
+pub fn has_unordered_workers(dump: &Dump) -> bool {
+    dump.ranks.len() > 1 && any_rank_has(dump, WORKER)
+}
+
 /// Settings that say what a dump lacks or where its weights lay, and nothing about how its model ran.
 pub fn is_about_the_recording(setting: &str) -> bool {
-    [BACKWARD_LEFT_OUT, BYPASSED, CHECKPOINT, FOLLOWS, LOST_BECAUSE, LAYERS_ONLY, WHOLE_UP_TO].contains(&setting)
+    [
+        BACKWARD_LEFT_OUT,
+        BYPASSED,
+        CHECKPOINT,
+        FOLLOWS,
+        FUSIONS_OFF,
+        GUESSED_WARM_UP,
+        LOST_BECAUSE,
+        LAYERS_ONLY,
+        WHOLE_UP_TO,
+        WORKER,
+    ]
+    .contains(&setting)
 }

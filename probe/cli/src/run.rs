@@ -81,6 +81,9 @@ pub struct Arguments {
     /// Leave compiled code and ONNX graphs as they are, and record only what goes in and comes out
     #[arg(long)]
     skip_compiled: bool,
+    /// Record the values inside a compiler's fusions too. Its fused kernels then do not run
+    #[arg(long, conflicts_with = "skip_compiled")]
+    inside_fusions: bool,
     /// Feed each module what it was given in this dump, so that each is judged on its own
     #[arg(long, value_name = "TARGET")]
     replay: Option<PathBuf>,
@@ -129,6 +132,7 @@ impl Arguments {
             ("PROBE_KEEP_WEIGHTS", flag(self.keep_weights, true)),
             ("PROBE_KV_CACHE", flag(self.kv_cache, true)),
             ("PROBE_SKIP_COMPILED", flag(self.skip_compiled, true)),
+            ("PROBE_INSIDE_FUSIONS", flag(self.inside_fusions, true)),
             ("PROBE_BACKWARD", flag(self.backward, true)),
             ("PROBE_AS_MSPROBE", flag(self.as_msprobe, true)),
         ];

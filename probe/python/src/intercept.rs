@@ -5,7 +5,6 @@ use probe_core::recorder::Slots;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::device::Copies;
 use crate::tap::Tap;
 use crate::text::clipped;
 use crate::walk::{Origin, Walker};
@@ -43,17 +42,12 @@ struct ModuleCall<'a, 'py> {
 impl<'py> ModuleCall<'_, 'py> {
     fn run_from(&self, index: usize) -> Answer<'py> {
         if index == self.taps.len() {
-            // Results are of use to the very next call alone, also if that is not recorded. The same line of another
-            // layer may find another tensor at the same address.
-            for tap in self.taps {
-                let _unused = tap.cast_exact::<Tap>()?.get().with_thread(|thread| thread.last_results.take());
-            }
             return self.call.call(self.arguments.args, self.arguments.kwargs);
         }
         let item = self.taps.get_borrowed_item(index)?;
         let (tap, py) = (item.cast_exact::<Tap>()?.get(), item.py());
         let is_root = !tap.with_thread(|thread| thread.in_model);
-        let Some(watch) = tap.watch_of(self.module) else {
+        let Some(watch) = tap.meet(self.module) else {
             if !is_root {
                 tap.note_stranger();
             }
@@ -75,7 +69,7 @@ impl<'py> ModuleCall<'_, 'py> {
             tap.with_thread(|thread| thread.in_model = false);
             tap.after_outermost_call(py, answer.is_err())?;
         }
-        if let Some(after_root) = after_root.filter(|it| !it.is_none(py) && answer.is_ok()) {
+        if let Some(after_root) = after_root.filter(|it| !it.is_none(py)) {
             tap.shielded(py, Origin::Module, || after_root.call0(py))?;
         }
         answer
@@ -94,7 +88,7 @@ impl<'py> ModuleCall<'_, 'py> {
         };
         if watch.has_values || watch.is_fused || tap.with_thread(|thread| thread.track.depth() == 0) {
             let arguments = (detail == Detail::Everything).then_some(self.arguments);
-            return recorded(tap, &watch.site, Some(watch), arguments, py, run, |walker, result| {
+            return recorded(tap, &watch.site, Origin::Module, arguments, py, run, |walker, result| {
                 walker.outputs(result)
             });
         }
@@ -123,7 +117,7 @@ fn detail(tap: &Tap, watch: &Watch) -> Detail {
 #[pyfunction]
 pub fn enter_module(tap: &Bound<'_, Tap>, module: &Bound<'_, PyAny>, inputs: &Bound<'_, PyDict>) -> PyResult<()> {
     let (py, tap) = (tap.py(), tap.get());
-    let Some(watch) = tap.watch_of(module).flatten() else { return Ok(()) };
+    let Some(watch) = tap.meet(module).flatten() else { return Ok(()) };
     if !tap.is_recording() {
         return Ok(());
     }
@@ -140,7 +134,7 @@ pub fn enter_module(tap: &Bound<'_, Tap>, module: &Bound<'_, PyAny>, inputs: &Bo
 #[pyfunction]
 pub fn leave_module(tap: &Bound<'_, Tap>, module: &Bound<'_, PyAny>, outputs: &Bound<'_, PyDict>) -> PyResult<()> {
     let (py, tap) = (tap.py(), tap.get());
-    let Some(watch) = tap.watch_of(module).flatten() else { return Ok(()) };
+    let Some(watch) = tap.meet(module).flatten() else { return Ok(()) };
     let is_wanted = tap.is_recording() && detail(tap, &watch) != Detail::Nothing;
     let read = || tap.shielded(py, Origin::Module, || Walker::named(tap, outputs)).map(Option::unwrap_or_default);
     if tap.with_thread(|thread| thread.track.is_innermost(&watch.site.name)) {
@@ -177,44 +171,36 @@ fn with_choice<'py>(tap: &Tap, py: Python<'py>, site: &Site, run: impl FnOnce(Ch
     answer
 }
 
-/// Without `arguments`, only the results are kept. An operator has no `watch`.
+/// Without `arguments`, only the results are kept.
 pub fn recorded<'py>(
     tap: &Tap,
     site: &Site,
-    watch: Option<&Watch>,
+    origin: Origin,
     arguments: Option<Arguments<'_, 'py>>,
     py: Python<'py>,
     run: impl FnOnce() -> Answer<'py>,
     walk_outputs: impl FnOnce(&mut Walker<'_>, &Bound<'py, PyAny>) -> PyResult<()>,
 ) -> Answer<'py> {
-    let origin = if watch.is_some() { Origin::Module } else { Origin::Operator };
     with_choice(tap, py, site, |choice| {
         if !choice.inputs && !choice.outputs {
             let holds_operators = origin == Origin::Module && tap.operators.is_some();
             return if holds_operators { as_bare_call(tap, py, site, run) } else { run() };
         }
         let read_inputs = || {
-            let previous = tap.with_thread(|thread| thread.last_results.take());
-            let mut walker = Walker::new(tap, origin, choice.elements).with_copies(Copies::after(previous));
+            let mut walker = Walker::new(tap, origin, choice.elements);
             if let Some(Arguments { args, kwargs }) = arguments
                 && choice.inputs
             {
                 walker.inputs(args, kwargs)?;
             }
-            Ok(walker.finish().0)
+            Ok(walker.finish())
         };
         let read_outputs = |result: &Bound<'py, PyAny>| {
             let mut walker = Walker::new(tap, origin, choice.elements);
             if choice.outputs {
                 walk_outputs(&mut walker, result)?;
             }
-            let (slots, copies) = walker.finish();
-            let results = match watch {
-                Some(watch) => copies.into_results(py, &watch.is_followed_by_code)?,
-                None => None,
-            };
-            let _older = tap.with_thread(|thread| std::mem::replace(&mut thread.last_results, results));
-            Ok(slots)
+            Ok(walker.finish())
         };
         let Some(inputs) = tap.shielded(py, origin, read_inputs)? else { return run() };
         tap.enter(py, site, inputs);

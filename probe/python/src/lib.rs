@@ -25,6 +25,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("REPLAY_OF", probe_core::format::manifest::REPLAY_OF)?;
     module.add("LAYERS_ONLY", probe_core::format::manifest::LAYERS_ONLY)?;
     module.add("WHOLE_UP_TO", probe_core::format::manifest::WHOLE_UP_TO)?;
+    module.add("FUSIONS_OFF", probe_core::format::manifest::FUSIONS_OFF)?;
+    module.add("GUESSED_WARM_UP", probe_core::format::manifest::GUESSED_WARM_UP)?;
+    module.add("WORKER", probe_core::format::manifest::WORKER)?;
     module.add("FOLLOWS", probe_core::format::manifest::FOLLOWS)?;
     module.add("BACKWARD_LEFT_OUT", probe_core::format::manifest::BACKWARD_LEFT_OUT)?;
     module.add_class::<tap::Tap>()?;
@@ -32,7 +35,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<gradients::GradientTrack>()?;
     module.add_class::<device::delivery::Delivery>()?;
     module.add_class::<device::graphs::GraphTape>()?;
+    module.add_class::<device::graphs::OpenCapture>()?;
     module.add_function(wrap_pyfunction!(device::graphs::begin_capture, module)?)?;
+    module.add_function(wrap_pyfunction!(device::graphs::join_capture, module)?)?;
+    module.add_function(wrap_pyfunction!(device::graphs::leave_capture, module)?)?;
     module.add_function(wrap_pyfunction!(device::graphs::end_capture, module)?)?;
     module.add_function(wrap_pyfunction!(device::graphs::replay_graph, module)?)?;
     module.add_function(wrap_pyfunction!(weights::record_weight, module)?)?;

@@ -126,5 +126,5 @@ pub fn call_operator<'py>(
         }
         Ok(())
     };
-    recorded(tap, &site, None, Some(Arguments { args, kwargs }), py, run, outputs)
+    recorded(tap, &site, Origin::Operator, Some(Arguments { args, kwargs }), py, run, outputs)
 }

@@ -18,7 +18,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
 
-use crate::device::{Capture, Devices, Loss, Results};
+use crate::device::{Capture, Devices, Loss};
 use crate::intercept::raised;
 use crate::operators::Operators;
 use crate::walk::{Origin, Treatments, Walker};
@@ -38,8 +38,6 @@ pub struct Thread {
     pub track: Track,
     pub in_model: bool,
     pub capture: Capture,
-    /// Of the module that returned last.
-    pub last_results: Option<Results>,
     listens_to_operators: bool,
 }
 
@@ -100,6 +98,7 @@ pub struct Tap {
     /// By the address of their storage.
     weights: Mutex<FxHashMap<u64, Py<PyAny>>>,
     strangers: AtomicU64,
+    layer_calls: AtomicU64,
 }
 
 impl Tap {
@@ -146,11 +145,12 @@ impl Tap {
         Ok(())
     }
 
-    /// The outer `None` is for a module that is no part of the model.
-    pub fn watch_of(&self, module: &Bound<'_, PyAny>) -> Option<Option<Arc<Watch>>> {
+    /// For each call of a module. The outer `None` is for a module that is no part of the model.
+    pub fn meet(&self, module: &Bound<'_, PyAny>) -> Option<Option<Arc<Watch>>> {
         let modules = locked(&self.modules);
-        let watched = modules.get(&(module.as_ptr() as usize))?;
-        watched.is_alive(module.py()).then(|| watched.watch.clone())
+        let watched = modules.get(&(module.as_ptr() as usize)).filter(|watched| watched.is_alive(module.py()))?;
+        self.layer_calls.fetch_add(u64::from(watched.is_in_a_layer), Ordering::Relaxed);
+        Some(watched.watch.clone())
     }
 
     pub fn holds_a_weight(&self, tensor: &Bound<'_, PyAny>, storage: u64) -> bool {
@@ -241,7 +241,6 @@ impl Tap {
                     track: self.recorder.track(),
                     in_model: false,
                     capture: Capture::default(),
-                    last_results: None,
                     listens_to_operators: false,
                 };
                 threads.push((Arc::downgrade(&self.recorder), thread));
@@ -287,6 +286,7 @@ impl Tap {
             modules: Mutex::default(),
             weights: Mutex::default(),
             strangers: AtomicU64::new(0),
+            layer_calls: AtomicU64::new(0),
         })
     }
 
@@ -395,6 +395,12 @@ impl Tap {
         self.strangers.swap(0, Ordering::Relaxed)
     }
 
+    /// It grows with each call of a module in one of the model's layers, whether that call is recorded or not.
+    #[getter]
+    fn layer_calls(&self) -> u64 {
+        self.layer_calls.load(Ordering::Relaxed)
+    }
+
     fn set_step(&self, step: u64, recording: bool) {
         self.recorder.set_step(step);
         self.recording.store(recording, Ordering::Relaxed);
@@ -406,10 +412,12 @@ impl Tap {
 
     fn save(&self, step: u64, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
         let py = value.py();
+        let site = Site::new(CallKind::Saved, name, "");
+        // A saved value may be the first thing in a graph.
+        self.with_thread(|thread| thread.capture.meet_call(&site.name, Nesting::Outside));
         let mut walker = Walker::new(self, Origin::Saved, false);
         if self.shielded(py, Origin::Saved, || walker.outputs(value))?.is_some() {
-            let (outputs, _) = walker.finish();
-            let site = Site::new(CallKind::Saved, name, "");
+            let outputs = walker.finish();
             self.may_wait(py, || self.with_thread(|thread| thread.track.enter_in(step, &site, Slots::default())));
             self.exit(py, Outcome::Returned, outputs);
         }

@@ -6,12 +6,13 @@ use probe_core::dtype::Dtype;
 use probe_core::recorder::{Keep, Slots, Snapshot};
 use probe_core::value::{Layout, Name, UNREADABLE, Value};
 use probe_core::view::View;
+use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PySlice, PyString, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
-use crate::device::Copies;
+use crate::device::{self, Copies};
 use crate::dlpack::Exchange;
 use crate::tap::{Tap, locked};
 use crate::tensor::{self, Described};
@@ -30,6 +31,9 @@ pub enum Treatment {
     Tensor(Option<Exchange>),
     /// The adapter turns it into tensors, scalars and containers.
     Convert,
+    /// Its attributes are read where it is among the results.
+    Object(Name),
+    /// It is noted by its class, unless it is the whole result.
     Opaque(Name),
 }
 
@@ -49,6 +53,7 @@ impl Treatments {
                 "plain tensor" => Treatment::Tensor(Exchange::of(&class)),
                 "tensor" => Treatment::Tensor(None),
                 "convert" => Treatment::Convert,
+                "object" => Treatment::Object(class.name()?.to_string_lossy().into()),
                 _ => Treatment::Opaque(class.name()?.to_string_lossy().into()),
             };
         let mut known = locked(&self.0);
@@ -84,15 +89,13 @@ impl<'a> Walker<'a> {
         Self { tap, origin, keeps_elements, name, slots: Slots::default(), visited: 0, copies: Copies::default() }
     }
 
-    pub fn with_copies(self, copies: Copies) -> Self {
-        Self { copies, ..self }
-    }
-
     pub fn inputs(&mut self, args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>) -> PyResult<()> {
         "input".clone_into(&mut self.name);
+        self.copy_first_pair(args.iter())?;
         self.numbered(args.iter(), 0)?;
         if let Some(kwargs) = kwargs.filter(|kwargs| !kwargs.is_empty()) {
             "kwargs".clone_into(&mut self.name);
+            self.copy_first_pair(kwargs.iter().map(|(_, value)| value))?;
             self.keyed(kwargs, 0)?;
         }
         Ok(())
@@ -120,8 +123,30 @@ impl<'a> Walker<'a> {
         self.value(argument, 1)
     }
 
-    pub fn finish(self) -> (Slots, Copies) {
-        (self.slots, self.copies)
+    pub fn finish(self) -> Slots {
+        self.slots
+    }
+
+    /// Has the first two of these copied together, if they are alike and on a device. The walk then finds their copies.
+    fn copy_first_pair<'py>(&mut self, mut items: impl ExactSizeIterator<Item = Bound<'py, PyAny>>) -> PyResult<()> {
+        let tap = self.tap;
+        let is_plain_step = self.origin == Origin::Module && !self.keeps_elements && !tap.is_capturing();
+        if items.len() < 2 || !is_plain_step || !tap.devices.are_in_use() {
+            return Ok(());
+        }
+        let mut next_on_device = || {
+            let item = items.next()?;
+            let Ok(Treatment::Tensor(Some(exchange))) = tap.treatments.of(&tap.adapter, &item) else { return None };
+            let dense = tensor::through_dlpack(tap, &item, exchange)?;
+            (!dense.is_on_host()).then_some((item, dense.layout))
+        };
+        let Some((first, first_layout)) = next_on_device() else { return Ok(()) };
+        let Some((second, second_layout)) = next_on_device() else { return Ok(()) };
+        match device::copy_pair(tap, [(&first, &first_layout), (&second, &second_layout)], &mut self.copies) {
+            // The walk copies each by itself then, and reports what goes wrong with that.
+            Err(error) if error.is_instance_of::<PyException>(first.py()) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// A value that cannot be read is a gap, and the walk goes on.
@@ -135,10 +160,11 @@ impl<'a> Walker<'a> {
         Ok(())
     }
 
-    fn tensor(&mut self, tensor: &Bound<'_, PyAny>, exchange: Option<Exchange>) -> PyResult<()> {
+    fn tensor(&mut self, tensor: &Bound<'_, PyAny>, exchange: Option<Exchange>, depth: usize) -> PyResult<()> {
         let (tap, name) = (self.tap, slot_name(&self.name));
         let dense = match tensor::describe(tap, tensor, exchange)? {
             Described::Dense(dense) => dense,
+            Described::Opaque(reason) if name.starts_with("output") => return self.object(tensor, reason, depth),
             Described::Opaque(reason) => {
                 self.slots.push(name, Value::Opaque(reason));
                 return Ok(());
@@ -175,6 +201,7 @@ impl<'a> Walker<'a> {
         } else if depth > MAX_DEPTH {
             Value::Opaque("nested too deeply".into())
         } else if let Ok(tuple) = object.cast::<PyTuple>() {
+            self.copy_first_pair(tuple.iter())?;
             return self.numbered(tuple.iter(), depth);
         } else if let Ok(list) = object.cast::<PyList>() {
             match self.numbers_as_tensor(list) {
@@ -188,16 +215,12 @@ impl<'a> Walker<'a> {
             return self.keyed(&dict.as_mapping().items().and_then(|items| PyDict::from_sequence(&items))?, depth);
         } else {
             match self.tap.treatments.of(&self.tap.adapter, object)? {
-                Treatment::Tensor(exchange) => return self.tensor(object, exchange),
-                // An object among other results is mostly a cache, but one that is the whole result holds the answer.
-                Treatment::Opaque(class) if self.name == "output" && self.origin != Origin::Operator => {
-                    let attributes = self.tap.adapter.bind(object.py()).call_method1("attributes", (object,))?;
-                    match attributes.cast::<PyDict>() {
-                        Ok(attributes) => return self.keyed(attributes, depth),
-                        Err(_) => Value::Opaque(class),
-                    }
+                Treatment::Tensor(exchange) => return self.tensor(object, exchange, depth),
+                Treatment::Object(class) if self.name.starts_with("output") => {
+                    return self.object(object, class, depth);
                 }
-                Treatment::Opaque(class) => Value::Opaque(class),
+                Treatment::Opaque(class) if self.name == "output" => return self.object(object, class, depth),
+                Treatment::Object(class) | Treatment::Opaque(class) => Value::Opaque(class),
                 Treatment::Convert => {
                     let plain = self.tap.adapter.bind(object.py()).call_method1("convert", (object,))?;
                     match plain.cast::<PyString>() {
@@ -210,6 +233,18 @@ impl<'a> Walker<'a> {
             }
         };
         self.slots.push(slot_name(&self.name), value);
+        Ok(())
+    }
+
+    /// A result such as a distribution holds its answer in its attributes.
+    fn object(&mut self, object: &Bound<'_, PyAny>, class: Name, depth: usize) -> PyResult<()> {
+        if self.origin != Origin::Operator {
+            let attributes = self.tap.adapter.bind(object.py()).call_method1("attributes", (object,))?;
+            if let Ok(attributes) = attributes.cast::<PyDict>() {
+                return self.keyed(attributes, depth);
+            }
+        }
+        self.slots.push(slot_name(&self.name), Value::Opaque(class));
         Ok(())
     }
 

@@ -7,8 +7,6 @@ use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
 use rustc_hash::FxHashMap;
 
-use crate::device::IsFollowedByCode;
-
 /// Where a module stands among the model's layers.
 #[derive(Clone, Copy)]
 pub enum Nesting {
@@ -23,7 +21,6 @@ pub struct Watch {
     pub has_values: bool,
     /// It would leave its fused kernel, and so give other bits, if it saw a function mode.
     pub is_fused: bool,
-    pub is_followed_by_code: IsFollowedByCode,
 }
 
 pub struct Watched {
@@ -31,6 +28,7 @@ pub struct Watched {
     module: Py<PyWeakrefReference>,
     /// `None` for a module of the model that the filter leaves out.
     pub watch: Option<Arc<Watch>>,
+    pub is_in_a_layer: bool,
 }
 
 impl Watched {
@@ -70,9 +68,11 @@ pub fn by_address(modules: Vec<Watching<'_>>) -> PyResult<FxHashMap<usize, Watch
             Some(index) => Nesting::InsideLayer { index, layers },
         };
         let site = path.map(|path| Site { name: path.into(), ..site.clone() });
-        let watch = site
-            .map(|site| Arc::new(Watch { site, nesting, has_values, is_fused, is_followed_by_code: Arc::default() }));
-        Ok((module.as_ptr() as usize, Watched { module: PyWeakrefReference::new(&module)?.unbind(), watch }))
+        let watch = site.map(|site| Arc::new(Watch { site, nesting, has_values, is_fused }));
+        Ok((
+            module.as_ptr() as usize,
+            Watched { module: PyWeakrefReference::new(&module)?.unbind(), watch, is_in_a_layer: layer.is_some() },
+        ))
     });
     watched.collect()
 }

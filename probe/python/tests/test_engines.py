@@ -124,7 +124,7 @@ class ForCausalLM(torch.nn.Module):
 class ModelRunner:
     is_draft_worker = False
 
-    def load_model(self):
+    def initialize(self):
         self.model = ForCausalLM()
 
     def forward(self, forward_batch):
@@ -139,7 +139,7 @@ SGLANG_SCHEDULER = """
     from sglang.srt.model_executor.model_runner import ForwardBatch, ModelRunner
     from toys import change_output
     runner, texts, done = ModelRunner(), PROMPTS, [0] * len(PROMPTS)
-    runner.load_model()
+    runner.initialize()
     if FAULTY:
         change_output(runner.model.model.blocks[1].ffn.both, lambda out: 2 * out)
     for step in range(3):

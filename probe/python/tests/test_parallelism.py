@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from precision_probe import PrecisionDebugger, compare, record
-from precision_probe._engines import vllm
+from precision_probe._engines import vllm, vllm_cache
 from precision_probe._recording.config import load
 from precision_probe._recording.session import Session
 from test_alignment import PROMPTS, culprit, double, generate
@@ -269,9 +269,9 @@ def test_a_model_that_is_named_after_its_experts_is_judged_as_sharply_as_any(tmp
 
 def test_the_cache_of_vllm_ascend_is_a_tuple():
     keys, values = torch.randn(2, 6, 16, 2, 8)
-    kept = vllm._blocks_of((keys, values), torch.tensor([1, 4]))
-    assert torch.equal(torch.stack(kept), vllm._blocks_of(torch.stack([keys, values]), torch.tensor([1, 4])))
-    assert vllm._blocks_of({"keys": keys}, torch.tensor([1])) is None
+    kept = vllm_cache._blocks_of((keys, values), torch.tensor([1, 4]))
+    assert torch.equal(torch.stack(kept), vllm_cache._blocks_of(torch.stack([keys, values]), torch.tensor([1, 4])))
+    assert vllm_cache._blocks_of({"keys": keys}, torch.tensor([1])) is None
 
 
 def test_the_advice_to_zoom_in_leads_to_the_operator_across_engines(tmp_path):

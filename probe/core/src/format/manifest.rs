@@ -25,6 +25,12 @@ pub const WHOLE_UP_TO: &str = "whole up to step";
 pub const FOLLOWS: &str = "follows";
 /// The setting of a run in which a backward pass ran and was not recorded.
 pub const BACKWARD_LEFT_OUT: &str = "backward pass";
+/// The setting of a run whose compiler was kept from fusing kernels across the recorded values.
+pub const FUSIONS_OFF: &str = "fusions off";
+/// The setting of a run that left out a pass as a graph's warm-up, although that pass may have been real work.
+pub const GUESSED_WARM_UP: &str = "guessed warm-up";
+/// The setting of a process that knows no rank and was started by another, as the workers of a pool are.
+pub const WORKER: &str = "worker";
 const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -23,6 +23,8 @@ _HOOK_POINTS = {
     "onnxruntime": "onnxruntime",
     "text_embeddings_server.server": "tei",
     "sglang.srt.model_executor.model_runner": "sglang",
+    "sglang.srt.managers.scheduler": "sglang",
+    "sglang.srt.utils.process": "sglang_shutdown",
 }
 
 
@@ -48,14 +50,15 @@ def load_config() -> Config:
     return load(os.environ.get("PROBE_CONFIG") or None, from_environment(), defaults)
 
 
-def new_session(*, steps_by_itself: bool = False) -> Session | None:
+def new_session(*, of_a_script: bool = False) -> Session | None:
     try:
         config = load_config()
         if config.custom_api:
             say("custom_api has no effect here; it is for a program that makes a PrecisionDebugger")
-        session = Session(config, steps_by_itself=steps_by_itself)
+        session = Session(config, steps_by_itself=of_a_script)
+        session.wants_every_model = of_a_script
         # An engine's own hooks know its results.
-        session.follows_methods &= steps_by_itself
+        session.follows_methods &= of_a_script
         return session
     except Exception as error:
         say(f"nothing is recorded, and the model runs on: {error}")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
+import traceback
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -27,10 +30,21 @@ class PrecisionDebugger(debugger.PrecisionDebugger):
             asked = dict(zip(("task", "dump_path", "level", "step"), args), **kwargs)
             super().__init__(os.environ.get("PROBE_CONFIG") or config_path, **{**asked, **from_environment()})
 
+    def _note_requests(self, tokens: Mapping[Any, int]) -> None:
+        """vllm-ascend gives them in the scheduler's order. That of the rows is known only once the batch is built."""
+        self._session.before_pass = functools.partial(self._note_rows, tokens) if tokens else None
+
+    def _note_rows(self, tokens: Mapping[Any, int]) -> None:
+        self._session.before_pass = None
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+        batch = next((vars(owner)["input_batch"] for owner in owners if "input_batch" in getattr(owner, "__dict__", ())), None)
+        order = [name for name in batch.req_ids if name in tokens] if batch else tokens
+        super()._note_requests({name: tokens[name] for name in order})
+
 
 def stand_in() -> None:
     package, module = ModuleType("msprobe"), ModuleType("msprobe.pytorch")
-    set_vllm_variables()
+    set_vllm_variables(skips_compiled=bool(from_environment().get("skip_compiled")))
     # In graph mode vllm-ascend asks for a dumper of graphs, and starts it before it captures them.
     vars(module).update(
         PrecisionDebugger=PrecisionDebugger, AclGraphDumper=PrecisionDebugger, seed_all=debugger.seed_all

@@ -24,6 +24,12 @@ class _Thread(threading.local):
     in_model = False
 
 
+def _loads_data() -> bool:
+    """Chance decides which worker of a `DataLoader` starts first. What they make is recorded as the model's input."""
+    data = sys.modules.get("torch.utils.data")
+    return bool(data and data.get_worker_info())
+
+
 class _Finder:
     def __init__(self, base: type, children: Callable[[Any], Any]) -> None:
         self._base = base
@@ -41,7 +47,7 @@ class _Finder:
     def meet(self, module: Any, caller: FrameType | None) -> bool:
         """Returns whether it has found a new model."""
         with self._lock:
-            if id(module) in self._known or any(engine in sys.modules for engine in _ENGINES):
+            if id(module) in self._known or any(engine in sys.modules for engine in _ENGINES) or _loads_data():
                 return False
             # `generate` may call a part of its model before the whole, and the whole is then further up the stack.
             while caller:
@@ -66,7 +72,7 @@ class _Finder:
 
     def _adopt(self, model: Any, members: Iterable[Any]) -> None:
         if not self._adopted:
-            self._session = new_session(steps_by_itself=True)
+            self._session = new_session(of_a_script=True)
         self._models[f"{type(model).__name__}#{self._adopted}" if self._adopted else ""] = model
         self._adopted += 1
         if self._session:

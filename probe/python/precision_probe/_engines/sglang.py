@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import signal
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -12,16 +14,40 @@ import torch
 from .._recording.adapter import Adapter
 from .._recording.session import Rows, Session
 from . import new_session
+from .sglang_shutdown import PLEASE_CLOSE
+
+_HEALTH_CHECK = "HEALTH_CHECK"
 
 _session_of_process = functools.cache(new_session)
+_is_asked_to_close = threading.Event()
 
 
-def hook(model_runner: ModuleType) -> None:
+def hook(module: ModuleType) -> None:
+    if module.__name__.endswith(".scheduler"):
+        _hook_scheduler(module.Scheduler)
+        return
     # It is handed to four modules in each layer, and holds some sixty tensors of bookkeeping.
-    Adapter.never_opened.add(model_runner.ForwardBatch)
-    runner = model_runner.ModelRunner
-    for name, wrapper in (("load_model", _load_model), ("forward", _forward), ("sample", _sample)):
+    Adapter.never_opened.add(module.ForwardBatch)
+    runner = module.ModelRunner
+    # Adapters are put into the model after `load_model`, and before `initialize` returns.
+    for name, wrapper in (("initialize", _initialize), ("forward", _forward), ("sample", _sample)):
         setattr(runner, name, _unless_drafting(getattr(runner, name), wrapper))
+
+
+def _hook_scheduler(kind: Any) -> None:
+    on_idle = kind.on_idle
+
+    @functools.wraps(on_idle)
+    def wrapped(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        if session := _session_of_process():
+            with session.shielded():
+                has_served = session.is_started
+                _end_step(session)
+                if has_served and scheduler.is_fully_idle():
+                    session.note_idle()
+        return on_idle(scheduler, *args, **kwargs)
+
+    kind.on_idle = wrapped
 
 
 def _unless_drafting(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,11 +60,31 @@ def _unless_drafting(method: Callable[..., Any], wrapper: Callable[..., Any]) ->
     return wrapped
 
 
-def _load_model(session: Session, runner: Any, load: Callable[[], Any], _: list[Any]) -> Any:
-    result = load()
+def _initialize(session: Session, runner: Any, initialize: Callable[[], Any], _: list[Any]) -> Any:
+    result = initialize()
     with session.shielded():
+        # With overlapped loading, the weights hold stand-in values until the graphs have been captured.
+        session.are_weights_loaded = getattr(runner, "startup_weight_load", None) is None
         session.attach({"": runner.model})
+        if getattr(getattr(runner, "server_args", None), "enable_torch_compile", False):
+            session.expect_compilation()
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(PLEASE_CLOSE, lambda *_: _is_asked_to_close.set())
     return result
+
+
+def _end_step(session: Session) -> None:
+    """A step stays open after its pass, for the sampler."""
+    if session.is_started:
+        session.stop()
+        session.next_step()
+    if _is_asked_to_close.is_set() and session.tap:
+        session.close()
+
+
+def _serves_requests(batch: Any) -> bool:
+    """The batches that size the cache have no requests."""
+    return not batch.forward_mode.is_idle() and not all(name.startswith(_HEALTH_CHECK) for name in batch.rids or ())
 
 
 def _batch_among(arguments: list[Any]) -> Any:
@@ -48,13 +94,10 @@ def _batch_among(arguments: list[Any]) -> Any:
 def _forward(session: Session, _: Any, forward: Callable[[], Any], arguments: list[Any]) -> Any:
     with session.shielded():
         batch = _batch_among(arguments)
-        # A step stays open after its pass, for the sampler.
-        if session.is_started:
-            session.stop()
-            session.next_step()
-        if not batch.forward_mode.is_idle():
+        _end_step(session)
+        if _serves_requests(batch) and not _is_asked_to_close.is_set():
             rows = _rows(batch)
-            session.start({}, list(batch.rids or ()), sum(run.rows for run in rows) or None)
+            session.start({}, list(batch.rids), sum(run.rows for run in rows) or None)
             session.rows(rows)
     try:
         return forward()

@@ -15,11 +15,11 @@ import torch
 from .._messages import say
 from .._recording.config import ConfigError
 from .._recording.session import Rows, Session
-from . import new_session
+from . import load_config, new_session
+from .vllm_cache import CacheRecorder
 from .vllm_sampler import SamplerRecorder
 from .vllm_variables import set_vllm_variables
 
-_METADATA = ("slot_mapping", "block_table", "block_tables", "seq_lens", "query_start_loc")
 _UNKNOWN = -1
 
 
@@ -35,7 +35,7 @@ def hook(worker_base: ModuleType) -> None:
             _Worker(worker, session)
 
     worker_base.WorkerBase.__init__ = __init__
-    set_vllm_variables()
+    set_vllm_variables(skips_compiled=load_config().skip_compiled)
     # Ray's actors are given only the variables that vLLM lists as its own.
     listed = getattr(sys.modules.get("vllm.envs"), "environment_variables", {})
     listed.update({name: functools.partial(os.getenv, name) for name in os.environ if name.startswith("PROBE_")})
@@ -57,8 +57,8 @@ class _Worker:
         self._worker = worker
         self._session = session
         self._requests: dict[str, _Request] = {}
-        self._is_warming_up = self._in_step = self._has_told_of_cache = False
-        self._attention: Any = None
+        self._is_warming_up = self._in_step = False
+        self._cache = CacheRecorder(worker, session) if session.config.kv_cache else None
         self._sampler: SamplerRecorder | None = None
         wrappers: dict[str, Callable[..., Any]] = {
             "load_model": self._load_model,
@@ -75,6 +75,9 @@ class _Worker:
         result, session = method(*args, **kwargs), self._session
         with session.shielded():
             session.rank = self._rank()
+            # A trainer, or another replica, sends the real weights before the first request.
+            load_format = getattr(getattr(self._worker, "load_config", None), "load_format", None)
+            session.are_weights_loaded = load_format != "dummy" and not kwargs.get("load_dummy_weights")
             sampler = getattr(self._worker.model_runner, "sampler", None)
             session.attach(
                 {"": self._worker.get_model(), **({"sampler": sampler} if isinstance(sampler, torch.nn.Module) else {})}
@@ -84,7 +87,7 @@ class _Worker:
                 session.tap.setting("kv_cache_dtype", str(cache_dtype))
             self._sampler = SamplerRecorder(self._worker.model_runner, self._worker.get_model(), session)
             _record_routing(self._worker.get_model(), session)
-            session.before_pass = self._note_attention if session.config.kv_cache else None
+            session.before_pass = self._cache.note_pass if self._cache else None
             # vLLM sizes its cache by what the model took while it was loaded.
             if hasattr(self._worker.model_runner, "model_memory_usage"):
                 self._worker.model_runner.model_memory_usage += session.device_bytes()
@@ -124,7 +127,8 @@ class _Worker:
             with session.shielded():
                 if self._in_step and session.recording:
                     session.rows(self._rows(scheduled.num_scheduled_tokens))
-                    self._save_attention()
+                    if self._cache:
+                        self._cache.save()
                 if self._in_step and (session.recording or session.golden):
                     self._prepare_sampler(scheduled)
                 # None means that the tokens are sampled by a second call.
@@ -228,33 +232,6 @@ class _Worker:
             request.listed = end
         return rows
 
-    def _note_attention(self) -> None:
-        context = sys.modules["vllm.forward_context"]
-        if context.is_forward_context_available():
-            self._attention = context.get_forward_context()
-
-    def _save_attention(self) -> None:
-        context, self._attention = self._attention, None
-        by_layer = getattr(context, "attn_metadata", None)
-        if not isinstance(by_layer, dict) or not by_layer:
-            return
-        metadata = next(iter(by_layer.values()))
-        self._session.save(
-            {key: getattr(metadata, key) for key in _METADATA if hasattr(metadata, key)}, "attention_metadata"
-        )
-        # How a block is laid out inside is each back end's own affair, so whole blocks are kept.
-        cache_config = self._worker.vllm_config.cache_config
-        blocks = {}
-        for name, metadata in by_layer.items():
-            cache = context.no_compile_layers[name].kv_cache
-            if hasattr(metadata, "slot_mapping"):
-                numbers = (metadata.slot_mapping.clamp(min=0) // cache_config.block_size).unique()
-                blocks[name] = _blocks_of(cache[0] if isinstance(cache, list) else cache, numbers)
-        if not self._has_told_of_cache and any(kept is None for kept in blocks.values() or [None]):
-            self._has_told_of_cache = True
-            say("this back end's cache is laid out in a way that we do not know, so --kv-cache leaves blocks out")
-        self._session.save({"kv_cache_blocks": blocks}, "kv_cache")
-
 
 def _record_routing(model: torch.nn.Module, session: Session) -> None:
     """A fused mixture's router is no module. Its `capture_fn` is left alone: some models pick other kernels by it."""
@@ -271,12 +248,3 @@ def _record_routing(model: torch.nn.Module, session: Session) -> None:
         router: Any = getattr(module, "router", None)
         if hasattr(router, "_compute_routing"):
             router._compute_routing = functools.partial(route, router._compute_routing, f"{path}.topk_ids")
-
-
-def _blocks_of(cache: Any, numbers: torch.Tensor) -> Any:
-    """vllm-ascend keeps keys and values as a tuple, and others as one tensor. None for anything else."""
-    if isinstance(cache, tuple) and all(isinstance(part, torch.Tensor) and part.dim() > 2 for part in cache):
-        return tuple(part.index_select(0, numbers) for part in cache)
-    if isinstance(cache, torch.Tensor) and cache.dim() > 2:
-        return cache.index_select(1 if cache.shape[0] == 2 else 0, numbers)
-    return None

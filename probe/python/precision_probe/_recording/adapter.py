@@ -5,11 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
+import inspect
+import itertools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
+
+_DEEPEST_SEARCH = 3
+_WIDEST_SEARCH = 64
+"""These bound the search for tensors in an object, which may lead to all of the program's state."""
 
 
 class Storage(Protocol):
@@ -41,6 +47,17 @@ class Description(NamedTuple):
     offset: int
 
 
+def _held_by(value: Any) -> dict[str, Any]:
+    if isinstance(value, (type, types.ModuleType)) or inspect.isroutine(value):
+        return {}
+    held = dict(getattr(value, "__dict__", {}))
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items():
+            if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
+                held[name] = getattr(value, name)
+    return held
+
+
 class Adapter:
     hide: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Keeps operator hooks from seeing what we do with a tensor."""
@@ -51,8 +68,12 @@ class Adapter:
     def classify(self, kind: type) -> str:
         if issubclass(kind, np.ndarray):
             return "tensor"
-        is_convertible = issubclass(kind, (Mapping, np.generic, float, enum.Enum)) or dataclasses.is_dataclass(kind)
-        return "convert" if is_convertible and kind not in self.never_opened else "opaque"
+        if kind in self.never_opened:
+            return "opaque"
+        if issubclass(kind, (Mapping, np.generic, float, enum.Enum)) or dataclasses.is_dataclass(kind):
+            return "convert"
+        # A cache is the model's state and not its answer, and grows with every step.
+        return "opaque" if any("Cache" in base.__name__ for base in kind.__mro__) else "object"
 
     def convert(self, value: Any) -> Any:
         """Gives the value itself where there is nothing plainer."""
@@ -67,17 +88,19 @@ class Adapter:
         return str(value)
 
     def attributes(self, value: Any) -> dict[str, Any] | None:
-        """What a plain object holds, if there are tensors among that. No property of the object is run."""
-        held = dict(getattr(value, "__dict__", {}))
-        for kind in type(value).__mro__:
-            for name, slot in vars(kind).items():
-                if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                    held[name] = getattr(value, name)
-        return held if any(map(self._has_tensors, held.values())) else None
+        """What a plain object holds, if there are tensors in that. No property of the object is run."""
+        held = _held_by(value)
+        return held if self._has_tensors(held, _DEEPEST_SEARCH) else None
 
-    def _has_tensors(self, value: Any) -> bool:
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
-        return any(self.classify(type(item)).endswith("tensor") for item in items)
+    def _has_tensors(self, value: Any, depth: int) -> bool:
+        kind = self.classify(type(value))
+        if kind.endswith("tensor") or kind == "opaque" or not depth:
+            return kind.endswith("tensor")
+        if isinstance(value, (list, tuple)):
+            items: Iterable[Any] = value
+        else:
+            items = (value if isinstance(value, dict) else _held_by(value)).values()
+        return any(self._has_tensors(item, depth - 1) for item in itertools.islice(items, _WIDEST_SEARCH))
 
     def describe(self, tensor: Any) -> Description | str:
         """A string says why the tensor has no elements to record."""
@@ -90,6 +113,9 @@ class Adapter:
 
     def synchronize(self) -> None:
         """Waits for the devices."""
+
+    def expect_close(self) -> None:
+        """From now on, a device that does not answer is given up."""
 
     def close(self) -> None:
         self.on_failure = None

@@ -46,6 +46,7 @@ class Config:
     keep_weights: bool = False
     kv_cache: bool = False
     skip_compiled: bool = False
+    inside_fusions: bool = False
     replay: Path | None = None
     follow: Path | None = None
     backward: bool = False
@@ -243,6 +244,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "keep_weights": _flag,
     "kv_cache": _flag,
     "skip_compiled": _flag,
+    "inside_fusions": _flag,
     "replay": _path,
     "follow": _path,
     "backward": _flag,

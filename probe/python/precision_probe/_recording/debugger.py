@@ -121,8 +121,11 @@ class PrecisionDebugger(Recording):
         if rank_id is not None:
             session.rank = (rank_id, 0)
         session.start(as_models(model), [str(name) for name in requests], sum(requests.values()))
-        if requests:
-            session.rows([Rows(str(name), rows) for name, rows in requests.items()])
+        self._note_requests(requests)
+
+    def _note_requests(self, tokens: Mapping[Any, int]) -> None:
+        if tokens:
+            self._session.rows([Rows(str(name), rows) for name, rows in tokens.items()])
 
     @_also_on_the_class
     def stop(self) -> None:

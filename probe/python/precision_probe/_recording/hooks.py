@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .._messages import say
@@ -26,8 +26,8 @@ class ForwardPass(NamedTuple):
     module: int
     rows: int | None = None
     """Of its batch, with the padding."""
-    inputs: Hashable = None
-    """Stands for the device buffers that it reads."""
+    inputs: Sequence[Any] = ()
+    """The tensors on a device that it is handed."""
 
 
 class Steps(Protocol):
@@ -36,12 +36,19 @@ class Steps(Protocol):
     steps_by_itself: bool
     step: int
     golden: Golden | None
+    wants_every_model: bool
+    are_weights_loaded: bool
+
+    @property
+    def is_started(self) -> bool: ...
 
     def before_root(
         self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
     ) -> Callable[[], None] | None: ...
 
     def begin_pass(self, forward: ForwardPass) -> None: ...
+
+    def take_back(self, steps: int) -> None: ...
 
     def update(self) -> None: ...
 
@@ -183,11 +190,22 @@ class Hooks:
     def listen(self, on: bool) -> None:
         self._interceptor.listen(self.tap, on)
 
-    def finish_step(self) -> None:
-        """After a step that was recorded."""
+    def finish_step(self, *, needs_a_pass: bool, has_tokens: bool) -> None:
+        """After a step that was recorded. The arguments say what must have been seen in it."""
 
-    def describe_pass(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ForwardPass:
+    def expect_compilation(self) -> None:
+        """The program is going to compile a function that calls the model's modules."""
+
+    def join_capture(self) -> Callable[[], None] | None:
+        """For an outermost call inside another thread's capture. The result is to be called after it."""
+        return None
+
+    def meet_pass(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ForwardPass:
+        """For each outermost call, also inside a capture."""
         return ForwardPass(id(module))
+
+    def begin_pass(self, forward: ForwardPass, *, begins_step: bool) -> None:
+        """For a pass that really runs. `begins_step` is only for programs that do not mark their steps."""
 
     def follow_method(self, module: Any) -> Callable[[], None] | None:
         """For an outermost call, which a method of the model may have made. The result is to be called after it."""
@@ -196,12 +214,12 @@ class Hooks:
     def save_tokens(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """For a model that the filter leaves out: without its tokens, no row could be paired with another run's."""
 
-    def note_captured_pass(self, forward: ForwardPass) -> None:
-        """For a call of the model inside a graph that is being captured."""
+    def take_captured_steps(self) -> int:
+        """How many steps, up to this one, only prepared a graph."""
+        return 0
 
-    def take_was_only_captured(self) -> bool:
-        """Whether this step's pass went into graphs, and did not run."""
-        return False
+    def expect_close(self) -> None:
+        self._adapter.expect_close()
 
     def device_bytes(self) -> int:
         return 0

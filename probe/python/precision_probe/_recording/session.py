@@ -14,12 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._messages import say
-from .._native import FOLLOWS, REPLAY_OF, VERSION, WHOLE_UP_TO, DumpError, Feed, OpenDump, Tap, check_free
+from .._native import FOLLOWS, REPLAY_OF, VERSION, WHOLE_UP_TO, WORKER, DumpError, Feed, OpenDump, Tap, check_free
 from . import process
 from .config import Config, ConfigError, selects
 from .follow import Golden
 from .switch import Switch
-from .warm_up import WarmUp
 
 if TYPE_CHECKING:
     from .._torch.replaced import Observer
@@ -57,17 +56,20 @@ class Session:
         self.steps_by_itself = steps_by_itself
         self.follows_methods = not (target or config.replay or config.modules)
         """Whether to save the result of a method that is called in the place of the model."""
+        self.wants_every_model = False
+        """Whether any model that the program runs is to be recorded, and not only those that were handed over."""
+        self.are_weights_loaded = True
+        """Otherwise they are summarised in the first step, and not when the model is attached."""
         self._outermost: set[int] = set()
         self._pass = 0
         self._stepping = threading.Lock()
-        self._started = self._step_is_recorded = False
+        self._started = self._step_is_recorded = self._step_has_saved = False
         self._last_recorded_step: int | None = None
         self._is_idle = False
         self._ended = self._closed = False
         self._has_model = False
         self._requests: Sequence[str] = ()
         self._tokens: int | None = None
-        self._warm_up = WarmUp()
         self._switch = Switch(config)
         self._root: Path | None = None
         self._hooks: Hooks | None = None
@@ -147,7 +149,7 @@ class Session:
     def next_step(self, *, keep: bool = True) -> None:
         """Without `keep`, what this step holds is taken back, and its number is used again."""
         with self.shielded():
-            self._finish_step(keep)
+            self._finish_step(keep, is_marked=True)
             self.update()
 
     def note_idle(self) -> None:
@@ -156,6 +158,11 @@ class Session:
             if self.tap and self._last_recorded_step is not None and not self._is_idle:
                 self.tap.setting(WHOLE_UP_TO, str(self._last_recorded_step))
                 self._is_idle = True
+
+    def expect_compilation(self) -> None:
+        with self.shielded():
+            if self._hooks:
+                self._hooks.expect_compilation()
 
     def record_run(self, model: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         with self.shielded():
@@ -171,6 +178,7 @@ class Session:
             if (is_captured or self._is_wanted()) and self._open({}) and self.tap:
                 for name, value in values.items():
                     self.tap.save(self.step, name, value)
+                self._step_has_saved |= self._started
                 if self.steps_by_itself or not self._started:
                     self.ship()
 
@@ -179,6 +187,8 @@ class Session:
         return self._hooks.device_bytes() if self._hooks else 0
 
     def close(self) -> None:
+        if self._hooks:
+            self._hooks.expect_close()
         self.stop()
         with self.shielded():
             self._finish_step(keep=True)
@@ -252,6 +262,8 @@ class Session:
         config = self.config
         replay = {REPLAY_OF: self._target.run()[0]} if self._target else {}
         follows = {FOLLOWS: self.golden.run} if self.golden else {}
+        is_worker = self.wants_every_model and world_size == 1 and multiprocessing.parent_process()
+        worker = {WORKER: "yes"} if is_worker else {}
         return {
             "rank": rank,
             "world_size": world_size,
@@ -262,7 +274,7 @@ class Session:
             "modules": config.modules or config.list or config.scope,
             "keep_last": config.keep_last,
             "command": process.command_line(sys.argv),
-            "settings": {"probe": VERSION, "python": sys.version.split()[0], **replay, **follows},
+            "settings": {"probe": VERSION, "python": sys.version.split()[0], **replay, **follows, **worker},
         }
 
     def before_root(
@@ -271,17 +283,15 @@ class Session:
         """The native hook calls this before each outermost call of a watched module, and its result after that."""
         if not (self.tap and self._hooks):
             return None
-        forward = self._hooks.describe_pass(module, args, kwargs or {})
+        leave_capture = self._hooks.join_capture()
+        forward = self._hooks.meet_pass(module, args, kwargs or {})
         if not self.tap.capturing:
             self.begin_pass(forward)
-            if self.config.modules and self.recording:
-                self._hooks.save_tokens(module, args, kwargs or {})
-            return self._hooks.follow_method(module) if self.recording and self.follows_methods else None
-        self._hooks.note_captured_pass(forward)
-        if steps := self._warm_up.take_steps(forward.inputs):
-            self._take_back(steps)
-            self.update()
-        return None
+        if self.config.modules and self.recording:
+            self._hooks.save_tokens(module, args, kwargs or {})
+        if self.recording and self.follows_methods and not self.tap.capturing:
+            return self._hooks.follow_method(module)
+        return leave_capture
 
     def forget_calls_of(self, modules: Iterable[Any]) -> None:
         """For a new model, whose modules may lie where those of a deleted one did."""
@@ -292,6 +302,7 @@ class Session:
 
         So `save` after a forward pass belongs to that pass, and so does an encoder that `generate` calls by itself.
         """
+        begins_step = False
         if self.steps_by_itself or self.passes:
             with self._stepping:
                 if forward.module in self._outermost:
@@ -299,25 +310,34 @@ class Session:
                     self._pass += 1
                     if self.steps_by_itself:
                         self._finish_step(keep=True)
-                if self.steps_by_itself and not self._outermost:
-                    self._warm_up.note_step(forward.inputs)
+                begins_step = self.steps_by_itself and not self._outermost
                 self._outermost.add(forward.module)
                 self.update()
+        if self._hooks:
+            self._hooks.begin_pass(forward, begins_step=begins_step)
         if self.tap and self.tap.recording and self._tokens and forward.rows:
             self.tap.batch(self.step, forward.rows, self._tokens, len(self._requests))
         if self.before_pass:
             self.before_pass()
 
-    def _finish_step(self, keep: bool) -> None:
+    def take_back(self, steps: int) -> None:
+        """For the latest steps, which have turned out to be a graph's warm-up."""
+        self._take_back(steps)
+        self.update()
+
+    def _finish_step(self, keep: bool, *, is_marked: bool = False) -> None:
+        """`is_marked` means that the program itself has called this a step."""
         self.ship()
-        self._tokens = None
-        if self._hooks and self._hooks.take_was_only_captured():
-            self._take_back(max(1, self._warm_up.take_steps(self._warm_up.inputs)))
+        has_tokens, self._tokens = bool(self._tokens), None
+        if self._hooks and (captured := self._hooks.take_captured_steps()):
+            self._take_back(captured)
         elif not keep:
             self._take_back(1)
         else:
             if self._hooks and self._step_is_recorded:
-                self._hooks.finish_step()
+                # At other levels a step may hold only operators, or only saved values.
+                has_work = self.config.level == "L0" and (is_marked or self._step_has_saved)
+                self._hooks.finish_step(needs_a_pass=has_work, has_tokens=has_tokens)
                 self._last_recorded_step = self.step
             self._begin_step(self.step + 1)
 
@@ -334,7 +354,7 @@ class Session:
 
     def _begin_step(self, step: int) -> None:
         self.step = step
-        self._step_is_recorded, self._pass = False, 0
+        self._step_is_recorded, self._step_has_saved, self._pass = False, False, 0
         self._outermost.clear()
 
     def ship(self) -> None:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from .._messages import say, size_in_words
 from .._recording.adapter import Adapter, Description
-from .._recording.bytecode import runs_nothing_between
 from .._recording.config import Config
 from . import graphs
-from .arena import Arena, is_capturing
+from .arena import Arena
+from .backends import has_streams, is_capturing
 
 
 class TorchAdapter(Adapter):
     hide = torch._C.DisableTorchFunction
-    runs_nothing_between = staticmethod(runs_nothing_between)
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -29,7 +29,16 @@ class TorchAdapter(Adapter):
             return "plain tensor"
         if issubclass(kind, torch.Tensor):
             return "tensor"
+        if issubclass(kind, torch.nn.Module):
+            return "opaque"
         return "convert" if kind is torch.dtype else super().classify(kind)
+
+    def attributes(self, value: Any) -> dict[str, Any] | None:
+        # A subclass that wraps other tensors, such as quantised values and their scales, says which those are.
+        if isinstance(value, torch.Tensor):
+            names = value.__tensor_flatten__()[0] if hasattr(value, "__tensor_flatten__") else ()
+            return {name: getattr(value, name) for name in names} or super().attributes(value)
+        return super().attributes(value)
 
     def describe(self, tensor: Any) -> Description | str:
         if not isinstance(tensor, torch.Tensor):
@@ -45,7 +54,9 @@ class TorchAdapter(Adapter):
             kind = "meta" if tensor.is_meta else "nested" if tensor.is_nested else str(tensor.layout)
             return f"{kind.removeprefix('torch.')} tensor"
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            return type(tensor).__name__
+            return f"{type(tensor).__name__} tensor"
+        if not (tensor.is_cpu or has_streams(tensor.device)):
+            tensor = tensor.detach().cpu()
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg()
         try:
@@ -66,7 +77,9 @@ class TorchAdapter(Adapter):
                 if graphs.is_any_being_captured() or is_capturing(device):
                     graphs.warn_of_unrecorded_graph(f"a graph is being captured before the model has run on {name}")
                     return None
-                arena = self._arenas[name] = Arena(device, self._config, self._fail)
+                # An engine may route this thread's allocations to a pool that it empties when it sleeps.
+                with ThreadPoolExecutor(1) as other_thread:
+                    arena = self._arenas[name] = other_thread.submit(Arena, device, self._config, self._fail).result()
                 self._tell_of(arena, name)
             return self._arenas[name]
 
@@ -76,6 +89,10 @@ class TorchAdapter(Adapter):
     def synchronize(self) -> None:
         for arena in self.arenas():
             arena.synchronize()
+
+    def expect_close(self) -> None:
+        for arena in self.arenas():
+            arena.expect_close()
 
     def close(self) -> None:
         for arena in self.arenas():

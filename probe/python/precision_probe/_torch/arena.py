@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,21 +12,22 @@ from torch import Tensor
 from .._messages import say, size_in_words
 from .._native import Delivery
 from .._recording.config import Config
+from .backends import backend_of, is_capturing, stream_identifier, to_plain_format
 from .poller import Poller
 from .reduce import Reducer
 
 _DEFAULT_BYTES = 256 << 20
 _LARGEST_SHARE_OF_FREE_MEMORY = 0.25
 """By default the arena takes no more than this, so that an engine which is short of memory still starts."""
-_PLAIN_NPU_FORMATS = (0, 2)
-"""NCHW and ND. The others, such as FRACTAL_NZ, reorder and pad the elements."""
 
 
 class Arena:
     def __init__(self, device: torch.device, config: Config, fail: Callable[[str], None]) -> None:
+        """It sets the calling thread's device, so it is to be called on a thread of ours."""
         self._device = device
-        self._backend = getattr(torch, device.type)
-        with _on(device), torch.inference_mode(False):
+        self._backend = backend_of(device)
+        self._backend.set_device(device)
+        with torch.inference_mode(False):
             self._memory = _allocate(config.arena_bytes or self._default_size(config), device)
             self._reducer = Reducer(device)
             self.size = len(self._memory)
@@ -37,8 +36,8 @@ class Arena:
             self._poller = Poller(self._backend, device, self.pinned_size, config.on_full == "block", fail)
         self.spare = self.pinned_size // 4
         """The pinned memory that only summaries may take."""
-        self.current_stream_id = _stream_identifier(self._backend, device)
-        self.to_plain_format = _to_plain_format if device.type == "npu" and "torch_npu" in sys.modules else None
+        self.current_stream_id = stream_identifier(device)
+        self.to_plain_format = to_plain_format if device.type == "npu" and "torch_npu" in sys.modules else None
         stream = self._backend.current_stream(device)
         # Hashing a stream makes torch_npu drain its task queue, so streams go by their ids.
         self._writers: dict[int, Any] = {}
@@ -52,6 +51,9 @@ class Arena:
 
     def typed_like(self, tensor: Tensor) -> Tensor:
         return self._memory.view(tensor.dtype)
+
+    def join(self, tensors: tuple[Tensor, Tensor], view: Tensor) -> None:
+        torch.cat(tensors, out=view)
 
     def summarize(self, tensor: Tensor, groups: int, mask_limit: float) -> Tensor:
         return self._reducer.summarize(tensor, groups, mask_limit)
@@ -92,6 +94,9 @@ class Arena:
             self._backend.synchronize(self._device)
             self._poller.wait_until_idle()
 
+    def expect_close(self) -> None:
+        self._poller.expect_close()
+
     def close(self) -> None:
         self._poller.close()
 
@@ -104,29 +109,6 @@ class Arena:
         return size
 
 
-def is_capturing(device: torch.device) -> bool:
-    test = getattr(getattr(torch, device.type), "is_current_stream_capturing", None)
-    with _on(device):
-        return bool(test and test())
-
-
-def has_private_format(tensor: Tensor) -> bool:
-    npu = sys.modules.get("torch_npu")
-    return bool(npu and tensor.device.type == "npu" and int(npu.get_npu_format(tensor)) not in _PLAIN_NPU_FORMATS)
-
-
-def _to_plain_format(tensor: Tensor) -> Tensor:
-    if has_private_format(tensor):
-        tensor = sys.modules["torch_npu"].npu_format_cast(tensor, _PLAIN_NPU_FORMATS[1])
-    return tensor
-
-
-def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Calls that name no device go to the thread's own, which may be card 0 and another rank's."""
-    switch = getattr(getattr(torch, device.type), "device", contextlib.nullcontext)
-    return switch(device)
-
-
 def _allocate(size: int, device: torch.device) -> Tensor:
     try:
         return torch.empty(size - size % 64, dtype=torch.uint8, device=device)
@@ -136,9 +118,3 @@ def _allocate(size: int, device: torch.device) -> Tensor:
             "itself, and graphs are NOT RECORDED. Lower arena_bytes, or leave the device more memory"
         )
         return torch.empty(0, dtype=torch.uint8, device="cpu")
-
-
-def _stream_identifier(backend: Any, device: torch.device) -> Callable[[], object]:
-    """It is asked for each tensor, and torch's public function takes microseconds to build a `Stream`."""
-    native = getattr(sys.modules.get(f"torch_{device.type}", torch)._C, f"_{device.type}_getCurrentStream", None)
-    return functools.partial(native, device.index) if native else lambda: backend.current_stream(device).stream_id

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from .backends import has_streams
 
 _ROW_FOR_EACH_TOKEN = ("inputs_embeds", "positions", "input_ids")
 """In this order, since a multimodal model's ids may be shorter than its padded batch."""
@@ -39,12 +42,6 @@ def tokens(kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
     return given if "input_ids" in given else {}
 
 
-def device_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-    """It is the same for two calls that read the same buffers, unless torch has seen a write to them in between."""
-    tensors = [value for value in (*args, *kwargs.values()) if type(value) is Tensor and not value.is_cpu]
-    return tuple((tensor.data_ptr(), tensor.shape, version_of(tensor)) for tensor in tensors) or None
-
-
-def version_of(tensor: Tensor) -> int:
-    """Inference mode counts no writes."""
-    return 0 if tensor.is_inference() else tensor._version
+def device_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    tensors = (value for value in (*args, *kwargs.values()) if type(value) is Tensor and not value.is_cpu)
+    return [tensor for tensor in tensors if tensor.layout == torch.strided and has_streams(tensor.device)]

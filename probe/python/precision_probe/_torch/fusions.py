@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 FUSED_MARK = "!"
 """It stands before the name of a slot whose value a fusion has swallowed."""
 
-_ARGUMENTS = ("tensors", "token", "owner", "path", "slots", "ends")
+_ARGUMENTS = ("tensors", "token", "layer", "path", "slots", "ends")
 _PASSES_ON = ("detach", "alias")
 
 

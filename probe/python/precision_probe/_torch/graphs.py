@@ -18,10 +18,13 @@ from .._messages import say
 if TYPE_CHECKING:
     from .._recording.session import Session
 
-_GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph", "xpu": "XPUGraph", "accelerator": "Graph"}
+_GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph", "xpu": "XPUGraph", "mlu": "MLUGraph", "musa": "MUSAGraph", "accelerator": "Graph"}
 
 
 class Listener(Protocol):
+    def expect_capture(self) -> None:
+        """The device may still be waited for."""
+
     def begin_capture(self, graph: object) -> None: ...
 
     def end_capture(self, graph: object) -> None: ...
@@ -35,6 +38,7 @@ debuggers: weakref.WeakSet[Session] = weakref.WeakSet()
 
 _watched: set[type] = set()
 _being_captured: set[int] = set()
+_in_wrapper: set[int] = set()
 _gate = threading.Condition()
 
 
@@ -71,7 +75,7 @@ def _advice() -> str:
     if "vllm_ascend" in sys.modules:
         return "Start vLLM with --enforce-eager to see inside"
     if "sglang" in sys.modules:
-        return "Start SGLang with --disable-cuda-graph to see inside"
+        return "Start SGLang with --disable-decode-cuda-graph and --disable-prefill-cuda-graph to see inside"
     if "vllm" in sys.modules:
         return "Start vLLM with -cc.cudagraph_mode=NONE to see inside, which keeps compilation on"
     return "To see inside, run the model once while recording and only then capture it"
@@ -80,12 +84,21 @@ def _advice() -> str:
 def _wrapped(original: Callable[..., Any], wrapper: Callable[[object, Callable[[], Any]], Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(graph: object, /, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(graph, functools.partial(original, graph, *args, **kwargs))
+        # vllm-ascend puts a subclass of one graph class in the place of another, so both may be wrapped.
+        if id(graph) in _in_wrapper:
+            return original(graph, *args, **kwargs)
+        _in_wrapper.add(id(graph))
+        try:
+            return wrapper(graph, functools.partial(original, graph, *args, **kwargs))
+        finally:
+            _in_wrapper.discard(id(graph))
 
     return method
 
 
 def _capture_begin(graph: object, begin: Callable[[], Any]) -> Any:
+    for listener in list(listeners):
+        listener.expect_capture()
     with _gate:
         _being_captured.add(id(graph))
     try:

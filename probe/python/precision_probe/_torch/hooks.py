@@ -16,11 +16,12 @@ from .._native import BACKWARD_LEFT_OUT, LAYERS_ONLY, WatchedClass
 from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
 from . import backward, beams, forward, generation, graphs, methods, settings, tree
 from .adapter import TorchAdapter
-from .arena import is_capturing
+from .backends import has_streams, is_capturing
 from .calls import interceptor
 from .captures import GraphRecorder
 from .compiled import CompiledTaps
 from .gradients import GradientRecorder, is_in_backward_pass
+from .net import Net
 from .operators import OperatorMode
 from .replay import Replay
 from .weights import record_weights
@@ -50,8 +51,10 @@ class TorchHooks(Hooks):
         if self._mode:
             self._mode.tap = self.tap
         self._replay = replay
-        self._compiled = CompiledTaps(self.tap, opening.steps)
-        self._graphs = GraphRecorder(self.tap, self._torch_adapter, opening.steps)
+        self._net = Net(self.tap)
+        self._compiled = CompiledTaps(self.tap, config, opening.steps, self._net)
+        self._graphs = GraphRecorder(self.tap, self._torch_adapter, opening.steps, self._net)
+        self._expects_compilation = False
         self._methods = methods.MethodRecorder(self.tap, opening.steps, self._is_selected)
         self._finalizers: list[weakref.finalize[..., nn.Module]] = []
         self._tables: set[tuple[str, int, int | None]] = set()
@@ -87,13 +90,32 @@ class TorchHooks(Hooks):
         if not self._config.modules:
             self.tap.follow_operators(on)
 
-    def finish_step(self) -> None:
+    def finish_step(self, *, needs_a_pass: bool, has_tokens: bool) -> None:
         self._compiled.finish_step()
+        self._net.finish_step(needs_a_pass=needs_a_pass, has_tokens=has_tokens)
 
-    def describe_pass(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ForwardPass:
+    def expect_compilation(self) -> None:
+        if not self._expects_compilation:
+            self._expects_compilation = True
+            self._hook_compiled_code(tree.Survey(self._models))
+
+    def join_capture(self) -> Callable[[], None] | None:
+        return self._graphs.join(self._accelerators())
+
+    def meet_pass(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ForwardPass:
         methods.stop_waiting()
+        # With a static cache, `generate` runs the prefill eagerly, and the other steps through this compiled function.
+        if "_compiled_call" in vars(module):
+            self.expect_compilation()
         rows = forward.token_rows(args, kwargs, is_captured=self.tap.capturing)
-        return ForwardPass(id(module), rows, forward.device_inputs(args, kwargs))
+        described = ForwardPass(id(module), rows, forward.device_inputs(args, kwargs))
+        self._graphs.note_pass(described)
+        return described
+
+    def begin_pass(self, forward: ForwardPass, *, begins_step: bool) -> None:
+        self._net.note_pass()
+        if begins_step:
+            self._graphs.note_step(forward)
 
     def follow_method(self, module: nn.Module) -> Callable[[], None] | None:
         is_a_model = any(module is model for model in self._models.values())
@@ -103,11 +125,8 @@ class TorchHooks(Hooks):
         if module is self._models.get("") and "" not in self._selected and (tokens := forward.tokens(kwargs)):
             self._steps.save(tokens, "model_inputs")
 
-    def note_captured_pass(self, forward: ForwardPass) -> None:
-        self._graphs.note_forward(forward)
-
-    def take_was_only_captured(self) -> bool:
-        return self._graphs.take_was_only_captured()
+    def take_captured_steps(self) -> int:
+        return self._graphs.take_captured_steps()
 
     def device_bytes(self) -> int:
         return sum(arena.size for arena in self._torch_adapter.arenas())
@@ -164,15 +183,8 @@ class TorchHooks(Hooks):
             examples = [path for path in survey.modules if path][:4]
             say(f"no module matches {list(self._config.modules)}, so none is recorded; paths look like {examples}")
         self._devices |= survey.devices
-        main_device = next(iter(self._accelerators()), torch.device("cpu"))
-        if not self._config.skip_compiled:
-            layers = Layers(self._models)
-            hooked = {path: survey.modules[path] for path in self._selected} if survey.compiled else {}
-            # A hook inside a layer would keep the compiler from fusing there, even if it recorded nothing.
-            if self._config.layers_only:
-                hooked = {path: module for path, module in hooked.items() if not layers.is_inside_one(path)}
-            self._compiled.attach({path: survey.modules[path] for path in survey.compiled}, hooked, main_device)
-        self._compiled.follow_into_functions(self._models, main_device)
+        self._hook_compiled_code(survey)
+        self._compiled.follow_into_functions(self._models, self._main_device())
         if self._replay:
             self._replay.follow(survey.modules)
         self._note(settings.of_model(next(iter(self._models.values())), survey.devices))
@@ -182,13 +194,32 @@ class TorchHooks(Hooks):
         # An engine sizes its cache by the memory that is left, and no arena can be made during a capture.
         for device in self._accelerators():
             self._torch_adapter.arena(str(device))
-        self._record_new_weights()
+        if self._steps.are_weights_loaded:
+            self._record_new_weights()
+
+    def _hook_compiled_code(self, survey: tree.Survey) -> None:
+        compiled = {path: survey.modules[path] for path in survey.compiled}
+        if self._expects_compilation:
+            compiled.update(self._models)
+        layers, config = Layers(self._models), self._config
+        # In compiled code only the modules that are recorded can be seen.
+        shows_layers = not (compiled and (config.skip_compiled or config.modules))
+        self._net.expects_layers = shows_layers and any(layers.place_of(path)[1] for path in survey.modules)
+        if compiled and not config.skip_compiled:
+            hooked = {path: survey.modules[path] for path in self._selected if path in survey.modules}
+            if config.layers_only:
+                hooked = {path: module for path, module in hooked.items() if not layers.is_inside_one(path)}
+            self._compiled.attach(compiled, hooked, self._main_device())
+
+    def _main_device(self) -> torch.device:
+        return next(iter(self._accelerators()), torch.device("cpu"))
 
     def _accelerators(self) -> list[torch.device]:
-        return [device for device in self._devices if device.type not in ("cpu", "meta")]
+        return [device for device in self._devices if has_streams(device)]
 
     def _begin_step(self, step: int) -> None:
         super()._begin_step(step)
+        self._net.begin_step()
         if self._mode:
             self._mode.collective_calls.clear()
         if self._replay:

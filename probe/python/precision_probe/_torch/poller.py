@@ -18,7 +18,7 @@ from . import graphs
 from .pinned import PinnedRing, pinned_bytes
 
 EVENT_LIMIT_SECONDS = 60.0
-"""A copy that takes longer means a faulted device, which must not hang `close`."""
+"""How long `close` waits for a copy. Until then there is no limit: a collective may wait for a peer that compiles."""
 _POLL_SECONDS = 0.002
 _CLOSING_SECONDS = 1.0
 
@@ -43,7 +43,7 @@ class Poller:
         self._ring = PinnedRing(pinned_size)
         self._transfers: deque[_Transfer] = deque()
         self._changed = threading.Condition()
-        self._closed = False
+        self._closed = self._is_closing = False
         self._thread = threading.Thread(target=self._run, name="probe-poller", daemon=True)
         self._thread.start()
 
@@ -75,6 +75,9 @@ class Poller:
     def wait_until_idle(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._transfers or self._closed)
+
+    def expect_close(self) -> None:
+        self._is_closing = True
 
     def close(self) -> None:
         self._refuse_more()
@@ -117,6 +120,8 @@ class Poller:
             with graphs.between_captures():
                 if event.query():
                     return
-            if time.monotonic() > deadline:
+            if not self._is_closing:
+                deadline = time.monotonic() + EVENT_LIMIT_SECONDS
+            elif time.monotonic() > deadline:
                 raise TimeoutError(f"no answer in {EVENT_LIMIT_SECONDS:g} s")
             time.sleep(_POLL_SECONDS)

@@ -27,6 +27,17 @@ def is_compiled_by_vllm(module: nn.Module) -> bool:
     return vars(module).get("do_not_compile") is False
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile` of the module or of its `forward`, by `module.compile()` or by vLLM's decorator."""
+    attributes = vars(module)
+    return (
+        attributes.get("_compiled_call_impl") is not None
+        or "_orig_mod" in module._modules
+        or ("forward" in attributes and hasattr(attributes["forward"], "_torchdynamo_orig_callable"))
+        or is_compiled_by_vllm(module)
+    )
+
+
 NamedWeight = tuple[str, str, bool, Tensor]
 """The fields of a `Weight`."""
 
@@ -39,7 +50,6 @@ class Survey:
         """Each once, under its first path. The wrapper that `torch.compile` adds stands for what it wraps."""
         self.classes: list[type[nn.Module]] = []
         self.compiled: list[str] = []
-        """By `torch.compile(module)`, by `module.compile()` or by vLLM's decorator."""
         self.tables: list[tuple[str, int, int | None]] = []
         """Each embedding's path, number of rows and padding index."""
         self.buffers: list[NamedWeight] = []
@@ -64,7 +74,7 @@ class Survey:
         self.modules[path] = module
         self.classes.append(type(plain))
         attributes = vars(module)
-        if plain is not module or attributes.get("_compiled_call_impl") is not None or is_compiled_by_vllm(module):
+        if is_compiled(module):
             self.compiled.append(path)
         if isinstance(rows := attributes.get("num_embeddings"), int) and rows > 0:
             padding = attributes.get("padding_idx")

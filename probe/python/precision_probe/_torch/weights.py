@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._native import Tap, record_small_weights, record_weight
 from .._recording.hooks import Weight
 from . import tree
-from .arena import has_private_format
+from .backends import has_private_format
 from .deferred import Deferred
 from .rows import row_blocks
 

@@ -1,38 +1,42 @@
 //! Where the copies of a graph that is being captured go in the arena, and what is left out so that they fit.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use probe_core::recorder::{Keep, Place, Snapshot, device_summary_bytes};
+use probe_core::recorder::{Keep, Place, Snapshot, Tape, device_summary_bytes};
 use probe_core::value::{Layout, Name};
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
 use super::stage::{ALIGNMENT, Stage, can_be_reduced};
 use super::{Copies, Loss};
-use crate::tap::Tap;
+use crate::tap::{Tap, locked};
 use crate::watch::Nesting;
 
 /// The last part of the arena is kept for summaries, and for tensors that have none.
 const SPARE_DIVISOR: usize = 8;
 /// The arena is shared out evenly among the layers, what comes before them, and what comes after.
 const SHARES_OUTSIDE_LAYERS: usize = 2;
-/// Graphs number their copies from here, so that they are never taken for an eager step's.
-const FIRST_GENERATION: u64 = 1 << 63;
+/// The arena is never sent during a capture, so all of a call's copies stay of use.
+const GENERATION: u64 = 0;
 
-/// One thread's captures.
+/// One thread's captures. Other threads that run modules inside its graph share it for that time.
+#[derive(Clone, Default)]
+pub struct Capture(Arc<Mutex<State>>);
+
 #[derive(Default)]
-pub struct Capture {
-    pub(super) graph: Option<Graph>,
-    pub(super) pass: Pass,
-    graphs_begun: u64,
+pub(super) struct State {
+    pub graph: Option<Graph>,
+    pub pass: Pass,
 }
 
 #[derive(Default)]
 pub(super) struct Graph {
     pub stage: Option<Arc<Stage>>,
     pub extent: Range<usize>,
+    /// One for each stretch of calls that a thread has finished.
+    pub tapes: Vec<Arc<Tape>>,
     has_calls: bool,
 }
 
@@ -48,17 +52,22 @@ pub(super) struct Pass {
 }
 
 impl Capture {
-    pub(super) fn begin(&mut self) {
-        self.graph = Some(Graph::default());
-        self.graphs_begun += 1;
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        locked(&self.0)
     }
 
     pub fn is_active(&self) -> bool {
-        self.graph.is_some()
+        self.state().graph.is_some()
     }
 
     /// Told of each call before its values are read. Returns whether the pass is down to the layers' results.
-    pub fn meet_call(&mut self, name: &Name, nesting: Nesting) -> bool {
+    pub fn meet_call(&self, name: &Name, nesting: Nesting) -> bool {
+        self.state().meet_call(name, nesting)
+    }
+}
+
+impl State {
+    fn meet_call(&mut self, name: &Name, nesting: Nesting) -> bool {
         let Some(graph) = &mut self.graph else { return false };
         let is_first = !std::mem::replace(&mut graph.has_calls, true) && graph.extent.is_empty();
         if is_first && !self.pass.first_calls.insert(name.clone()) {
@@ -97,18 +106,17 @@ pub(super) fn snapshot(
     copies: &mut Copies,
 ) -> PyResult<Snapshot> {
     let py = tensor.py();
-    let generation = FIRST_GENERATION + tap.with_thread(|thread| thread.capture.graphs_begun);
-    if let Some(place) = copies.find(py, tap, &layout, keep, generation)? {
+    if let Some(place) = copies.find(&layout, keep, GENERATION) {
         return Ok(Snapshot::captured(layout, keep, place));
     }
-    let reserve = |bytes, spare| tap.with_thread(|thread| thread.capture.reserve(stage, bytes, spare));
+    let reserve = |bytes, spare| tap.with_thread(|thread| thread.capture.state().reserve(stage, bytes, spare));
     let is_reducible = can_be_reduced(&layout, keep);
     let mut locked = stage.lock(py)?;
     if let Some(offset) = reserve(layout.bytes(), if is_reducible { stage.capacity / SPARE_DIVISOR } else { 0 }) {
         let source = locked.readable(tensor)?;
         locked.copy(&source, &layout.dtype, &layout.shape, offset)?;
         let place = Place { offset, is_summary: false };
-        copies.note(&layout, keep, place, generation);
+        copies.note(&layout, keep, place, GENERATION);
         return Ok(Snapshot::captured(layout, keep, place));
     }
     if is_reducible && let Some(offset) = reserve(device_summary_bytes(&layout, keep), 0) {

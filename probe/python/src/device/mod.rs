@@ -1,20 +1,21 @@
 //! Tensors on a device: each is copied into an arena there, and the arena is brought to the host in one piece.
 
 mod capture;
+mod copies;
 pub mod delivery;
 pub mod graphs;
-mod reuse;
 mod stage;
 
 use std::sync::{Arc, Mutex};
 
+use probe_core::dtype::Dtype;
 use probe_core::recorder::{Keep, Snapshot};
 use probe_core::value::{Layout, Name};
 use pyo3::prelude::*;
 
 use crate::tap::{Tap, locked};
 pub use capture::Capture;
-pub use reuse::{Copies, IsFollowedByCode, Results};
+pub use copies::Copies;
 use stage::Stage;
 
 /// Why less was kept of a tensor than was asked for.
@@ -45,7 +46,6 @@ pub struct Devices {
     stages: Mutex<Vec<Arc<Stage>>>,
     /// torch's name for each device that DLPack has numbered.
     names: Mutex<Vec<((i32, i32), Name)>>,
-    quiet_code: reuse::QuietCode,
 }
 
 impl Devices {
@@ -65,6 +65,10 @@ impl Devices {
             return Ok(());
         }
         stages.iter().try_for_each(|stage| stage.lock(py)?.ship(tap))
+    }
+
+    pub fn are_in_use(&self) -> bool {
+        !locked(&self.stages).is_empty()
     }
 
     /// Lets go of the arenas.
@@ -110,4 +114,22 @@ pub fn snapshot(
         return capture::snapshot(tap, &stage, tensor, layout, keep, copies);
     }
     stage.lock(py)?.snapshot(tap, tensor, layout, keep, copies)
+}
+
+/// Copies two tensors of one shape and dtype in a single launch, and notes both in `copies`. Engines hand such pairs
+/// around all the time: a hidden state and its residual, or ids and their positions.
+pub fn copy_pair(tap: &Tap, pair: [(&Bound<'_, PyAny>, &Layout); 2], copies: &mut Copies) -> PyResult<()> {
+    let [(tensor, first), (_, second)] = pair;
+    let are_alike = first.device == second.device && first.dtype == second.dtype && first.shape == second.shape;
+    // Back ends can copy more dtypes than they can join.
+    let can_be_joined = matches!(first.dtype, Dtype::F32 | Dtype::F16 | Dtype::Bf16 | Dtype::I32 | Dtype::I64);
+    if are_alike
+        && can_be_joined
+        && first != second
+        && !first.shape.is_empty()
+        && let Some(stage) = tap.devices.stage(tensor.py(), tap, &first.device)?
+    {
+        stage.lock(tensor.py())?.copy_pair(tap, pair, copies)?;
+    }
+    Ok(())
 }

@@ -52,9 +52,8 @@ struct State {
     /// How much could be sent when the arena was last asked. It only grows until something is sent.
     pinned_room: usize,
     stream: Option<Py<PyAny>>,
-    /// The `copy_` of views of the arena. Making a view costs torch about as much as queueing a copy, and decode steps
-    /// need the same ones again.
-    copy_methods: FxHashMap<(usize, Dtype, Shape), Py<PyAny>>,
+    /// Making a view of the arena costs torch about as much as queueing a copy, and decode steps need the same ones again.
+    views: FxHashMap<(usize, Dtype, Shape), Py<PyAny>>,
     typed_arenas: FxHashMap<Dtype, Py<PyAny>>,
 }
 
@@ -128,7 +127,7 @@ impl<'py> LockedStage<'_, 'py> {
         keep: Keep,
         copies: &mut Copies,
     ) -> PyResult<Snapshot> {
-        if let Some(place) = copies.find(self.py, tap, &layout, keep, self.generation())? {
+        if let Some(place) = copies.find(&layout, keep, self.generation()) {
             return Ok(self.delivery(tap).add(layout, keep, place));
         }
         if !self.use_current_stream()? {
@@ -158,6 +157,29 @@ impl<'py> LockedStage<'_, 'py> {
                 Ok(Snapshot::lost(layout))
             }
         }
+    }
+
+    /// Does nothing where room is short, since each tensor is then better dealt with by itself.
+    pub fn copy_pair(
+        &mut self,
+        tap: &Tap,
+        [(first, layout), (second, second_layout)]: [(&Bound<'py, PyAny>, &Layout); 2],
+        copies: &mut Copies,
+    ) -> PyResult<()> {
+        let (bytes, keep) = (layout.bytes(), tap.recorder.keep_for(layout));
+        if 2 * bytes > self.stage.capacity || !self.use_current_stream()? {
+            return Ok(());
+        }
+        let Some(Route::Arena(offset)) = self.route(tap, 2 * bytes, self.stage.spare)? else { return Ok(()) };
+        let mut shape = layout.shape.clone();
+        shape[0] *= 2;
+        let sources = (self.readable(first)?, self.readable(second)?);
+        let view = self.view(first, &layout.dtype, &shape, offset)?;
+        self.arena().call_method1(intern!(self.py, "join"), (sources, view))?;
+        for (layout, offset) in [(layout, offset), (second_layout, offset + bytes)] {
+            copies.note(layout, keep, Place { offset, is_summary: false }, self.generation());
+        }
+        Ok(())
     }
 
     fn send_elements(
@@ -291,16 +313,7 @@ impl<'py> LockedStage<'_, 'py> {
     }
 
     pub fn copy(&mut self, source: &Bound<'py, PyAny>, dtype: &Dtype, shape: &Shape, offset: usize) -> PyResult<()> {
-        let key = (offset, dtype.clone(), shape.clone());
-        if let Some(copy) = self.state.copy_methods.get(&key) {
-            return copy.bind(self.py).call1((source,)).map(drop);
-        }
-        let copy = self.view(source, dtype, shape, offset)?.getattr(intern!(self.py, "copy_"))?;
-        if self.state.copy_methods.len() >= MOST_VIEWS {
-            self.state.copy_methods.clear();
-        }
-        self.state.copy_methods.insert(key, copy.clone().unbind());
-        copy.call1((source,)).map(drop)
+        self.view(source, dtype, shape, offset)?.call_method1(intern!(self.py, "copy_"), (source,)).map(drop)
     }
 
     pub fn copy_summary(
@@ -338,14 +351,22 @@ impl<'py> LockedStage<'_, 'py> {
         shape: &Shape,
         offset: usize,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let py = self.py;
+        let (py, key) = (self.py, (offset, dtype.clone(), shape.clone()));
+        if let Some(view) = self.state.views.get(&key) {
+            return Ok(view.bind(py).clone());
+        }
         if !self.state.typed_arenas.contains_key(dtype) {
             let typed = self.arena().call_method1("typed_like", (like,))?;
             self.state.typed_arenas.insert(dtype.clone(), typed.unbind());
         }
         let strides = Layout::contiguous(dtype.clone(), shape).strides;
         let arguments = (PyTuple::new(py, shape)?, PyTuple::new(py, strides)?, offset / dtype.size());
-        self.state.typed_arenas[dtype].bind(py).call_method1(intern!(py, "as_strided"), arguments)
+        let view = self.state.typed_arenas[dtype].bind(py).call_method1(intern!(py, "as_strided"), arguments)?;
+        if self.state.views.len() >= MOST_VIEWS {
+            self.state.views.clear();
+        }
+        self.state.views.insert(key, view.clone().unbind());
+        Ok(view)
     }
 
     /// False if the stream is being captured by a graph that we have not seen begin.

@@ -1,0 +1,57 @@
+"""Tells of each run of a function that torch has compiled. No module's hook runs inside one that lacks our op."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .._recording.imports import ImportWatcher
+
+_DYNAMO = "torch._dynamo.utils"
+_PREFIX = "__compiled_fn"
+"""Dynamo keeps each compiled graph in a global of the function's module, under such a name."""
+
+listeners: list[Callable[[Sequence[Any]], None]] = []
+"""Each gets the graph's inputs, among which are the weights that it reads."""
+
+
+def watch_existing() -> None:
+    manager = getattr(sys.modules.get(_DYNAMO), "CleanupManager", None)
+    for hooks in list(manager.instance.values.values()) if manager else ():
+        for hook in hooks:
+            if hook.name in hook.scope:
+                hook.scope[hook.name] = _announcing(hook.scope, hook.name, hook.scope[hook.name])
+
+
+@functools.cache
+def watch_new() -> None:
+    if dynamo := sys.modules.get(_DYNAMO):
+        _watch_new(dynamo)
+    else:
+        ImportWatcher({_DYNAMO: ""}, lambda _label, module: _watch_new(module)).install()
+
+
+def _watch_new(dynamo: ModuleType) -> None:
+    if create := getattr(getattr(dynamo, "CleanupHook", None), "create", None):
+        dynamo.CleanupHook.create = lambda scope, name, value: create(scope, name, _announcing(scope, name, value))
+
+
+def _announcing(scope: dict[str, Any], name: str, graph: Any) -> Any:
+    # An optimiser reads every weight, and is no part of a forward pass.
+    is_optimiser = str(scope.get("__name__")).startswith("torch.optim")
+    if not name.startswith(_PREFIX) or is_optimiser or hasattr(graph, "is_announced"):
+        return graph
+
+    def announced(*inputs: Any, **options: Any) -> Any:
+        for listener in listeners:
+            listener(inputs)
+        return graph(*inputs, **options)
+
+    hidden: Any = torch.compiler.disable(announced)  # type: ignore[no-untyped-call]
+    hidden.is_announced = True
+    return hidden
