@@ -39,6 +39,12 @@ pub const TIE_MARGIN: f32 = 10.0;
 pub const WIDE_MARGIN: f32 = 3.0;
 /// A token's logits may be this many times further off than the errors of all ops together.
 pub const OUTPUT_LIMIT: f32 = 5.0;
+/// A token's row in a product or a norm is a near miss from this error on, if that is this share of its limit.
+/// Healthy rows rarely reach both, and a fault of 15% in one row reaches two thirds of its limit or more.
+pub const NEAR_MISS_ERROR: f32 = 0.05;
+pub const NEAR_MISS_SHARE: f32 = 0.5;
+/// A near miss is a doubt if its token's logits are this many times further off than the usual token's.
+pub const OUTPUT_STANDS_OUT: f32 = 3.0;
 /// Under this many rows, one token's luck does not average out, and the next steps are asked as well.
 pub const ENOUGH_ROWS: usize = 8;
 /// One request is said to be wrong alone if it comes this many times nearer to its limit than any other.

@@ -96,6 +96,7 @@ pub(super) fn gather(grounds: &Grounds<'_>) -> Vec<Doubt> {
         forks,
         too_noisy,
         moved_output,
+        near_miss,
         loose_attention,
         unsettled,
         stopped_early,
@@ -364,6 +365,23 @@ fn moved_output(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>) ->
         token.unwrap_or_default(),
         share(it.moved),
         share(it.explained)
+    );
+    vec![doubt(DoubtKind::OutputMoved, clause, sharper_check(alignment))]
+}
+
+fn near_miss(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
+    let near_misses = ranks.iter().filter_map(|rank| rank.near_miss.as_ref());
+    let (Some(it), false) = (near_misses.max_by(|a, b| a.lead.total_cmp(&b.lead)), has_finding) else {
+        return Vec::new();
+    };
+    let clause = format!(
+        "{} is off by {} in step {} (request {}, position {}), which is near its limit, and that token's logits are {:.0} times further off than usual",
+        it.place.name(),
+        share(it.error),
+        it.place.step,
+        alignment.request_name(it.token.request),
+        it.token.position,
+        it.lead
     );
     vec![doubt(DoubtKind::OutputMoved, clause, sharper_check(alignment))]
 }

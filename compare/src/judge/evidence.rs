@@ -9,6 +9,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::allowance::{Allowance, Circumstances, Law, Term};
 use super::flips::Flips;
 use super::limits::Limits;
+use super::near_misses;
 use super::rank_judge::RankJudge;
 use super::reading::{Readings, RequestReadings, StepLimits, beyond_own_inputs, standing_out, unusual_requests};
 use super::recomputed::Recomputed;
@@ -29,6 +30,8 @@ pub(super) struct Evidence {
     pub requests: Vec<RequestReadings>,
     /// If anything is unusual: the requests whose rows stand out. Empty if the rows do not tell requests apart.
     pub far_off: Vec<u32>,
+    /// The requests whose last row comes near to its limit, each with that row's error.
+    pub near_misses: Vec<(u32, f32)>,
     pub explained: f32,
     /// The smallest error in every row of this step that would be over the limit.
     pub catches: f32,
@@ -77,8 +80,14 @@ impl Evidence {
         let requests = if is_by_request { unusual_requests(step, allowance, count) } else { Vec::new() };
         let has_suspects = is_by_request && (readings.are_unusual() || !requests.is_empty());
         let excesses = allowance.rows.iter().map(|row| (row.index, row.observed / of_one_row.error(row)));
+        let can_miss_nearly = allowance.is_row_wise && step.has_a_row_for_each_token(metrics);
         Self {
             readings,
+            near_misses: if can_miss_nearly {
+                near_misses::in_last_rows(step, allowance, &of_one_row)
+            } else {
+                Vec::new()
+            },
             requests,
             far_off: if has_suspects { standing_out(step, excesses) } else { Vec::new() },
             explained,

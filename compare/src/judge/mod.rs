@@ -17,6 +17,7 @@ mod forks;
 mod impact;
 mod layers;
 mod limits;
+mod near_misses;
 mod news;
 mod noise;
 mod power;

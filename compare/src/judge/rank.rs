@@ -7,6 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::archive::{Archive, ArchivedStep, Shelf};
 use super::bits::FirstDifference;
+use super::near_misses::NearMiss;
 use super::news::News;
 use super::power::LooseCheck;
 use super::tally::Tally;
@@ -28,6 +29,7 @@ pub struct JudgedRank {
     pub(crate) power: Option<Power>,
     pub(super) loose_checks: Vec<LooseCheck>,
     pub(super) moved_output: Option<MovedOutput>,
+    pub(super) near_miss: Option<NearMiss>,
     pub(super) first_difference: Option<FirstDifference>,
     /// In ascending order.
     notable: Vec<Notable>,

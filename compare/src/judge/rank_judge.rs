@@ -10,6 +10,7 @@ use super::cached::Cached;
 use super::calibration::Calibration;
 use super::evidence::StepEvidence;
 use super::flips::Flips;
+use super::near_misses::NearMisses;
 use super::news::News;
 use super::power::Weakest;
 use super::precision::RunPrecision;
@@ -34,6 +35,7 @@ pub struct RankJudge<'a> {
     statuses: Statuses,
     weakest: Weakest,
     witness: Witness,
+    near_misses: NearMisses,
     news: News,
     pub(super) owned_weights: OwnedWeights,
     pub(super) precision: RunPrecision,
@@ -57,6 +59,7 @@ impl<'a> RankJudge<'a> {
             statuses: Statuses::default(),
             weakest: Weakest::default(),
             witness: Witness::default(),
+            near_misses: NearMisses::default(),
             news: News::default(),
             calibration: Calibration::default(),
             owned_weights: OwnedWeights::default(),
@@ -74,11 +77,12 @@ impl<'a> RankJudge<'a> {
             self.weigh_group(&mut walk, group, &mut found);
         }
         self.weigh_recomputed(&walk, &mut found);
+        found.has_flips = walk.has_flips;
         // The user's own limits excuse errors whose size the judge does not know.
         if !self.rank.is_replay && self.settings.thresholds.is_empty() && self.settings.noise.is_none() {
             self.witness.see(&step, &found);
+            self.near_misses.see(&step, &found);
         }
-        found.has_flips = walk.has_flips;
         for (call, scope) in step.calls.iter().zip(&walk.scopes) {
             let may_cache = call.has_hidden_input || matches!(call.role, Role::Attention | Role::Convolution);
             if may_cache && call.phase == Phase::Forward {
@@ -120,6 +124,7 @@ impl<'a> RankJudge<'a> {
         self.rank.power = self.weakest.power();
         self.rank.loose_checks = self.weakest.loose_checks();
         self.rank.moved_output = self.witness.furthest;
+        self.rank.near_miss = self.near_misses.confirmed_by_the_output();
         Ok(self.rank)
     }
 

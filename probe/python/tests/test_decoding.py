@@ -6,6 +6,7 @@ import transformers
 from precision_probe import PrecisionDebugger, compare, record
 from test_alignment import culprit, double
 from toy_engine import llama
+from toys import change_output
 
 REPETITIVE = torch.tensor([[5, 6, 7, 8, 9, 5, 6, 7, 30, 31, 5, 6, 7, 8, 40, 5, 6]])
 GREEDY = {"do_sample": False, "pad_token_id": 0, "eos_token_id": None}
@@ -155,3 +156,25 @@ def test_texts_packed_into_one_row(tmp_path):
     assert compare(tmp_path / "healthy", tmp_path / "golden") and compare(tmp_path / "golden", tmp_path / "healthy")
     found = compare(tmp_path / "faulty", tmp_path / "golden").first_divergence
     assert (found["module"], found["request"]) == ("model.layers.0.self_attn", "1")
+
+
+def test_a_fault_just_under_its_limit_in_many_layers_of_one_step_is_no_match(tmp_path):
+    text = "The river rose through the night, and by morning the lower fields and the old mill road were under water."
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ids, now = tokenizer(text, return_tensors="pt").input_ids, {"size": 0.0}
+
+    def decode(name, model, size=0.0):
+        cache = transformers.DynamicCache()
+        with record(model, tmp_path / name):
+            for step, chunk in enumerate([ids[:, :-6], *ids[:, -6:].split(1, dim=1)]):
+                now["size"] = size if step == 3 else 0.0
+                model(chunk, past_key_values=cache, logits_to_keep=1)
+        return tmp_path / name
+
+    golden, model = decode("golden", smol()), smol(torch.bfloat16)
+    for layer in model.model.layers[10:]:
+        change_output(layer.self_attn.o_proj, lambda y: y + now["size"] * y.roll(1, -1))
+    assert compare(decode("healthy", model), golden)
+    reports = [compare(decode(str(size), model, size), golden) for size in (0.11, 0.13, 0.15)]
+    assert all(not report and "layers.10.self_attn.o_proj" in report.summary for report in reports), reports
+    assert "further off than usual" in reports[0].summary

@@ -8,6 +8,7 @@ from precision_probe import compare, record
 from torch import Tensor, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import pattern_matcher
+from toys import Stack, run
 
 LAYERS = 3
 
@@ -108,3 +109,34 @@ def test_a_pattern_may_erase_a_recorded_value_by_itself(tmp_path):
     with record(model := torch.compile(stack(torch.float32), backend=applying(patterns)), tmp_path):
         model(torch.randn(16, 64))
     assert ran == ["both"] * LAYERS
+
+
+def test_seeing_inside_fusions_turns_them_off_and_the_verdict_says_so(tmp_path):
+    x = torch.randn(16, 64)
+    with record(eager := stack(torch.float32), tmp_path / "golden"):
+        eager(x)
+    model = compiled("own", torch.float32, 1.3)
+    ran.clear()
+    with record(model, tmp_path / "target", inside_fusions=True):
+        model(x)
+    assert ran == ["reduce"] * LAYERS
+    report = compare(tmp_path / "target", tmp_path / "golden")
+    assert report.verdict == "inconclusive" and "fused kernels did not run" in report.summary
+
+
+@pytest.mark.parametrize("compile_layer", ["module", "forward"])
+def test_layers_that_are_alike_compile_once(tmp_path, compile_layer):
+    torch.compiler.reset()
+    model, graphs = Stack(layers=10), []
+
+    def counting(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    for layer in model.layers:
+        if compile_layer == "module":
+            layer.compile(backend=counting)
+        else:
+            layer.forward = torch.compile(layer.forward, backend=counting)
+    report = compare(run(model, tmp_path / "target"), run(Stack(layers=10), tmp_path / "golden")).to_dict()
+    assert (len(graphs), report["verdict"], report["coverage"]["golden_only"]) == (1, "match", 0)

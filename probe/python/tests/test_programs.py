@@ -8,11 +8,12 @@ import weakref
 
 import pytest
 import torch
+import transformers
 from precision_probe import PrecisionDebugger, compare, open_dump, record
 from test_run import launch
 from torch import nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from toys import IDS, Function, Stack, run, saved
+from toys import IDS, Function, Stack, change_output, python, run, saved, tiny_llama
 
 NET = """
     import gc, weakref, torch
@@ -172,3 +173,155 @@ def test_the_result_of_a_collective_that_was_not_waited_for(tmp_path):
         for gain in (2, 1)
     )
     assert compare(target, golden).verdict == "diverged"
+
+
+class Wrapper(torch.Tensor):
+    """A subclass that holds its values inside, as quantised tensors do."""
+
+    def __new__(cls, values):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape)
+        tensor.values_inside = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise NotImplementedError
+
+
+def sealed(values):
+    """It holds its values where nobody can find them."""
+    tensor = Wrapper(values)
+    tensor.values_inside = lambda: values
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("wrap", "healthy", "faulty"),
+    [
+        (lambda y: torch.distributions.Normal(y, 1.0), "match", "diverged"),
+        (lambda y: torch.distributions.Independent(torch.distributions.Normal(y, 1.0), 1), "match", "diverged"),
+        (Wrapper, "match", "diverged"),
+        (sealed, "inconclusive", "inconclusive"),
+        (torch.Tensor.to_sparse, "inconclusive", "inconclusive"),
+    ],
+    ids=["distribution", "nested distribution", "subclass", "sealed subclass", "sparse"],
+)
+def test_a_part_of_a_result_is_read_or_rules_out_a_match(tmp_path, wrap, healthy, faulty):
+    def recorded(name, gain):
+        return run(Function(lambda x: (x + 1, wrap(gain * x))), tmp_path / name, torch.ones(4, 32))
+
+    golden = recorded("golden", 1)
+    assert [compare(recorded(str(gain), gain), golden).verdict for gain in (1, -5)] == [healthy, faulty]
+
+
+def test_a_function_that_was_compiled_before_recording_is_no_match(tmp_path):
+    torch.compiler.reset()
+    model = Stack(layers=1)
+    decode = torch.compile(model.forward, backend="eager")
+    expected = decode(IDS)
+    for name in ("golden", "target"):
+        with record(model, tmp_path / name):
+            model(IDS)
+            assert torch.equal(decode(IDS), expected)
+    report = compare(tmp_path / "target", tmp_path / "golden")
+    assert report.verdict == "inconclusive" and "a compiled function" in report.summary
+
+
+def test_a_compiled_function_of_another_model_is_no_doubt(tmp_path):
+    torch.compiler.reset()
+    model, other = Stack(layers=1), torch.compile(Stack(layers=1).forward, backend="eager")
+    for name in ("golden", "target"):
+        with record(model, tmp_path / name):
+            model(IDS)
+            other(IDS)
+    assert compare(tmp_path / "target", tmp_path / "golden")
+
+
+def test_a_script_whose_second_model_runs_only_in_a_compiled_function_is_no_match(tmp_path):
+    lines = "    Net()(x); second = Net(); torch.compile(lambda x: second.forward(x), backend='eager')(x)\n"
+    assert "NOT RECORDED" in launch(tmp_path, NET + lines).stderr
+    assert compare(tmp_path / "dump", tmp_path / "dump").verdict == "inconclusive"
+
+
+def test_saved_values_alone_make_no_match_of_a_step_in_which_the_model_was_not_seen(tmp_path):
+    for name in ("golden", "target"):
+        model, debugger = Stack(), PrecisionDebugger(dump_path=tmp_path / name, task="tensor", level="L0")
+        for forward in (model, model.embed.forward):
+            debugger.start(model)
+            debugger.save(forward(IDS), "result")
+            debugger.stop()
+            debugger.step()
+        debugger.close()
+    report = compare(tmp_path / "target", tmp_path / "golden")
+    assert report.verdict == "inconclusive" and "step 1" in report.summary and "no hook could see" in report.summary
+
+
+def test_the_decode_steps_that_generate_compiles_are_recorded_inside(tmp_path):
+    def generate(name, compiles, gain=1.0):
+        torch.compiler.reset()
+        model, config = tiny_llama(layers=1), transformers.CompileConfig(backend="eager", mode=None)
+        config._compile_all_devices = compiles
+        change_output(model.model.layers[0].mlp.up_proj, lambda y: gain * y if y.shape[1] == 1 else y)
+        with record(model, tmp_path / name):
+            model.generate(IDS[:1], max_new_tokens=3, cache_implementation="static", compile_config=config)
+        assert hasattr(model, "_compiled_call") == compiles
+        return tmp_path / name
+
+    golden = generate("golden", compiles=False)
+    report = compare(generate("healthy", compiles=True), golden)
+    assert report, report
+    first = compare(generate("faulty", compiles=True, gain=1.1), golden).first_divergence
+    assert (first["step"], first["module"]) == (1, "model.layers.0.mlp.up_proj")
+
+
+WORKERS = """
+    import multiprocessing, time
+
+    transform, model = Net(), Net()
+
+    class Data(torch.utils.data.Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            time.sleep(0.5 * (index != first))
+            return transform(x + index).detach()
+
+    def task(index):
+        both_have_a_task.wait()
+        return Data()[index].sum().item()
+
+    both_have_a_task = multiprocessing.Barrier(2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("lines", "verdict"),
+    [
+        ("for batch in torch.utils.data.DataLoader(Data(), num_workers=2): model(batch)", "match"),
+        ("pool = multiprocessing.Pool(2); pool.map(task, range(2), 1); pool.close(); pool.join()", "inconclusive"),
+    ],
+    ids=["DataLoader", "Pool"],
+)
+def test_workers_that_start_in_another_order_are_no_divergence(tmp_path, lines, verdict):
+    for first in "01":
+        (tmp_path / first).mkdir()
+        done = launch(tmp_path / first, f"{NET}    first = {first}{WORKERS}    {lines}\n")
+        assert done.returncode == 0, done.stderr
+    report = compare(tmp_path / "0/dump", tmp_path / "1/dump")
+    assert report.verdict == verdict, report
+    assert report or "in another order" in report.summary
+
+
+def test_a_device_without_streams_is_copied_to_the_host(tmp_path):
+    script = """
+        import torch._lazy.ts_backend
+        from toys import *
+        torch._lazy.ts_backend.init()
+        for device in ("cpu", "lazy"):
+            torch.manual_seed(0)
+            run(nn.Sequential(nn.Linear(32, 32), nn.ReLU()).to(device), device, torch.randn(8, 32).to(device))
+    """
+    done = python(script, tmp_path)
+    assert done.returncode == 0 and "stopped" not in done.stderr, done.stderr
+    assert compare(tmp_path / "lazy", tmp_path / "cpu")

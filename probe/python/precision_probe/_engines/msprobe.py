@@ -37,7 +37,9 @@ class PrecisionDebugger(debugger.PrecisionDebugger):
     def _note_rows(self, tokens: Mapping[Any, int]) -> None:
         self._session.before_pass = None
         owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-        batch = next((vars(owner)["input_batch"] for owner in owners if "input_batch" in getattr(owner, "__dict__", ())), None)
+        batch = next(
+            (vars(owner)["input_batch"] for owner in owners if "input_batch" in getattr(owner, "__dict__", ())), None
+        )
         order = [name for name in batch.req_ids if name in tokens] if batch else tokens
         super()._note_requests({name: tokens[name] for name in order})
 

@@ -42,7 +42,9 @@ def _wait_for_dumps(parent_pid: int) -> None:
 
     def is_recording(process: Any) -> bool:
         with contextlib.suppress(psutil.Error):
-            return any(file.path.startswith(folder) and file.path.endswith("index.bin") for file in process.open_files())
+            return any(
+                file.path.startswith(folder) and file.path.endswith("index.bin") for file in process.open_files()
+            )
         return False
 
     with contextlib.suppress(psutil.NoSuchProcess):

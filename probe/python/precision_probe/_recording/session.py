@@ -273,7 +273,7 @@ class Session:
             "ranks": config.rank,
             "modules": config.modules or config.list or config.scope,
             "keep_last": config.keep_last,
-            "command": process.command_line(sys.argv),
+            "command": process.command_line([str(word) for word in sys.argv]),
             "settings": {"probe": VERSION, "python": sys.version.split()[0], **replay, **follows, **worker},
         }
 

@@ -62,7 +62,9 @@ def _library() -> torch.library.Library:
     library = torch.library.Library("precision_probe", "DEF")  # type: ignore[no-untyped-call]
     # Only the first is hidden from the compiler's patterns.
     for name in ("tap", "stop_fusions"):
-        library.define(f"{name}(Tensor[] tensors, Tensor(a!) token, Tensor layer, str path, str slots, bool ends) -> ()")  # type: ignore[no-untyped-call]
+        library.define(
+            f"{name}(Tensor[] tensors, Tensor(a!) token, Tensor layer, str path, str slots, bool ends) -> ()"
+        )  # type: ignore[no-untyped-call]
         library.impl(name, _tap, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         library.impl(name, lambda *_: None, "Meta")  # type: ignore[no-untyped-call]
     return library
@@ -196,7 +198,9 @@ class CompiledTaps:
             )
         for path, module in inside.items():
             site = self._site(path, device, self._stops_fusions)
-            for name, hook in zip(_HOOK_LISTS, (functools.partial(_before, site), True, functools.partial(_after, site))):
+            for name, hook in zip(
+                _HOOK_LISTS, (functools.partial(_before, site), True, functools.partial(_after, site))
+            ):
                 getattr(module, name)[self._hook_key] = hook
         # vLLM never compiles again, and its compiled code reads our tensors from our hooks.
         self._hooks_must_stay |= any(map(tree.is_compiled_by_vllm, compiled.values()))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ FUSED_MARK = "!"
 """It stands before the name of a slot whose value a fusion has swallowed."""
 
 _ARGUMENTS = ("tensors", "token", "layer", "path", "slots", "ends")
-_PASSES_ON = ("detach", "alias")
+_PASSES_ON = ("detach", "alias", "getitem")
 
 
 def _is_tap(node: Node) -> bool:
@@ -74,7 +75,7 @@ def let_them_match() -> bool:
     erase_node = Graph.erase_node
 
     def match_own_users(pattern: Any, node: Node, context: Any) -> bool:
-        return bool(match_users(pattern, node, context) or len(_own_users(node)) == pattern.users)
+        return bool(match_users(pattern, SimpleNamespace(users=_own_users(node)), context))
 
     def erase_despite_taps(graph: Graph, to_erase: Node) -> None:
         if not _own_users(to_erase):

@@ -18,7 +18,14 @@ from .._messages import say
 if TYPE_CHECKING:
     from .._recording.session import Session
 
-_GRAPH_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph", "xpu": "XPUGraph", "mlu": "MLUGraph", "musa": "MUSAGraph", "accelerator": "Graph"}
+_GRAPH_CLASSES = {
+    "cuda": "CUDAGraph",
+    "npu": "NPUGraph",
+    "xpu": "XPUGraph",
+    "mlu": "MLUGraph",
+    "musa": "MUSAGraph",
+    "accelerator": "Graph",
+}
 
 
 class Listener(Protocol):
