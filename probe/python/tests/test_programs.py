@@ -237,8 +237,9 @@ def test_a_compiled_function_of_another_model_is_no_doubt(tmp_path):
     assert compare(tmp_path / "target", tmp_path / "golden")
 
 
-def test_a_script_whose_second_model_runs_only_in_a_compiled_function_is_no_match(tmp_path):
-    lines = "    Net()(x); second = Net(); torch.compile(lambda x: second.forward(x), backend='eager')(x)\n"
+@pytest.mark.parametrize("calls", ["Net()(x); compiled(x)", "compiled(x); Net()(x)"])
+def test_a_script_with_a_model_that_runs_only_in_a_compiled_function_is_no_match(tmp_path, calls):
+    lines = f"    hidden = Net(); compiled = torch.compile(lambda x: hidden(x), backend='eager'); {calls}\n"
     assert "NOT RECORDED" in launch(tmp_path, NET + lines).stderr
     assert compare(tmp_path / "dump", tmp_path / "dump").verdict == "inconclusive"
 

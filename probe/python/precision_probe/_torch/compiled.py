@@ -172,6 +172,7 @@ class CompiledTaps:
         self._hooked: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._models: Mapping[str, nn.Module] = {}
         self._is_in_model = self._hooks_must_stay = False
+        self._has_missed_a_model = steps.wants_every_model and _TRACES_OUR_HOOKS and functions.has_compiled_a_model()
         self._awaits_first_op = False
         """A module is compiled, and none of our ops has yet run in it."""
 
@@ -237,6 +238,9 @@ class CompiledTaps:
         (leave_module if ends else enter_module)(self._tap, module, values)
 
     def finish_step(self) -> None:
+        if self._has_missed_a_model:
+            self._has_missed_a_model = False
+            self._net.mark_and_warn("a compiled function that ran before any model was found")
         if self._awaits_first_op:
             how = "before recording began" if self._can_see_inside() else "by a torch that probe cannot see into"
             self._net.mark_and_warn(f"code that was compiled {how}")
@@ -267,12 +271,11 @@ class CompiledTaps:
             return
         with self._steps.shielded():
             weights = {id(value) for value in inputs if isinstance(value, nn.Parameter)}
-            # A loss may read the weight of the model's head.
-            if len(weights) < 2 or any(value is self._token for value in inputs):
+            if len(weights) < functions.FEWEST_WEIGHTS_OF_A_MODEL or any(value is self._token for value in inputs):
                 return
             if not self._steps.wants_every_model:
                 weights &= {id(weight) for *_, weight in tree.Survey(self._models).parameters}
-            if len(weights) > 1:
+            if len(weights) >= functions.FEWEST_WEIGHTS_OF_A_MODEL:
                 self._net.mark_and_warn("a compiled function that probe could not see into")
 
     def _leave_functions(self) -> None:

@@ -16,8 +16,17 @@ _DYNAMO = "torch._dynamo.utils"
 _PREFIX = "__compiled_fn"
 """Dynamo keeps each compiled graph in a global of the function's module, under such a name."""
 
+FEWEST_WEIGHTS_OF_A_MODEL = 2
+"""A loss may read the one weight of a model's head."""
+
 listeners: list[Callable[[Sequence[Any]], None]] = []
 """Each gets the graph's inputs, among which are the weights that it reads."""
+
+
+def has_compiled_a_model() -> bool:
+    """Dynamo counts the weights that each function reads, as it compiles that function."""
+    compiled = dynamo.get_compilation_metrics() if (dynamo := sys.modules.get(_DYNAMO)) else ()
+    return any((getattr(function, "param_count", None) or 0) >= FEWEST_WEIGHTS_OF_A_MODEL for function in compiled)
 
 
 def watch_existing() -> None:
