@@ -53,16 +53,14 @@ impl NearMisses {
             let next = impact.tokens.get(index + 1).and_then(|next| next.token);
             let is_last = next.is_none_or(|next| next.request != token.request);
             match suspects.iter().find(|&&(_, request, _)| is_last && request == token.request) {
-                Some(&(pair, _, error)) => {
-                    if self.furthest.as_ref().is_none_or(|&(_, furthest)| moved > furthest) {
-                        self.furthest = Some((NearMiss { place: step.place_of(pair), token, error, lead: 0.0 }, moved));
-                    }
+                Some(&(pair, _, error)) if self.furthest.as_ref().is_none_or(|&(_, furthest)| moved > furthest) => {
+                    self.furthest = Some((NearMiss { place: step.place_of(pair), token, error, lead: 0.0 }, moved));
                 }
                 None if moved.is_normal() => {
                     self.logarithms += f64::from(moved).ln();
                     self.tokens += 1;
                 }
-                None => {}
+                _ => {}
             }
         }
     }
