@@ -16,6 +16,8 @@ pub(super) struct Reading {
     pub observed: f32,
     /// How many times its limit it reaches.
     pub excess: f32,
+    /// It is a gain, and the rows are too small.
+    pub is_too_small: bool,
     /// Among the step's tokens, the one that is furthest off. `None` if that is the tensor's worst row.
     pub token: Option<u32>,
     pub part: Option<Part>,
@@ -51,11 +53,15 @@ impl<'a> StepLimits<'a> {
 
 impl Reading {
     pub fn new(signal: &'static Signal, observed: f32, excess: f32) -> Self {
-        Self { signal, observed, excess, token: None, part: None }
+        Self { signal, observed, excess: excess.abs(), is_too_small: excess < 0.0, token: None, part: None }
     }
 
     pub fn is_over(&self) -> bool {
         self.excess > 1.0
+    }
+
+    pub fn opposes(&self, other: &Self) -> bool {
+        self.signal == other.signal && self.is_too_small != other.is_too_small
     }
 
     /// The first that is over its limit, or else the one that comes nearest.
@@ -100,7 +106,7 @@ pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_
     let of_request = |(request, rows): (u32, &[RowAllowance])| {
         let worst = rows.iter().max_by(|a, b| a.observed.total_cmp(&b.observed))?;
         let read = |limits: &Limits<'_>| {
-            let typical = |of: &dyn Fn(&RowAllowance) -> f32| median(rows.iter().map(of)).abs();
+            let typical = |of: &dyn Fn(&RowAllowance) -> f32| median(rows.iter().map(of));
             let error = Reading::new(
                 Signal::REQUEST_ERROR,
                 typical(&|row| row.observed),
@@ -108,7 +114,7 @@ pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_
             );
             let gain = Reading::new(
                 Signal::REQUEST_GAIN,
-                typical(&|row| row.own_gain),
+                typical(&|row| row.own_gain).abs(),
                 typical(&|row| row.own_gain / limits.gain(row)),
             );
             let Figure { observed, excess } = adapter::figure(rows, limits);

@@ -55,9 +55,8 @@ pub(super) struct Statuses {
     /// How many steps have been seen, and how many have their statuses.
     seen: usize,
     assigned: usize,
-    /// Where and in which steps a few rows would be a finding if they were repeated. The value is true if that step
-    /// alone is over the limit.
-    unusual: FxHashMap<(Suspect, usize), bool>,
+    /// Where and in which steps a few rows would be a finding if they were repeated.
+    unusual: FxHashMap<(Suspect, usize), Readings>,
     /// Each place's flips in each step that waits, and each kernel's so far.
     flips_by_place: FxHashMap<u64, VecDeque<(usize, Flips)>>,
     flips_by_kernel: FxHashMap<u64, Flips>,
@@ -95,7 +94,8 @@ impl Statuses {
         let index = self.seen;
         for (&pair, evidence) in &evidence.floats {
             for (request, readings) in evidence.unusual(step) {
-                *self.unusual.entry(((place_of(step, pair), request), index)).or_default() |= readings.alone.is_over();
+                let entry = self.unusual.entry(((place_of(step, pair), request), index));
+                entry.and_modify(|earlier| *earlier = earlier.or(readings)).or_insert(readings);
             }
         }
         for (&pair, &flips) in &evidence.flips {
@@ -319,9 +319,16 @@ impl Statuses {
     }
 
     /// Whether it stays unusual in the steps after this one: for long enough, or until it is over its limit.
-    fn goes_on(&self, suspect: Suspect, index: usize) -> bool {
-        let mut later = (1..STEPS_POOLED).map(|ahead| self.unusual.get(&(suspect, index + ahead)).copied());
-        later.find(|&is_over| is_over != Some(false)).is_none_or(|is_over| is_over.is_some())
+    /// Gains of either sign cancel among steps, as they do among the rows of one step.
+    fn goes_on(&self, suspect: Suspect, index: usize, first: &Reading) -> bool {
+        for ahead in 1..STEPS_POOLED {
+            match self.unusual.get(&(suspect, index + ahead)) {
+                Some(later) if later.alone.is_over() => return true,
+                Some(later) if !later.if_repeated.is_some_and(|reading| reading.opposes(first)) => {}
+                _ => return false,
+            }
+        }
+        true
     }
 
     /// The readings that are over their limit, now or with the steps that follow. That of all rows comes first.
@@ -334,7 +341,7 @@ impl Statuses {
             current.evidence.of(current.step, pair).into_iter().flat_map(|evidence| evidence.unusual(current.step));
         unusual.filter_map(move |(request, Readings { alone, if_repeated })| match if_repeated {
             _ if alone.is_over() => Some((request, alone)),
-            Some(repeated) if self.goes_on((place_of(current.step, pair), request), current.index) => {
+            Some(repeated) if self.goes_on((place_of(current.step, pair), request), current.index, &repeated) => {
                 Some((request, repeated))
             }
             _ => None,
@@ -383,7 +390,7 @@ impl Statuses {
     ) -> Assessment {
         let (step, is_replay) = (current.step, current.judge.rank.is_replay);
         let evidence = current.evidence.of(step, pair).expect("each float value was weighed");
-        let Reading { signal, observed, excess, token, part } = match threshold {
+        let Reading { signal, observed, excess, token, part, .. } = match threshold {
             Some(limit) => {
                 Reading::new(Signal::THRESHOLD, metrics.relative_l2 as f32, metrics.relative_l2 as f32 / limit)
             }

@@ -398,3 +398,18 @@ def test_rows_whose_means_cancel_have_no_gain_from_an_error_in_those_means(tmp_p
     report = compare(recorded("healthy", torch.bfloat16, x + error), golden)
     assert report, report
     assert compare(recorded("faulty", torch.bfloat16, x + error, gain=1.3), golden).first_divergence["module"] == "1"
+
+
+def test_a_small_gain_counts_over_steps_only_if_it_keeps_its_sign(tmp_path):
+    torch.manual_seed(0)
+    product = torch.nn.Linear(256, 256, bias=False).bfloat16().requires_grad_(False)
+    rows = torch.randn(8, 1, 256).bfloat16()
+    golden = run(copy.deepcopy(product).float(), tmp_path / "golden", *rows.float())
+
+    def verdict(name, *gains):
+        model, remaining = copy.deepcopy(product), iter([1, *gains, 1, 1, 1])
+        change_output(model, lambda out: (next(remaining) * out.float()).bfloat16())
+        return compare(run(model, tmp_path / name, *rows), golden).verdict
+
+    assert verdict("steady", 1.006, 1.006, 1.006, 1.006) == "diverged"
+    assert verdict("either way", 1.006, 0.994, 1.006, 0.994) == "match"

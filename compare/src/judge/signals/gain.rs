@@ -10,8 +10,7 @@ pub const SIGNAL: Signal = Signal {
     read: |metrics, limits| {
         let allowance = limits.allowance;
         let excess = median(allowance.rows.iter().map(|row| row.own_gain / limits.gain(row)));
-        (!allowance.rests_on_few_scores)
-            .then_some(Figure { observed: metrics.signals.gain.abs(), excess: excess.abs() })
+        (!allowance.rests_on_few_scores).then_some(Figure { observed: metrics.signals.gain.abs(), excess })
     },
     describe: |observed, metrics, _| {
         let direction = if metrics.signals.gain > 0.0 { "large" } else { "small" };

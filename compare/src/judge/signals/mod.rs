@@ -34,7 +34,7 @@ pub struct Signal {
 pub(super) struct Figure {
     /// In the terms that the reader is given.
     pub observed: f32,
-    /// How many times its limit it reaches.
+    /// How many times its limit it reaches. That of a gain is negative if the rows are too small.
     pub excess: f32,
 }
 
