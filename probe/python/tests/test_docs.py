@@ -19,8 +19,11 @@ TRANSLATED = ROOT / "docs" / "walkthrough.zh.md"
 RUN_ELSEWHERE = ("pip install", "cargo install", "./test.sh", "fixtures/", "ray start")
 """By the tests of installs, of Ray and of vLLM, or as benchmarks."""
 PROGRAM = f"""#!{sys.executable}
-import torch
-torch.nn.Linear(4, 4)(torch.ones(4))
+import sys
+sys.path.append({str(Path(__file__).parent)!r})
+from toys import IDS, Stack
+model = Stack()
+model(IDS), model(IDS + 1)
 """
 
 

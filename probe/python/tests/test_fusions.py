@@ -127,6 +127,7 @@ def test_seeing_inside_fusions_turns_them_off_and_the_verdict_says_so(tmp_path):
 @pytest.mark.parametrize("compile_layer", ["module", "forward"])
 def test_layers_that_are_alike_compile_once(tmp_path, compile_layer):
     torch.compiler.reset()
+    run(nn.Linear(4, 4), tmp_path / "a model of a class that the layers use", torch.ones(4))
     model, graphs = Stack(layers=10), []
 
     def counting(graph, _inputs):

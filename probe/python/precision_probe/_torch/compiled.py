@@ -49,6 +49,7 @@ _layers: dict[int, tuple[CompiledTaps, str]] = {}
 _models: dict[int, tuple[_Site, CompiledTaps]] = {}
 """By the address of a recorded model."""
 _classes_of_models: set[type] = set()
+"""Asking for a module's address ties the compiled code to that module, so only these classes are asked."""
 _hook_keys = itertools.count(-1, -1)
 """The compiler specialises on a hook's key, so all hooks of one recording share theirs. torch's own are positive."""
 
@@ -113,9 +114,14 @@ def _after(site: _Site, module: nn.Module, args: Any, output: Any) -> None:
         _emit(_tensors_in("output", output), site, True)
 
 
+def _has_our_hooks(module: nn.Module) -> bool:
+    return any(isinstance(key, int) and key < 0 for key in module._forward_hooks)
+
+
 def _call_while_compiling(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-    # Asking for a module's address ties the compiled code to that module, and layers that are alike share their code.
-    found = _models.get(id(module)) if type(module) in _classes_of_models else None
+    # Layers that are alike share their code, also where a model is of the same class as one of their modules.
+    may_be_a_model = type(module) in _classes_of_models and not _has_our_hooks(module)
+    found = _models.get(id(module)) if may_be_a_model else None
     if found is None:
         return call(module, *args, **kwargs)
     _before(found[0], module, args, kwargs)
