@@ -347,17 +347,17 @@ class SlottedResult:
         self.logits = logits
 
 
-@pytest.mark.parametrize("wrap", [Result, SlottedResult])
+@pytest.mark.parametrize("wrap", [Result, SlottedResult, lambda logits: Result(Result(logits))])
 def test_a_result_inside_a_plain_object_is_compared(tmp_path, wrap):
     golden, healthy, faulty = (
         run(Function(lambda x, k=k: wrap(k * x)), tmp_path / "dump", torch.ones(8, 64)) for k in (1, 1, -1)
     )
     assert compare(healthy, golden)
-    assert compare(faulty, golden).first_divergence["slot"] == "output.logits"
+    assert compare(faulty, golden).first_divergence["slot"].endswith(".logits")
 
 
 def test_a_result_that_stays_hidden_is_a_doubt_with_a_next_step(tmp_path):
-    sides = [run(Function(lambda x: Result(Result(x))), tmp_path / "dump", torch.ones(8, 64)) for _ in range(2)]
+    sides = [run(Function(lambda x: iter([x])), tmp_path / "dump", torch.ones(8, 64)) for _ in range(2)]
     (doubt,) = compare(*sides).to_dict()["doubts"]
     assert doubt["kind"] == "result_not_compared" and "save()" in doubt["next"]
 

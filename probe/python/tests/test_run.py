@@ -144,6 +144,8 @@ SERVER = """
         while not os.path.exists("stop"):
             time.sleep(0.01)
         model(IDS[:, :5])
+        # gloo's threads abort the process if they are still at work when Python ends.
+        dist.destroy_process_group()
     if __name__ == "__main__":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
