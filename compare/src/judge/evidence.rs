@@ -71,7 +71,7 @@ impl Evidence {
             _ if metrics.basis == Basis::Statistics => usize::MAX,
             _ if step.pairs[pair].gradient_of.is_some() => ENOUGH_ROWS * ENOUGH_ROWS,
             // A token that is repeated has much the same luck each time, so it counts twice at most.
-            Some(distinct) if metrics.by_row.is_by_token => allowance.rows.len().min(2 * distinct),
+            Some(distinct) if metrics.by_row.is_by_token => allowance.rows.len().min((2.0 * distinct) as usize),
             _ => allowance.rows.len(),
         };
         let (limits, of_one_row) = (StepLimits::new(allowance, count), Limits::new(allowance, 1));

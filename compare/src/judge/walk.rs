@@ -3,7 +3,7 @@
 use probe_core::dump::Phase;
 use probe_core::format::record::CallKind;
 use probe_core::value::Name;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::scope::{Level, Operand, Scope};
 use crate::align::Skip;
@@ -21,8 +21,8 @@ pub(super) struct Walk<'a> {
     pub usual_sizes: FxHashMap<usize, f32>,
     /// By call: it was paired on a guess, and its inputs show that the guess was wrong.
     pub is_mispaired: Vec<bool>,
-    /// How many different tokens the step has, going by their embeddings.
-    pub distinct_tokens: Option<usize>,
+    /// How many equally frequent tokens would repeat as often as the step's do, going by their embeddings.
+    pub distinct_tokens: Option<f32>,
     pub has_modules: bool,
     pub has_bare_modules: bool,
     /// Some token chose other experts or keys in this step.
@@ -31,11 +31,13 @@ pub(super) struct Walk<'a> {
     pub forward_calls: FxHashMap<&'a Name, Vec<usize>>,
 }
 
-fn distinct_tokens(step: &MeasuredStep) -> Option<usize> {
+fn distinct_tokens(step: &MeasuredStep) -> Option<f32> {
     let is_embedding = |&pair: &usize| step.pairs[pair].is_output && step.call_of(pair).role == Role::Lookup;
     let rows = &step.difference((0..step.pairs.len()).find(is_embedding)?).metrics()?.by_row;
-    let sizes: FxHashSet<u32> = rows.present().map(|row| row.size.to_bits()).collect();
-    (rows.is_by_token && !sizes.is_empty()).then_some(sizes.len())
+    let mut counts: FxHashMap<u32, f32> = FxHashMap::default();
+    rows.present().for_each(|row| *counts.entry(row.size.to_bits()).or_default() += 1.0);
+    let (total, squares): (f32, f32) = (counts.values().sum(), counts.values().map(|count| count * count).sum());
+    (rows.is_by_token && !counts.is_empty()).then(|| total * total / squares)
 }
 
 fn has_flips(step: &MeasuredStep) -> bool {

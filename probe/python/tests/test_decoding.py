@@ -36,6 +36,14 @@ def test_prompt_lookup_matches_plain_decoding_both_ways(tmp_path):
     assert culprit(compare(faulty, plain)) == "model.layers.3.mlp.up_proj"
 
 
+@pytest.mark.parametrize(("word", "times"), [("the", 5), ("the", 8), ("and", 12)])
+def test_a_repeated_word_has_the_same_luck_each_time(tmp_path, word, times):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ids = tokenizer(" ".join([word] * times), return_tensors="pt").input_ids
+    runs = [generated(tmp_path / str(dtype), smol(dtype), ids, new=1) for dtype in (torch.bfloat16, torch.float32)]
+    assert compare(*runs).verdict != "diverged"
+
+
 def test_beams_that_part_at_near_ties(tmp_path):
     model, reports = llama(torch.bfloat16), []
     for seed in range(6):
