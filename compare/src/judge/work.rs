@@ -34,9 +34,12 @@ impl TokenCounts {
     pub fn of(alignment: &Alignment) -> Self {
         let (pairing, mut counts, mut requests) = (alignment.pairing(), Self::default(), BTreeSet::new());
         for &token in chosen_steps(alignment).flat_map(|rows| rows.rows(Unit::Token)).flatten() {
-            requests.insert(token.request);
             let (request, partner) =
                 (&pairing.tokens.target.requests[token.request as usize], pairing.partners[token.request as usize]);
+            if request.is_warm_up() && partner.is_none() {
+                continue;
+            }
+            requests.insert(token.request);
             let is_draft = token.position as usize >= request.surely_fed();
             // A beam may go on where the golden run has dropped it.
             let has_parted = partner.is_some_and(|it| !it.shares(token.position) || request.beams.is_some());
@@ -135,7 +138,10 @@ impl Absences {
         let steps = chosen_steps(alignment);
         let served: BTreeSet<usize> =
             steps.flat_map(|rows| rows.rows(Unit::Request)).flatten().map(|it| it.request as usize).collect();
-        let lone: Vec<_> = served.into_iter().filter(|&request| pairing.partners[request].is_none()).collect();
+        let is_lone = |&request: &usize| {
+            pairing.partners[request].is_none() && !pairing.tokens.target.requests[request].is_warm_up()
+        };
+        let lone: Vec<_> = served.into_iter().filter(is_lone).collect();
         let unpaired = TokenCounts::of(alignment).unpaired;
         if !lone.is_empty() {
             let names = some_of(lone.iter().map(|&request| &pairing.tokens.target.requests[request].name), 3);
@@ -172,8 +178,9 @@ impl Absences {
             .filter(|(_, end)| end.is_some())
             .map(|(request, _)| &request.tokens[..])
             .collect();
-        let lacks =
-            |(request, end): &(&Request, &Option<usize>)| end.is_none() && !served.contains(&request.tokens[..]);
+        let lacks = |(request, end): &(&Request, &Option<usize>)| {
+            end.is_none() && !request.is_warm_up() && !served.contains(&request.tokens[..])
+        };
         let names = some_of(golden.iter().zip(&reached).filter(lacks).map(|(request, _)| &request.name), 3);
         if !names.is_empty() {
             let clause = format!("the target did not serve the golden run's request {names}");

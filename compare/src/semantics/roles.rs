@@ -172,9 +172,15 @@ fn of_parent(call: &Call, named: Option<Role>, children: Children) -> Role {
         // A whole model, such as a `Qwen3MoeForCausalLM`, is named after its experts and is none of them.
         Some(Role::Experts) if !is_inside_layer && children.has_attention_at_any_depth => Role::Unknown,
         Some(role @ (Role::Attention | Role::Experts)) if !(is_layer && children.has_attention) => role,
-        _ if is_inside_layer && is_given_context && children.has_products => Role::Attention,
+        _ if is_inside_layer && is_given_context && children.has_products && !is_mlp(call) => Role::Attention,
         _ => Role::Unknown,
     }
+}
+
+/// SGLang hands its batch to these too, as it does to attention.
+fn is_mlp(call: &Call) -> bool {
+    let class = call.site.class.to_ascii_lowercase();
+    ["mlp", "feedforward", "ffn"].iter().any(|ending| class.ends_with(ending))
 }
 
 fn of_leaf(call: &Call, named: Option<Role>, weights: &[&Layout]) -> Role {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use probe_core::format::manifest::WARM_UP_REQUEST;
 use probe_core::value::{Layout, Name};
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +51,11 @@ impl Request {
     /// How many tokens it has been fed, without drafts that may have been rejected.
     pub fn surely_fed(&self) -> usize {
         self.drafts_from.map_or(self.fed, |from| from.min(self.fed))
+    }
+
+    /// No other run needs to have served it.
+    pub fn is_warm_up(&self) -> bool {
+        self.name.starts_with(WARM_UP_REQUEST)
     }
 
     pub fn prompt(&self) -> (u64, &[i64]) {

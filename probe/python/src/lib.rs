@@ -26,6 +26,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("LAYERS_ONLY", probe_core::format::manifest::LAYERS_ONLY)?;
     module.add("WHOLE_UP_TO", probe_core::format::manifest::WHOLE_UP_TO)?;
     module.add("FUSIONS_OFF", probe_core::format::manifest::FUSIONS_OFF)?;
+    module.add("WARM_UP_REQUEST", probe_core::format::manifest::WARM_UP_REQUEST)?;
     module.add("GUESSED_WARM_UP", probe_core::format::manifest::GUESSED_WARM_UP)?;
     module.add("WORKER", probe_core::format::manifest::WORKER)?;
     module.add("FOLLOWS", probe_core::format::manifest::FOLLOWS)?;

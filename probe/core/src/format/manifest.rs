@@ -29,6 +29,8 @@ pub const BACKWARD_LEFT_OUT: &str = "backward pass";
 pub const FUSIONS_OFF: &str = "fusions off";
 /// The setting of a run that left out a pass as a graph's warm-up, although that pass may have been real work.
 pub const GUESSED_WARM_UP: &str = "guessed warm-up";
+/// How the name begins of a request that a server has sent itself.
+pub const WARM_UP_REQUEST: &str = "server-warm-up";
 /// The setting of a process that knows no rank and was started by another, as the workers of a pool are.
 pub const WORKER: &str = "worker";
 const MAX_BYTES: u64 = 16 << 20;

@@ -24,6 +24,7 @@ _HOOK_POINTS = {
     "text_embeddings_server.server": "tei",
     "sglang.srt.model_executor.model_runner": "sglang",
     "sglang.srt.managers.scheduler": "sglang",
+    "sglang.srt.managers.tokenizer_manager": "sglang_warm_up",
     "sglang.srt.utils.process": "sglang_shutdown",
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import signal
 import threading
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -20,6 +21,10 @@ _HEALTH_CHECK = "HEALTH_CHECK"
 
 _session_of_process = functools.cache(new_session)
 _is_asked_to_close = threading.Event()
+_scheduled: dict[str | None, Any] = {}
+"""The scheduler's requests in the batch that is running, by their ids."""
+_listed: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The requests that have rows in the dump."""
 
 
 def hook(module: ModuleType) -> None:
@@ -35,10 +40,20 @@ def hook(module: ModuleType) -> None:
 
 
 def _hook_scheduler(kind: Any) -> None:
-    on_idle = kind.on_idle
+    on_idle, run_batch = kind.on_idle, kind.run_batch
+
+    @functools.wraps(run_batch)
+    def run_with_requests(scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if session := _session_of_process():
+            with session.shielded():
+                _scheduled.update((request.rid, request) for request in batch.reqs)
+        try:
+            return run_batch(scheduler, batch, *args, **kwargs)
+        finally:
+            _scheduled.clear()
 
     @functools.wraps(on_idle)
-    def wrapped(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    def end_step_on_idle(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         if session := _session_of_process():
             with session.shielded():
                 has_served = session.is_started
@@ -47,7 +62,7 @@ def _hook_scheduler(kind: Any) -> None:
                     session.note_idle()
         return on_idle(scheduler, *args, **kwargs)
 
-    kind.on_idle = wrapped
+    kind.on_idle, kind.run_batch = end_step_on_idle, run_with_requests
 
 
 def _unless_drafting(method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -98,7 +113,8 @@ def _forward(session: Session, _: Any, forward: Callable[[], Any], arguments: li
         if _serves_requests(batch) and not _is_asked_to_close.is_set():
             rows = _rows(batch)
             session.start({}, list(batch.rids), sum(run.rows for run in rows) or None)
-            session.rows(rows)
+            if session.recording:
+                session.rows([_with_earlier_tokens(run) for run in rows])
     try:
         return forward()
     finally:
@@ -124,3 +140,13 @@ def _rows(batch: Any) -> list[Rows]:
         return [Rows(name, 1, first) for name, first in zip(batch.rids, firsts)]
     counts, firsts = batch.extend_seq_lens_cpu or (), batch.extend_prefix_lens_cpu or ()
     return [Rows(*run) for run in zip(batch.rids, counts, firsts)]
+
+
+def _with_earlier_tokens(run: Rows) -> Rows:
+    """The model is never handed a cached prefix, so it is listed with a request's first rows."""
+    request = _scheduled.get(run.request)
+    if request is None or run.first_position is None or request in _listed:
+        return run
+    _listed.add(request)
+    tokens = [*request.origin_input_ids, *request.output_ids]
+    return run._replace(earlier_tokens=tokens[: run.first_position]) if run.first_position <= len(tokens) else run

@@ -25,8 +25,8 @@ _PRODUCT_SWITCHES = {
 
 
 def of_libraries() -> dict[str, str]:
-    versions = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
-    return {**versions, "machine": platform.machine()}
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    return {**{name: str(version) for name, version in versions.items() if version}, "machine": platform.machine()}
 
 
 def of_model(model: torch.nn.Module, devices: Collection[torch.device]) -> dict[str, str]:
