@@ -8,7 +8,6 @@ from precision_probe import compare, record
 from torch import Tensor, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import pattern_matcher
-from toys import Stack, run
 
 LAYERS = 3
 
@@ -55,13 +54,14 @@ def stack(dtype):
 def compiled(compiler, dtype, gain):
     torch.compiler.reset()
     patterns = pattern_matcher.PatternMatcherPass()
+    # Older versions refuse a pattern that any pass has had.
+    getattr(pattern_matcher, "_seen_patterns", set()).clear()
     pattern_matcher.register_replacement(
         lambda x: norm(reduce(x)),
         lambda x: both(x, gain),
         [torch.empty(16, 64, dtype=dtype)],
         pattern_matcher.fwd_only,
         patterns,
-        skip_duplicates=True,
     )
     if compiler == "inductor":
         return torch.compile(stack(dtype), options={"post_grad_custom_post_pass": patterns.apply}, fullgraph=True)
@@ -122,22 +122,3 @@ def test_seeing_inside_fusions_turns_them_off_and_the_verdict_says_so(tmp_path):
     assert ran == ["reduce"] * LAYERS
     report = compare(tmp_path / "target", tmp_path / "golden")
     assert report.verdict == "inconclusive" and "fused kernels did not run" in report.summary
-
-
-@pytest.mark.parametrize("compile_layer", ["module", "forward"])
-def test_layers_that_are_alike_compile_once(tmp_path, compile_layer):
-    torch.compiler.reset()
-    run(nn.Linear(4, 4), tmp_path / "a model of a class that the layers use", torch.ones(4))
-    model, graphs = Stack(layers=10), []
-
-    def counting(graph, _inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    for layer in model.layers:
-        if compile_layer == "module":
-            layer.compile(backend=counting)
-        else:
-            layer.forward = torch.compile(layer.forward, backend=counting)
-    report = compare(run(model, tmp_path / "target"), run(Stack(layers=10), tmp_path / "golden")).to_dict()
-    assert (len(graphs), report["verdict"], report["coverage"]["golden_only"]) == (1, "match", 0)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from precision_probe import compare, record
+from precision_probe import PrecisionDebugger, compare, record
 from test_alignment import culprit
 from test_attention import BF16, GROUPED, build, decode
 from torch import nn
@@ -158,3 +158,20 @@ def test_heads_and_shared_tables_are_compared_in_other_batches(tmp_path):
     assert compare(run(qwen(), tmp_path / "healthy", MANY[:3]), golden)
     assert culprit(compare(run(norm, tmp_path / "norm", MANY[:3]), golden)) == "model.layers.1.self_attn.q_norm"
     assert culprit(compare(run(table, tmp_path / "table", MANY[:3]), golden)) == "model.rotary_emb"
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("server-warm-up", "match"), ("another", "inconclusive")])
+def test_only_a_servers_warm_up_may_be_missing_from_the_other_run(tmp_path, name, verdict):
+    def serve(path, prompts):
+        model, debugger = build(), PrecisionDebugger(dump_path=path, task="tensor", level="L0")
+        for request, ids in prompts.items():
+            debugger.start(model, scheduled_tokens={request: len(ids)})
+            model(ids[None])
+            debugger.stop()
+            debugger.step()
+        debugger.close()
+        return path
+
+    server = serve(tmp_path / "server", {name: MANY[0, :5], "user": MANY[1]})
+    offline = serve(tmp_path / "offline", {"user": MANY[1]})
+    assert [compare(server, offline).verdict, compare(offline, server).verdict] == [verdict] * 2

@@ -48,8 +48,9 @@ _layers: dict[int, tuple[CompiledTaps, str]] = {}
 """By the address of the tensor that stands for a layer: who records it, and its path."""
 _models: dict[int, tuple[_Site, CompiledTaps]] = {}
 """By the address of a recorded model."""
-_classes_of_models: set[type] = set()
-"""Asking for a module's address ties the compiled code to that module, so only these classes are asked."""
+_classes_of_models: list[type] = []
+"""Asking for a module's address ties the compiled code to that module, so only these classes are asked. It is a list
+because torch 2.7 cannot compile a look into a set."""
 _hook_keys = itertools.count(-1, -1)
 """The compiler specialises on a hook's key, so all hooks of one recording share theirs. torch's own are positive."""
 
@@ -82,14 +83,21 @@ def _tap(tensors: list[Tensor], token: Tensor, layer: Tensor, path: str, slots: 
         taps.record(path_of_layer + path, values, ends)
 
 
+def _fields_of(kind: type) -> tuple[str, ...]:
+    is_opened = dataclasses.is_dataclass(kind) and kind not in Adapter.never_opened
+    return tuple(field.name for field in dataclasses.fields(kind)) if is_opened else ()
+
+
+# As `assume_constant_result` would. The compiler then runs it, and does not trace it, which many versions cannot.
+_fields_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def _parts_of(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, dict):
         return list(value.items())
     if isinstance(value, (tuple, list)):
         return list(enumerate(value))
-    if hasattr(type(value), "__dataclass_fields__") and type(value) not in Adapter.never_opened:
-        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return []
+    return [(name, getattr(value, name, None)) for name in _fields_of(type(value))]
 
 
 def _tensors_in(name: str, value: Any) -> list[tuple[str, Tensor]]:
@@ -225,7 +233,8 @@ class CompiledTaps:
         self._leave_functions()
         functions.listeners.append(self._check_function)
         for path, model in models.items():
-            _classes_of_models.add(type(model))
+            if type(model) not in _classes_of_models:
+                _classes_of_models.append(type(model))
             _models[id(model)] = (self._site(path, device, stops_fusions=False), self)
 
     def record(self, path: str, values: dict[str, Any], ends: bool) -> None:
