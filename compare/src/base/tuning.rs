@@ -57,8 +57,8 @@ pub const LOOSE_BOUND: f32 = 0.5;
 /// Bounded attention that comes near its limit with an error of this size is a doubt, even for one token. It is a
 /// tenth, less what a sketch may understate it by.
 pub const NEAR_MISS: f32 = 0.09;
-/// The same for an error that only the flips of other tokens could explain. Healthy tokens reach three quarters of it.
-pub const NEAR_MISS_AFTER_FLIPS: f32 = 0.2;
+/// Two spikes in a row were luck once a later step has less than this share of their error.
+pub const SPIKE_HAS_PASSED: f32 = 0.8;
 /// A flip of experts loosens every limit for a token or a few, which is no doubt. More steps than this are one.
 pub const STEPS_LOOSE_BY_FLIPS: usize = 5;
 /// A model's result that is this far off is no match, whatever the reason.

@@ -58,6 +58,8 @@ pub struct Circumstances<'a> {
     pub growth: Option<f32>,
     /// It is the result of attention or of a scan, and was not computed again.
     pub is_bounded_attention: bool,
+    /// It comes from a norm that could not be compared.
+    pub follows_unseen_norm: bool,
 }
 
 /// One row, with what may be expected of it.
@@ -128,7 +130,9 @@ impl Allowance {
         // A row for each head of a token is little more than one score times a vector, and that score may cancel.
         let has_parts_of_tokens =
             matches!(law, Law::Mixing) && scope.is_some_and(|scope| scope.has_several_rows_for_each_token(key));
-        let tail = ROW_TAIL * factor * if has_parts_of_tokens { MIXING_LIMIT } else { 1.0 };
+        // A norm of such a head scales its error up to full size.
+        let may_cancel = has_parts_of_tokens || (matches!(law, Law::Mixing) && circumstances.follows_unseen_norm);
+        let tail = ROW_TAIL * factor * if may_cancel { MIXING_LIMIT } else { 1.0 };
         let keeps_rows_apart = is_row_wise || (matches!(law, Law::Unknown) && metrics.by_row.width >= SHORTEST_ROW);
         let calibrated_tail = if keeps_rows_apart { tail.min(CALIBRATED_TAIL * factor * growth) } else { tail };
         let others = match law {

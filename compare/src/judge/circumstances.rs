@@ -13,6 +13,7 @@ use crate::base::precision::Precision;
 use crate::base::tuning::{HIDDEN_ROUNDINGS, MIXING_LIMIT, UNRECORDED_ROUNDINGS};
 use crate::measure::Derivation;
 use crate::measure::metrics::{Basis, Metrics};
+use crate::measure::step::MeasuredStep;
 use crate::semantics::paths;
 use crate::semantics::roles::Role;
 
@@ -132,6 +133,7 @@ impl RankJudge<'_> {
             usual_size: 0.0,
             growth: None,
             is_bounded_attention: false,
+            follows_unseen_norm: role == Role::Attention && follows_unseen_norm(step, pair),
         }
     }
 }
@@ -147,6 +149,12 @@ impl Precisions {
     pub fn max_rounding(self) -> f32 {
         self.quantised.unwrap_or(self.floats).rounding() as f32
     }
+}
+
+fn follows_unseen_norm(step: &MeasuredStep, pair: usize) -> bool {
+    let (own, parent) = (&step.pairs[pair], step.call_of(pair).parent);
+    let earlier = step.calls[..own.call as usize].last();
+    !own.is_output && earlier.is_some_and(|call| call.parent == parent && call.role == Role::Norm && !call.is_paired())
 }
 
 fn law_of<'a>(walk: &Walk<'a>, pair: usize, metrics: &Metrics, role: Role, scope: &Scope) -> Law<'a> {

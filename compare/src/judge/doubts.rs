@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::coverage::Census;
 use super::power::LooseCheck;
+use super::spikes::Repeated;
 use super::statuses::STEPS_POOLED;
 use super::{Fork, ForkCause, JudgedRank, Status, StepView, last_step, notable_steps};
 use crate::align::{Alignment, Skip};
@@ -429,7 +430,7 @@ fn too_noisy(&Grounds { alignment, ranks, has_finding, .. }: &Grounds<'_>) -> Ve
 /// One token near a limit is luck, and the steps after it tell. A run may end before they have.
 fn unsettled(&Grounds { ranks, has_finding, .. }: &Grounds<'_>) -> Vec<Doubt> {
     let in_rank = |rank: &JudgedRank| {
-        let (op, [before, last]) = (rank.tally.unsettled.as_ref()?, rank.tally.steps.last_chunk()?);
+        let Repeated { op, steps: [before, last], .. } = rank.tally.spikes.first_unsettled()?;
         let clause = format!(
             "{op} is near its limit in steps {before} and {last}, and the run ends before that can be told from luck"
         );

@@ -29,6 +29,7 @@ mod recomputed;
 mod scope;
 mod signals;
 mod softmax;
+mod spikes;
 mod statuses;
 mod sum;
 mod tally;

@@ -9,9 +9,7 @@ use super::statuses::place_of;
 use super::{JudgedStep, Signal, Status, Term};
 use crate::base::median;
 use crate::base::place::Place;
-use crate::base::tuning::{
-    LOOSE_BOUND, MIXING_LIMIT, NEAR_MISS, NEAR_MISS_AFTER_FLIPS, ROW_WISE_LIMIT, STEPS_LOOSE_BY_FLIPS,
-};
+use crate::base::tuning::{LOOSE_BOUND, MIXING_LIMIT, NEAR_MISS, ROW_WISE_LIMIT, STEPS_LOOSE_BY_FLIPS};
 use crate::measure::attention::Obstacle;
 use crate::measure::step::MeasuredStep;
 
@@ -140,8 +138,7 @@ impl Weakest {
                 let near_miss = if assessment.status == Status::Spike && assessment.observed >= NEAR_MISS {
                     Some(assessment.observed)
                 } else {
-                    (is_by_flips && evidence.beyond_own_inputs >= NEAR_MISS_AFTER_FLIPS)
-                        .then_some(evidence.beyond_own_inputs)
+                    (is_by_flips && evidence.beyond_own_inputs >= NEAR_MISS).then_some(evidence.beyond_own_inputs)
                 };
                 if near_miss.is_some() {
                     bounds.first_near_miss.get_or_insert_with(|| LooseCheck { near_miss, ..check(catches) });

@@ -7,7 +7,7 @@ use probe_core::value::Name;
 
 use super::coverage::Census;
 use super::doubts::results;
-use super::statuses::place_of;
+use super::spikes::Spikes;
 use super::{JudgedStep, Signal, Status};
 use crate::align::Skip;
 use crate::base::place::Place;
@@ -33,7 +33,7 @@ pub struct Tally {
     /// These two are of the values that were held against a limit.
     pub(crate) peak: Option<Peak>,
     pub(crate) precision: Option<Precision>,
-    pub(crate) spikes: usize,
+    pub(crate) spikes: Spikes,
     /// Before the first finding: the tokens' choices, and those of them that flipped at a near-tie.
     pub(crate) choices: usize,
     pub(crate) flips: usize,
@@ -41,9 +41,6 @@ pub struct Tally {
     pub(super) impacts: Vec<(Place, StepImpact)>,
     /// For each op and slot that gives a result: its typical row's error in each step, and what that counts for.
     pub(super) results: BTreeMap<(Name, Name), Vec<(f32, u32)>>,
-    /// An op that has a spike in both of the last two steps.
-    pub(super) unsettled: Option<Name>,
-    last_spikes: Vec<u64>,
 }
 
 pub struct Peak {
@@ -58,7 +55,7 @@ impl Tally {
         self.impacts.extend(step.impact.as_ref().map(|impact| (step.place_of(impact.pair), impact.clone())));
         self.add_pairs(step, judged);
         self.add_results(step, judged);
-        self.add_spikes(step, judged);
+        self.spikes.add(step, judged);
         self.requests.extend(step.requests.iter().map(|(request, _)| request));
         self.wrong_requests.extend(&judged.wrong_requests);
         self.steps.push(step.step);
@@ -101,14 +98,5 @@ impl Tally {
                 self.results.entry(place).or_default().push((metrics.signals.median, weight));
             }
         }
-    }
-
-    fn add_spikes(&mut self, step: &MeasuredStep, judged: &JudgedStep) {
-        let spikes = (0..step.pairs.len()).filter(|&pair| judged.assessments[pair].status == Status::Spike);
-        let again = spikes.clone().find(|&pair| self.last_spikes.binary_search(&place_of(step, pair)).is_ok());
-        self.unsettled = again.map(|pair| step.call_of(pair).label().clone());
-        self.last_spikes = spikes.map(|pair| place_of(step, pair)).collect();
-        self.last_spikes.sort_unstable();
-        self.spikes += self.last_spikes.len();
     }
 }

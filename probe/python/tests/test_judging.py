@@ -413,3 +413,19 @@ def test_a_small_gain_counts_over_steps_only_if_it_keeps_its_sign(tmp_path):
 
     assert verdict("steady", 1.006, 1.006, 1.006, 1.006) == "diverged"
     assert verdict("either way", 1.006, 0.994, 1.006, 0.994) == "match"
+
+
+@pytest.mark.parametrize(("last_input_error", "verdict"), [(0.0, "match"), (0.05, "inconclusive")])
+def test_a_step_that_is_too_noisy_to_tell_does_not_settle_two_spikes(tmp_path, last_input_error, verdict):
+    torch.manual_seed(0)
+    product = torch.nn.Linear(256, 256, bias=False).bfloat16().requires_grad_(False)
+    rows, noise = torch.randn(2, 4, 1, 256).bfloat16()
+
+    def recorded(name, dtype, gains, errors):
+        source, own = Function(lambda x: x + next(errors) * noise[0].to(dtype)), copy.deepcopy(product).to(dtype)
+        change_output(own, lambda out: (next(gains) * out.float()).to(dtype))
+        return run(torch.nn.Sequential(source, own), tmp_path / name, *rows.to(dtype))
+
+    golden = recorded("golden", torch.float32, iter([1] * 4), iter([0] * 4))
+    target = recorded("target", torch.bfloat16, iter([1, 1.006, 1.006, 1]), iter([0, 0, 0, last_input_error]))
+    assert compare(target, golden, thresholds={"0": 0.1}).verdict == verdict

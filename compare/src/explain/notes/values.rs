@@ -118,7 +118,7 @@ fn spikes(ranks: &[JudgedRank]) -> Option<String> {
         notable_pairs(ranks).find(|(view, pair)| view.judged.assessments[*pair].status == Status::Spike)?;
     Some(format!(
         "{} came near the limit for a token or two, as rounding now and then does; the first is {} at step {} ({}).",
-        counted(ranks.iter().map(|rank| rank.tally.spikes).sum::<usize>(), "tensor"),
+        counted(ranks.iter().map(|rank| rank.tally.spikes.count).sum::<usize>(), "tensor"),
         view.measured.call_of(pair).label(),
         view.measured.step,
         share(view.judged.assessments[pair].observed),
