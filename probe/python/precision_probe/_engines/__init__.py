@@ -21,6 +21,8 @@ _HOOK_POINTS = {
     "paddle": "scripts",
     "transformers.generation.utils": "generate",
     "onnxruntime": "onnxruntime",
+    # The user's `VLLM_PLUGINS` may leave our plugin out.
+    "vllm.v1.worker.worker_base": "vllm",
     "text_embeddings_server.server": "tei",
     "sglang.srt.model_executor.model_runner": "sglang",
     "sglang.srt.managers.scheduler": "sglang",
