@@ -1,11 +1,12 @@
 //! Finding the files of a foreign dump.
 
 use std::fs;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use probe_core::dump::{Bytes, open_regular};
+use probe_core::dump::{Bytes, open_regular, read_at};
 use probe_core::error::{Error, Result};
+
+use super::memory::Claim;
 
 pub fn name_of(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
@@ -59,12 +60,11 @@ pub fn read_or_map(path: &Path) -> Result<Bytes<'static>> {
 }
 
 pub fn read_whole(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let mut file = open_regular(path)?;
+    let file = open_regular(path)?;
     let len = file.metadata().map_err(Error::io(path))?.len();
     if len > limit {
         return Err(Error::refused(path, format!("it has {len} bytes, and the limit for such a file is {limit}")));
     }
-    let mut bytes = Vec::with_capacity(len as usize);
-    file.read_to_end(&mut bytes).map_err(Error::io(path))?;
-    Ok(bytes)
+    let _claim = Claim::new(path, len)?;
+    read_at(&file, path, 0, len as usize)
 }

@@ -4,6 +4,7 @@ pub(crate) mod allocators;
 mod atb;
 mod atb_statistics;
 mod files;
+mod memory;
 mod msprobe;
 mod numpy;
 mod payloads;

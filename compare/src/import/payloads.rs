@@ -13,6 +13,8 @@ use probe_core::value::{Blob, Content, Layout, MAX_DIMENSIONS, Slot, Tensor, con
 use probe_core::view::{View, span};
 use rustc_hash::FxHashMap;
 
+use super::memory::Claim;
+
 /// A view that repeats its elements may stand for this many bytes more than its file holds.
 const MAX_BROADCAST_BYTES: usize = 1 << 30;
 /// Deflate cannot shrink anything further.
@@ -53,8 +55,10 @@ impl Extent {
 
     pub fn read(&self, path: &Path) -> Result<Bytes<'static>> {
         let bytes = if self.deflated.is_some() {
+            let (mut reader, _claim) = (self.reader(path)?, Claim::new(path, self.len)?);
             let mut bytes = Vec::new();
-            self.reader(path)?.read_to_end(&mut bytes).map_err(|cause| Error::damaged(path, cause))?;
+            bytes.try_reserve_exact(self.len as usize).map_err(|_| Error::out_of_memory(path, self.len))?;
+            reader.read_to_end(&mut bytes).map_err(|cause| Error::damaged(path, cause))?;
             Bytes::Owned(bytes)
         } else {
             Bytes::of_finished(&self.open(path)?, path, self.start, self.len as usize)?

@@ -22,6 +22,8 @@ pub enum Error {
     Refused { path: PathBuf, reason: String },
     #[error("{path}: damaged file: {reason}")]
     Damaged { path: PathBuf, reason: String },
+    #[error("{path}: there is not enough memory to read it: about {} MiB more must be free", bytes.div_ceil(1 << 20))]
+    OutOfMemory { path: PathBuf, bytes: u64 },
     #[error("{path}: written in format version {found}, and this probe reads up to version {known}: upgrade probe")]
     Newer { path: PathBuf, found: u64, known: u32 },
     #[error("{path}: holds more than one run: {reason}")]
@@ -52,6 +54,10 @@ impl Error {
 
     pub fn refused(path: &Path, reason: impl ToString) -> Self {
         Self::Refused { path: path.to_owned(), reason: reason.to_string() }
+    }
+
+    pub fn out_of_memory(path: &Path, bytes: u64) -> Self {
+        Self::OutOfMemory { path: path.to_owned(), bytes }
     }
 
     pub fn foreign(path: &Path, reason: impl ToString) -> Self {

@@ -5,9 +5,12 @@ import json
 import math
 import os
 import shutil
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from precision_probe import open_dump
@@ -264,3 +267,23 @@ def test_our_own_dumps_get_msprobes_columns_too(tmp_path, probe):
     probe("compare", "ours", "ours", "-o", "out")
     rows = {row["NPU Name"]: row for row in csv.DictReader(next((tmp_path / "out").iterdir()).open())}
     assert rows["Module.head.Linear.forward.0.output.0"]["Cosine"] == "1.0"
+
+
+def compare_with_little_memory(path, mebibytes):
+    limit = f"ulimit -v {mebibytes << 10}; RAYON_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MALLOC_ARENA_MAX=1"
+    words = ["bash", "-c", f'{limit} exec "$0" -m precision_probe compare "$1" "$1"', sys.executable, path]
+    return subprocess.run(words, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("kind", ["too large to read", "too large to parse", "too large to inflate"])
+def test_a_sound_file_that_does_not_fit_in_memory(tmp_path, kind):
+    path = tmp_path / ("arrays.npz" if kind == "too large to inflate" else "dump.json")
+    if kind == "too large to read":
+        path.write_text('{"data": {}}')
+        os.truncate(path, 1900 << 20)
+    elif kind == "too large to parse":
+        path.write_text('{"data": {"Tensor.add.0.forward": {"input_args": [' + "[1]," * 8_000_000 + "1]}}}")
+    else:
+        np.savez_compressed(path, zeros=np.zeros(150 << 20, np.float32))
+    done = compare_with_little_memory(path, 600)
+    assert done.returncode == 2 and f"{path.name}: there is not enough memory to read it" in done.stderr, done.stderr

@@ -16,9 +16,13 @@ use super::values::{Reader, field, fields, items, text};
 use super::{INDEXES, graphs, orphans, tree};
 use crate::import::allocators;
 use crate::import::files::read_whole;
+use crate::import::memory::Claim;
 use crate::import::payloads::Payloads;
 
 const MAX_JSON_BYTES: u64 = 2 << 30;
+/// A parsed value takes 56 bytes in a list that may be half empty, and no list has room for fewer than four.
+const BYTES_FOR_A_VALUE: u64 = 128;
+const BYTES_FOR_A_CONTAINER: u64 = 320;
 
 #[derive(Default)]
 pub struct Weights {
@@ -61,6 +65,16 @@ pub struct Read {
     pub is_cut_short: bool,
 }
 
+/// At most this much holds the parsed values, and the calls that are made of them.
+fn memory_for(json: &[u8]) -> u64 {
+    let cost = |byte: &u8| match byte {
+        b'{' | b'[' => BYTES_FOR_A_CONTAINER,
+        b',' => BYTES_FOR_A_VALUE,
+        _ => 1,
+    };
+    json.iter().map(cost).sum()
+}
+
 /// The value, and whether the file was cut short, which only the last step's may be.
 fn parse<'j>(path: &Path, bytes: &'j [u8], is_last: bool) -> Result<(JsonValue<'j>, bool)> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
@@ -88,6 +102,7 @@ pub fn read(folder: &Path, number: u64, is_last: bool, payloads: &Payloads, know
     let paths = [index.clone(), folder.join("construct.json"), folder.join("stack.json")];
     let load = |path: &Path| if path.exists() { read_whole(path, MAX_JSON_BYTES) } else { Ok(b"{}".to_vec()) };
     let bytes = [load(&paths[0])?, load(&paths[1])?, load(&paths[2])?];
+    let _claim = Claim::new(&index, bytes.iter().map(|json| memory_for(json)).sum())?;
     let [list, construct, stacks] = [0, 1, 2].map(|file| parse(&paths[file], &bytes[file], is_last));
     let ((list, is_torn), (construct, _), (stacks, _)) = (list?, construct?, stacks?);
     let mut entries: Vec<_> = match field(&list, "data") {

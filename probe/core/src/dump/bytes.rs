@@ -56,7 +56,7 @@ impl AsRef<[u8]> for Bytes<'_> {
 
 pub fn read_at(file: &File, path: &Path, offset: u64, len: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    bytes.try_reserve_exact(len).map_err(|cause| Error::refused(path, cause))?;
+    bytes.try_reserve_exact(len).map_err(|_| Error::out_of_memory(path, len as u64))?;
     bytes.resize(len, 0);
     file.read_exact_at(&mut bytes, offset).map_err(Error::io(path))?;
     Ok(bytes)

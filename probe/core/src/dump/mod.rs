@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use bytes::Bytes;
+pub use bytes::{Bytes, read_at};
 pub use segments::open_regular;
 pub use step::{Call, Phase, Side, Step};
 pub use unverified::Unverified;
