@@ -1,9 +1,10 @@
 //! `probe demo`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use probe_compare::{Both, Options};
+use probe_compare::report::Report;
+use probe_compare::{Both, Comparison, Options};
 use probe_core::dump::Dump;
 use probe_core::format::manifest::Task;
 use probe_demo::{FAULT, FAULTY_MODULE, FAULTY_STEP, Run};
@@ -26,14 +27,8 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
         Some(folder) => folder,
         None => tempfile::Builder::new().prefix("probe-demo-").tempdir().context("no temporary folder")?.keep(),
     };
-    let record = |name: &str, is_target: bool| {
-        let run = Run { bf16: is_target, faulty: is_target, task: Task::Tensor };
-        anyhow::Ok(Dump::open(&probe_demo::record(&folder.join(name), run).map_err(|reason| anyhow!(reason))?)?)
-    };
-    let dumps = Both::new(record("target", true)?, record("golden", false)?);
-    let Both { target, golden } = dumps.as_ref().map(|dump| dump.path.clone());
-    let comparison =
-        probe_compare::compare(dumps, &Options { keeps_every_step: true, ..Options::default() }, &|_, _| ())?;
+    let comparison = compare_runs(&folder)?;
+    let Both { target, golden } = comparison.alignment.dumps().map(|dump| dump.path.clone());
     let report = comparison.report.clone();
     // Named after the dump, whose name is always a new one.
     let html = target.with_extension("html");
@@ -48,6 +43,19 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     page.line(&format!("  probe compare {target} {golden}"));
     page.line(&format!("  probe show {target} {FAULTY_MODULE}"));
     page.print()?;
-    let place = report.first_divergence.map(|divergence| (divergence.place.step, divergence.place.module));
-    Ok(if place == Some((FAULTY_STEP, Some(FAULTY_MODULE.into()))) { Exit::Fine } else { Exit::Inconclusive })
+    Ok(if has_named_the_fault(&report) { Exit::Fine } else { Exit::Inconclusive })
+}
+
+pub fn compare_runs(folder: &Path) -> Result<Comparison> {
+    let record = |name: &str, is_target: bool| {
+        let run = Run { bf16: is_target, faulty: is_target, task: Task::Tensor };
+        anyhow::Ok(Dump::open(&probe_demo::record(&folder.join(name), run).map_err(|reason| anyhow!(reason))?)?)
+    };
+    let dumps = Both::new(record("target", true)?, record("golden", false)?);
+    Ok(probe_compare::compare(dumps, &Options { keeps_every_step: true, ..Options::default() }, &|_, _| ())?)
+}
+
+pub fn has_named_the_fault(report: &Report) -> bool {
+    let place = report.first_divergence.as_ref().map(|divergence| &divergence.place);
+    place.is_some_and(|place| place.step == FAULTY_STEP && place.module.as_deref() == Some(FAULTY_MODULE))
 }

@@ -6,6 +6,7 @@ mod completions;
 mod console;
 mod control;
 mod demo;
+mod doctor;
 mod export;
 mod files;
 mod launch;
@@ -49,6 +50,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Demo(demo::Arguments),
+    Doctor(doctor::Arguments),
     Run(Box<run::Arguments>),
     Control(control::Arguments),
     Compare(Box<compare::Arguments>),
@@ -102,6 +104,7 @@ fn without_panics(command: impl FnOnce() -> u8 + UnwindSafe) -> u8 {
 fn run_command(arguments: &[OsString], python: Option<OsString>) -> u8 {
     let result = match Cli::try_parse_from(arguments).map(|cli| cli.command) {
         Ok(Command::Demo(arguments)) => demo::run(arguments),
+        Ok(Command::Doctor(arguments)) => doctor::run(arguments, python),
         Ok(Command::Compare(arguments)) => compare::run(*arguments, python, Console::Terminal),
         Ok(Command::Run(arguments)) => match run::run(*arguments, python) {
             Ok(status) => return status,

@@ -18,7 +18,7 @@ from .._messages import say
 if TYPE_CHECKING:
     from .._recording.session import Session
 
-_GRAPH_CLASSES = {
+GRAPH_CLASSES = {
     "cuda": "CUDAGraph",
     "npu": "NPUGraph",
     "xpu": "XPUGraph",
@@ -51,7 +51,7 @@ _gate = threading.Condition()
 
 def watch() -> None:
     """A back end may be registered at any time, so this is called again for each model."""
-    for backend, name in _GRAPH_CLASSES.items():
+    for backend, name in GRAPH_CLASSES.items():
         graph_class = getattr(getattr(torch, backend, None), name, None)
         if graph_class is None or graph_class in _watched:
             continue
