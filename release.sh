@@ -12,8 +12,8 @@ if [ ! -e "$tools/installed" ]; then
     touch "$tools/installed"
 fi
 export PATH=$tools/bin:$PATH
-# The messages of panics would otherwise hold the builder's home folder.
-export RUSTFLAGS="--remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=cargo"
+# The messages of panics would otherwise hold the builder's folders.
+export RUSTFLAGS="--remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=cargo --remap-path-prefix=$PWD=probe"
 
 version=$(cargo pkgid -p probe-cli | sed 's/.*[#@]//')
 rm -f dist/precision_probe-* dist/probe-* dist/SHA256SUMS
@@ -21,10 +21,11 @@ for machine in x86_64 aarch64; do
     target=$machine-unknown-linux-gnu
     # zig links against the symbols of glibc 2.17, whatever this machine has.
     maturin build --release --locked --zig --target "$target" --target-dir target/wheels --compatibility manylinux_2_17 --out dist
-    # zig has no static glibc, so gcc links this one.
+    # zig has no static glibc, so gcc links this one. That gcc adds a search path, on which a relocatable static
+    # program crashes.
     gcc=$machine-conda-linux-gnu-gcc
     env "CC_$target=$gcc" "AR_$target=$gcc-ar" cargo rustc --release --locked --target "$target" --target-dir target/static \
-        -p probe-cli --bin probe -- -C linker="$gcc" -C target-feature=+crt-static -C strip=symbols
+        -p probe-cli --bin probe -- -C linker="$gcc" -C target-feature=+crt-static -C relocation-model=static -C strip=symbols
     cp "target/static/$target/release/probe" "dist/probe-$version-$machine"
 done
 maturin sdist --out dist
