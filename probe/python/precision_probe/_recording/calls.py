@@ -23,13 +23,19 @@ class Interceptor:
         """`hide` keeps the compiler from starting on our wrapper."""
         self.taps: tuple[Tap, ...] = ()
         self.call: Detour = call_module
-        self.call_while_compiling: Callable[..., Any] | None = None
+        self._call_while_compiling: Callable[..., Any] | None = None
         self._base = base
         self._is_compiling = is_compiling
         self._hide = hide
         self._installed: tuple[Callable[..., Any], Callable[..., Any]] | None = None
         """Our wrapper, and what it wraps."""
         self._users = 0
+
+    def call_while_compiling(self, function: Callable[..., Any]) -> None:
+        """The compiler traces `function` in the place of each module's call. It must never start on it."""
+        if self._hide:
+            self._hide(function.__code__)
+        self._call_while_compiling = function
 
     def install(self) -> None:
         self._users += 1
@@ -43,7 +49,7 @@ class Interceptor:
         def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             # The compiler cannot trace native code, and must not be stopped by it.
             if is_compiling():
-                traced = self.call_while_compiling
+                traced = self._call_while_compiling
                 return traced(wrapped, module, args, kwargs) if traced else wrapped(module, *args, **kwargs)
             call = (module._compiled_call_impl or module._call_impl) if stands_in else MethodType(wrapped, module)
             return self.call(self.taps, module, call, args, kwargs) if self.taps else call(*args, **kwargs)

@@ -138,7 +138,7 @@ def _call_while_compiling(call: Callable[..., Any], module: nn.Module, args: Any
     return output
 
 
-interceptor.call_while_compiling = _call_while_compiling
+interceptor.call_while_compiling(_call_while_compiling)
 
 
 @functools.cache
