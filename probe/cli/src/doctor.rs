@@ -14,7 +14,9 @@ use crate::{Exit, demo};
 
 /// Say whether recording will work on this machine
 #[derive(clap::Args)]
-#[command(after_help = "What it prints is fit for a bug report.\n\nExample:\n  probe doctor")]
+#[command(
+    after_help = "What it prints is fit for a bug report.\n\nExamples:\n  probe doctor\n  probe doctor --python /opt/venv/bin/python"
+)]
 pub struct Arguments {
     /// The Python that runs your model [default: the one that probe is installed in, or python3]
     #[arg(long, value_name = "PROGRAM")]
