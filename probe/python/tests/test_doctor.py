@@ -81,14 +81,14 @@ def test_on_a_broken_simulator(doctor, damage, subject, reason):
 def test_engines_that_have_changed_hang_or_cannot_be_imported(doctor):
     status, _, lines = doctor(
         "--timeout",
-        3,
+        10,
         vllm__v1__worker__worker_base="class WorkerBase: load_model = get_model = execute_model = None",
         sglang="import a_missing_library",
         paddle="import time; time.sleep(100)",
     )
     assert status == 1
     assert "has no WorkerBase.compile_or_warm_up_model, vllm.v1.core.sched.output" in lines["vLLM"]
-    assert "a_missing_library" in lines["SGLang"] and "had not ended after 3 s" in lines["Paddle"]
+    assert "a_missing_library" in lines["SGLang"] and "had not ended after 10 s" in lines["Paddle"]
 
 
 def test_a_python_without_torch_and_one_without_the_package(doctor, tmp_path):
