@@ -13,7 +13,7 @@ import itertools
 import re
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -122,13 +122,13 @@ def _after(site: _Site, module: nn.Module, args: Any, output: Any) -> None:
         _emit(_tensors_in("output", output), site, True)
 
 
-def _has_our_hooks(module: nn.Module) -> bool:
-    return any(isinstance(key, int) and key < 0 for key in module._forward_hooks)
+def _holds_ours(hooks: Iterable[Any]) -> bool:
+    return any(isinstance(key, int) and key < 0 for key in hooks)
 
 
 def _call_while_compiling(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     # Layers that are alike share their code, also where a model is of the same class as one of their modules.
-    may_be_a_model = type(module) in _classes_of_models and not _has_our_hooks(module)
+    may_be_a_model = type(module) in _classes_of_models and not _holds_ours(module._forward_hooks)
     found = _models.get(id(module)) if may_be_a_model else None
     if found is None:
         return call(module, *args, **kwargs)
@@ -159,7 +159,7 @@ def _keep_hooks_out_of_copies() -> None:
     def state_without_our_hooks(module: nn.Module) -> dict[str, Any]:
         state: dict[str, Any] = dict(state_of(module))  # type: ignore[no-untyped-call]
         for name in _HOOK_LISTS:
-            if any(isinstance(key, int) and key < 0 for key in state.get(name, ())):
+            if _holds_ours(state.get(name, ())):
                 state[name] = OrderedDict((key, hook) for key, hook in state[name].items() if key >= 0)
         return state
 
