@@ -30,7 +30,8 @@ impl Spikes {
         let mut places = Vec::new();
         for (pair, assessment) in judged.assessments.iter().enumerate() {
             let is_spike = assessment.status == Status::Spike;
-            if !is_spike && self.unsettled.is_empty() {
+            let may_settle = !self.unsettled.is_empty() && !matches!(assessment.status, Status::Skipped(_));
+            if !is_spike && !may_settle {
                 continue;
             }
             let place = place_of(step, pair);
