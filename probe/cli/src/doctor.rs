@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use probe_compare::base::words::some_of;
 use serde::Deserialize;
 
@@ -49,9 +49,8 @@ impl Line {
 
 pub fn run(arguments: Arguments, own_python: Option<OsString>) -> Result<Exit> {
     let scratch = tempfile::Builder::new().prefix("probe-doctor-").tempdir().context("no temporary folder")?;
-    let python = arguments.python.or(own_python).unwrap_or_else(|| "python3".into());
     let mut lines = vec![check_the_command(scratch.path())];
-    lines.extend(check_python(&python, scratch.path(), arguments.timeout)?);
+    lines.extend(check_python(arguments.python.or(own_python).as_deref(), scratch.path(), arguments.timeout)?);
 
     let mut page = Page::default();
     let exit = conclude(&mut page, &lines);
@@ -98,7 +97,9 @@ fn check_the_command(folder: &Path) -> Line {
     }
 }
 
-fn check_python(python: &OsStr, folder: &Path, timeout: u32) -> Result<Vec<Line>> {
+/// Only a machine for which no Python is `named` may lack one.
+fn check_python(named: Option<&OsStr>, folder: &Path, timeout: u32) -> Result<Vec<Line>> {
+    let python = named.unwrap_or("python3".as_ref());
     let answer = folder.join("answer.json");
     let mut command = Command::new(python);
     command.args(["-m", "precision_probe._doctor"]).arg(&answer).arg(timeout.to_string()).stdin(Stdio::null());
@@ -109,7 +110,8 @@ fn check_python(python: &OsStr, folder: &Path, timeout: u32) -> Result<Vec<Line>
     let line = |state: State, text: &str| Ok(vec![Line::new("Python", state, format!("{}: {text}", python.display()))]);
     let output = match command.output() {
         Ok(output) => output,
-        Err(cause) => return line(State::Absent, &cause.to_string()),
+        Err(cause) if named.is_none() => return line(State::Absent, &cause.to_string()),
+        Err(cause) => bail!("cannot run {}: {cause}", python.display()),
     };
     let errors = String::from_utf8_lossy(&output.stderr);
     if output.status.success() {

@@ -107,3 +107,8 @@ def test_a_python_without_torch_and_one_without_the_package(doctor, tmp_path):
     (site / "run.pth").symlink_to(LAB.parents[1] / "probe/python/data/purelib/precision_probe_run.pth")
     status, verdict, lines = doctor("--python", python)
     assert status == 0 and verdict.startswith("untried") and "not found" in lines["torch"], lines
+
+
+def test_a_python_that_is_not_there(probe):
+    ran = probe("doctor", "--python", "misspelt")
+    assert ran.status == 2 and "cannot run misspelt" in ran.err
