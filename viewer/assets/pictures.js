@@ -18,6 +18,14 @@ function rowIndex(shape, row) {
 /** @type {(index: (number | string)[]) => string} */
 const bracketed = (index) => `[${index.join(", ")}]`;
 
+/** What a map's axes are called. @type {(map: Plain) => {title: string, down: string, across: string, row: string}} */
+function mapWords(map) {
+  if (map.is_by_pixel && map.shape.length === 2) return { title: "over time", down: "sample", across: "frame", row: "sample" };
+  if (map.is_by_pixel) return { title: "over height and width", down: "line", across: "column", row: "sample and line" };
+  const across = map.is_sketch ? "bucket" : "channel";
+  return { title: `by token and ${across}`, down: "token", across, row: "row" };
+}
+
 /** `pick` is given the index of a cell that is clicked. @type {(map: Plain, isDifference: boolean, pick: ((index: string) => void) | null) => HTMLElement} */
 function mapFigure(map, isDifference, pick) {
   const [rows, columns] = [0, 1].map((axis) => Math.ceil(map.size[axis] / map.cell[axis]));
@@ -26,7 +34,11 @@ function mapFigure(map, isDifference, pick) {
   const levels = map.cells.filter((/** @type {number} */ code) => Math.abs(code) <= 900).map(levelOf).sort((/** @type {number} */ a, /** @type {number} */ b) => a - b);
   const scale = new Scale(Math.min(levels[Math.floor(levels.length / 4)], levels.at(-1) / 3), levels.at(-1) ?? 0);
   const text = (/** @type {number} */ level) => (isDifference ? levelText(level) : plainNumber(level));
-  const canvas = element("canvas", { width: columns, height: rows, style: `height: ${Math.min(Math.max(rows * 12, 48), 288)}px` });
+  const { title, down: downNoun, across: noun, row: rowNoun } = mapWords(map);
+  const height = Math.min(Math.max(rows * 12, 48), 288);
+  // A picture keeps its proportions.
+  const widest = noun === "column" ? `max-width: ${Math.max((height * map.size[1]) / map.size[0], 96) + 96}px` : "";
+  const canvas = element("canvas", { width: columns, height: rows, style: `height: ${height}px` });
   const image = new ImageData(columns, rows);
   map.cells.forEach((/** @type {number} */ code, /** @type {number} */ at) =>
     image.data.set(code === CELLS.padding ? [128, 128, 128, 110] : [...scale.colour(levelOf(code)), 255], 4 * at));
@@ -38,29 +50,32 @@ function mapFigure(map, isDifference, pick) {
     const ends = cell.map((at, axis) => [at * map.cell[axis], Math.min((at + 1) * map.cell[axis], map.size[axis]) - 1]);
     return { code: map.cells[cell[0] * columns + cell[1]], down: ends[0], across: ends[1] };
   };
-  const [noun, rowName] = [map.is_sketch ? "bucket" : "channel", (/** @type {number} */ row) => bracketed(rowIndex(map.shape, row))];
+  const rowName = (/** @type {number} */ row) => bracketed(rowIndex(map.shape, row));
   canvas.addEventListener("mousemove", (/** @type {MouseEvent} */ event) => {
     const { code, down, across } = cellAt(event);
     const what = code === CELLS.padding ? "padding" : code === CELLS.nonFinite ? "NaN or inf" : `up to ${text(levelOf(code))}`;
-    tip(`row ${span(down.map(rowName), " to ")}, ${noun} ${span(across, "–")}\n${what}`, event.clientX, event.clientY);
+    tip(`${rowNoun} ${span(down.map(rowName), " to ")}, ${noun} ${span(across, "–")}\n${what}`, event.clientX, event.clientY);
   });
   canvas.addEventListener("mouseleave", () => tip());
   canvas.addEventListener("click", (/** @type {MouseEvent} */ event) => {
     const { down, across } = cellAt(event);
     const index = rowIndex(map.shape, down[0]).map((at, axis, all) => (axis === all.length - 1 ? `${at}:${at + Math.max(map.cell[0], 4)}` : at));
+    if (map.is_by_pixel) index.splice(0, 1, ...(index.length > 1 ? [index[0], 0] : [down[0], "0:8"]));
     pick?.([...index, `${across[0]}:${across[0] + Math.max(map.cell[1], 8)}`].join(", "));
   });
 
   const ticks = (/** @type {string} */ kind, /** @type {Child[]} */ texts) => element("div", { class: `ticks ${kind}` }, texts.map((each) => element("span", {}, each)));
-  const hint = map.is_sketch ? "estimated from sketches: a bucket holds every 64th channel" : map.cell[0] * map.cell[1] > 1 && "each cell shows its worst element";
+  const ofSketch = `estimated from sketches${map.is_by_pixel ? "" : ": a bucket holds every 64th channel"}`;
+  const ofCell = map.is_by_pixel ? "over all channels, with one sample below another" : map.cell[0] * map.cell[1] > 1 && "each cell shows its worst element";
+  const hint = map.is_sketch ? ofSketch : ofCell;
   return element(
     "div",
     { class: "wide", id: "map" },
-    element("h3", {}, `${isDifference ? "Error" : "Size"} by token and ${noun} `, quiet(hint)),
+    element("h3", {}, `${isDifference ? "Error" : "Size"} ${title} `, quiet(hint)),
     element(
       "div",
-      { class: "map" },
-      ticks("down", map.shape.length > 1 ? [rowName(0), rows > 3 && "token", rows > 1 && rowName(map.size[0] - 1)] : []),
+      { class: "map", style: widest },
+      ticks("down", map.shape.length > 1 ? [rowName(0), rows > 3 && downNoun, rows > 1 && rowName(map.size[0] - 1)] : []),
       canvas,
       element("i"),
       ticks("", ["0", noun, String(map.size[1] - 1)]),

@@ -10,7 +10,7 @@ use probe_compare::explain::{NoteKind, coverage_sentence};
 use probe_compare::judge::{Doubt, Impact, Verdict};
 use probe_compare::report::{Harm, SettingDifference};
 use probe_compare::{Comparison, Result};
-use probe_core::format::manifest::Task;
+use probe_core::format::manifest::{HOOKED, NOT_HOOKED, Task};
 use serde::Serialize;
 
 use crate::heat::Heat;
@@ -100,7 +100,10 @@ impl Overview {
             let manifest = &dump.ranks[0].manifest;
             let kept = if manifest.task == Task::Tensor { "tensors" } else { "summaries" };
             let holds = format!("{kept}, level {}", manifest.level);
-            DumpFacts { path: dump.path.display().to_string(), holds, settings: manifest.settings.clone() }
+            let mut settings = manifest.settings.clone();
+            // The lists of patches would fill a screen.
+            settings.retain(|name, _| ![HOOKED, NOT_HOOKED].contains(&name.as_str()));
+            DumpFacts { path: dump.path.display().to_string(), holds, settings }
         });
         let mut overview = Self {
             version: env!("CARGO_PKG_VERSION"),

@@ -94,7 +94,7 @@ impl<'a> Instance<'a> {
             .map(|(other_terms, (dtype, term))| Sample::of(&Dtype::F32, last, &completed(dtype, term, &other_terms)));
         let golden = match elements {
             Some((dtype, bytes)) => dtype.is_numeric().then(|| Sample::of(&dtype, last, &bytes)),
-            None => gathering.sketch(last)?.map(Sample::Floats),
+            None => gathering.sketch(last, false)?.map(Sample::Floats),
         };
         // The golden sample may lack some of the target's rows. Each row has `size` elements or groups.
         let in_target = |index: usize, size: usize| {

@@ -21,7 +21,7 @@ use crate::semantics::model::Model;
 use crate::semantics::named::Named;
 use crate::semantics::paths::{LayerPattern, Path};
 use crate::semantics::runs;
-use crate::semantics::tokens::{StepId, Unit};
+use crate::semantics::tokens::{StepId, StepRows, Unit};
 
 const CACHED_STEPS: usize = 32;
 
@@ -34,6 +34,8 @@ pub(crate) struct Runs {
     pub is_port: bool,
     /// Otherwise rows pair by step and by place.
     is_by_token: bool,
+    /// The model has an encoder, and the runs begin their requests in other batches.
+    has_moved_sources: bool,
     /// The target's ranks by their index, grouped by the layers that they run.
     pub stages: Vec<Vec<usize>>,
     /// Only where a filter has kept them few, as after the advice to zoom in.
@@ -79,7 +81,12 @@ impl Runs {
     pub fn new(dumps: Both<Dump>, models: Both<Arc<Model>>, pairing: Pairing, is_by_token: bool) -> Self {
         let ranks = dumps.as_ref().map(|dump| &dump.ranks[0]);
         let names_operators = ranks.all(runs::has_operators) && !ranks.target.manifest.modules.is_empty();
+        let target = &pairing.tokens.target;
+        let is_moved =
+            |(&step, rows): (_, &StepRows)| rows.begins_a_request() && pairing.step_that_begins_alike(step).is_none();
+        let has_moved_sources = is_by_token && target.have_sources() && target.steps.iter().any(is_moved);
         Self {
+            has_moved_sources,
             dumps,
             models,
             pairing,
@@ -188,6 +195,13 @@ impl Runs {
         }
     }
 
+    /// Whether a value of the target is an encoder's, or made from one, in runs that batch their requests in other ways.
+    pub fn is_by_source(&self, named: &Named, value: usize) -> bool {
+        let step = self.step_id(Run::Target, named.rank, named.step.number);
+        let has_token_rows = || self.token_rows(Run::Target, step, &named.tensor(value).layout).is_some();
+        self.has_moved_sources && (named.is_in_tower[named.values[value].call] || !has_token_rows())
+    }
+
     fn token_rows(&self, run: Run, step: StepId, layout: &Layout) -> Option<(usize, Option<Unit>)> {
         let rows = self.pairing.tokens[run].steps.get(&step)?;
         rows.unit_of(layout).map(|unit| (rows.rows(unit).len(), Some(unit)))
@@ -196,7 +210,7 @@ impl Runs {
     /// The same for any value, and with the row of the step at which its own begin.
     fn rows_of(&self, run: Run, named: &Named, value: usize) -> Option<(usize, Option<Unit>, usize)> {
         let (layout, own) = (&named.tensor(value).layout, &named.values[value]);
-        if !self.is_by_token || named.is_in_tower[own.call] {
+        if !self.is_by_token || (named.is_in_tower[own.call] && !self.pairing.tokens[run].are_samples()) {
             return (layout.elements() > 0).then(|| (layout.rows(), None, 0));
         }
         let step = self.step_id(run, named.rank, named.step.number);
@@ -311,7 +325,7 @@ impl Runs {
         Ok(fits.then_some(gathering))
     }
 
-    fn origin(&self, step: StepId, name: &str) -> Result<Option<Origin>> {
+    pub fn origin(&self, step: StepId, name: &str) -> Result<Option<Origin>> {
         for rank in self.ranks_in(Run::Golden, step) {
             let named = self.named(Run::Golden, rank, step.number)?;
             let Some(value) = named.find(name) else { continue };
@@ -346,18 +360,10 @@ impl Runs {
             }
             if rank != wanted.rank {
                 let source = self.dumps.target.ranks[rank].source.clone();
-                let (width, rows) = (wanted.width, rows.clone());
                 gathering.parts.push(Part {
-                    source,
-                    tensor,
-                    without_adapter: None,
-                    width,
-                    columns: 0..width,
-                    at: 0,
-                    term: 0,
-                    section: 0,
                     sign: -1.0,
-                    rows,
+                    rows: rows.clone(),
+                    ..Part::whole(source, tensor, wanted.width)
                 });
             }
         }
@@ -390,18 +396,7 @@ impl Runs {
             let Some((count, _)) = self.golden_rows(wanted, step, &first.layout) else { return Ok(None) };
             let whole = |Holder { rank, tensor, without_adapter }: &Holder| {
                 let (source, width) = (self.dumps.golden.ranks[*rank].source.clone(), first.layout.elements() / count);
-                Part {
-                    source,
-                    tensor: tensor.clone(),
-                    without_adapter: without_adapter.clone(),
-                    width,
-                    columns: 0..width,
-                    at: 0,
-                    term,
-                    section: 0,
-                    sign: 1.0,
-                    rows: Arc::default(),
-                }
+                Part { without_adapter: without_adapter.clone(), term, ..Part::whole(source, tensor.clone(), width) }
             };
             let Some(own) = columns::sections(recipe, &holders.iter().map(whole).collect::<Vec<_>>()) else {
                 return Ok(None);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use probe_core::dtype::Dtype;
 use probe_core::dump::Source;
 use probe_core::error::Result;
-use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
+use probe_core::summary::{self, ACTIVATION_GROUPS, BUCKETS, Sketch};
 use probe_core::value::{Content, Layout, Name, Tensor};
 use rustc_hash::FxHasher;
 
@@ -34,6 +34,14 @@ pub(super) struct Part {
     pub sign: f64,
     /// A row of the target's, and this tensor's row for it.
     pub rows: Arc<Vec<(usize, usize)>>,
+}
+
+impl Part {
+    /// All columns, and no row yet.
+    pub fn whole(source: Arc<dyn Source>, tensor: Arc<Tensor>, width: usize) -> Self {
+        let (columns, rows) = (0..width, Arc::default());
+        Self { source, tensor, without_adapter: None, width, columns, at: 0, term: 0, section: 0, sign: 1.0, rows }
+    }
 }
 
 /// A golden value that a gathering takes from.
@@ -90,11 +98,24 @@ impl Gathering {
         let (dtype, elements) = (self.parts[0].tensor.layout.dtype.clone(), self.rows.len() * self.width);
         if elements == target.elements() {
             Layout::contiguous(dtype, &target.shape)
+        } else if self.takes_whole_samples(target) {
+            let mut shape = target.shape.clone();
+            shape[0] = elements / (target.elements() / shape[0]);
+            Layout::contiguous(dtype, &shape)
         } else if self.width.is_multiple_of(target.width()) {
             Layout::contiguous(dtype, &[elements / target.width(), target.width()])
         } else {
             Layout::contiguous(dtype, &[elements])
         }
+    }
+
+    /// Whether its rows are whole entries along the first axis of the target's tensor.
+    pub fn takes_whole_samples(&self, target: &Layout) -> bool {
+        target.shape.len() > 2 && self.width.is_multiple_of(target.elements() / target.shape[0])
+    }
+
+    pub fn contents(&self) -> impl Iterator<Item = Content> {
+        self.parts.iter().map(|part| part.tensor.content)
     }
 
     pub fn has_gap(&self) -> bool {
@@ -108,15 +129,17 @@ impl Gathering {
     }
 
     /// For rows of `last` elements. A sketch cannot be split or joined, nor say which rows hold its NaNs.
-    pub fn has_sketch(&self, last: usize) -> bool {
+    pub fn has_sketch(&self, last: usize, by_pixel: bool) -> bool {
         let is_usable = |Part { tensor, width, columns, .. }: &Part| {
             let is_plain = tensor.stats.is_some_and(|stats| stats.non_finite() == 0 && stats.lowest == 0);
+            let layout = if by_pixel { &tensor.layout.channels_last() } else { &tensor.layout };
             let has_rows = match tensor.content {
-                Content::Sketch { groups, .. } => groups == tensor.layout.rows(),
-                Content::Elements(_) => tensor.layout.rows() <= ACTIVATION_GROUPS,
+                Content::Sketch { groups, .. } => !by_pixel && groups == layout.rows(),
+                Content::PixelSketch { groups, .. } => by_pixel && groups == layout.rows(),
+                Content::Elements(_) => layout.rows() <= ACTIVATION_GROUPS,
                 Content::Absent => false,
             };
-            is_plain && has_rows && (*width, columns.len(), tensor.layout.width()) == (self.width, self.width, last)
+            is_plain && has_rows && (*width, columns.len(), layout.width()) == (self.width, self.width, last)
         };
         !self.is_sum
             && self.reordered.is_none()
@@ -191,20 +214,20 @@ impl Gathering {
         Ok(self.elements()?.map(|(dtype, bytes)| dtype.decoded(&bytes)))
     }
 
-    pub fn sketch(&self, last: usize) -> Result<Option<Sketch>> {
-        if !self.has_sketch(last) {
+    pub fn sketch(&self, last: usize, by_pixel: bool) -> Result<Option<Sketch>> {
+        if !self.has_sketch(last, by_pixel) {
             return Ok(None);
         }
-        let buckets = Sketch::buckets_for(&self.parts[0].tensor.layout);
+        let buckets = last.min(BUCKETS);
         let stride = self.width / last * (1 + buckets);
         let mut values = vec![0.0; self.rows.len() * stride];
         for Part { source, tensor, rows, .. } in &self.parts {
-            let sketch = match &tensor.content {
-                Content::Sketch { blob, .. } => Sketch::from_bytes(&tensor.layout, &source.bytes(blob)?),
-                Content::Elements(blob) => {
-                    summary::summarize(&tensor.layout, &source.bytes(blob)?, ACTIVATION_GROUPS).sketch
-                }
-                Content::Absent => return Ok(None),
+            let Some(blob) = tensor.content.blob() else { return Ok(None) };
+            let (bytes, layout) = (source.bytes(blob)?, &tensor.layout);
+            let sketch = match (tensor.content.has_elements(), by_pixel) {
+                (false, _) => Sketch::from_bytes(layout, &bytes),
+                (true, false) => summary::summarize(layout, &bytes, ACTIVATION_GROUPS).sketch,
+                (true, true) => summary::summarize_by_pixel(layout, &bytes).sketch,
             };
             for &(row, own_row) in rows.iter() {
                 let own = &sketch.values[own_row * stride..][..stride];

@@ -1,5 +1,6 @@
 //! Which values of the golden run go with each value of the target. The answer for one step is a [`Plan`].
 
+mod by_sample;
 mod cache;
 mod candidates;
 mod columns;
@@ -14,6 +15,7 @@ pub mod recipe;
 pub(crate) mod requests;
 mod rotation;
 mod rules;
+mod samples;
 mod skip;
 pub(crate) mod slots;
 mod step_tokens;
@@ -41,7 +43,7 @@ use crate::semantics::borrowed::Borrowed;
 use crate::semantics::callee::{Address, Block};
 use crate::semantics::listing::Lister;
 use crate::semantics::model::Model;
-use crate::semantics::tokens::{StepRows, Unit};
+use crate::semantics::tokens::{StepRows, Tokens, Unit};
 use crate::semantics::{history, runs};
 use gather::Runs;
 use rearrange::Recipes;
@@ -130,7 +132,12 @@ fn narrow(dump: &mut Dump, steps: &[(u64, u64)]) -> Result<()> {
 impl Alignment {
     pub(crate) fn new(mut dumps: Both<Dump>, options: Options<'_>, lister: &dyn Lister) -> Result<Self> {
         let given = options.mapping.map(Mapping::read).transpose()?;
-        let tokens = dumps.as_ref().map(|dump| history::tokens_of(dump, lister)).transpose()?;
+        let mut tokens = dumps.as_ref().map(|dump| history::tokens_of(dump, lister)).transpose()?;
+        if tokens.as_ref().all(|tokens| tokens.steps.is_empty()) && !options.within_one_run {
+            tokens = samples::as_tokens(dumps.as_ref(), &|_, _| true)?.unwrap_or(tokens);
+        } else if tokens.as_ref().all(Tokens::have_sources) && !options.within_one_run {
+            samples::tell_sources_apart(dumps.as_ref(), &mut tokens)?;
+        }
         let pairing = Pairing::new(tokens, options.within_one_run);
         if options.within_one_run && pairing.partners.iter().all(Option::is_none) {
             return Err(crate::base::Error::Request(format!(
@@ -152,7 +159,10 @@ impl Alignment {
         let mut alignment =
             Self { runs, recipes: None, ranks: Vec::new(), is_unrelated: false, unused_layers: Vec::new() };
         let mut is_reshaped = false;
-        if has_modules && (is_by_token || is_resharded || is_rebuilt || given.is_some()) {
+        if alignment.pairing().tokens.target.are_samples() && !is_rebuilt && given.is_none() {
+            alignment.runs.find_layers()?;
+            alignment.recipes = Some(Recipes { are_namesakes: true, ..Recipes::default() });
+        } else if has_modules && (is_by_token || is_resharded || is_rebuilt || given.is_some()) {
             let runs = &mut alignment.runs;
             runs.find_layers()?;
             if is_rebuilt && options.golden_names.is_none() {
@@ -173,7 +183,7 @@ impl Alignment {
             alignment.is_unrelated = !inferred.has_agreeing_floats;
             if is_by_token || is_reshaped {
                 let inferred = if options.only_confirmed { inferred.confirmed } else { inferred.mapping };
-                let recipes = Recipes { given: given.unwrap_or_default(), inferred };
+                let recipes = Recipes { given: given.unwrap_or_default(), inferred, are_namesakes: false };
                 // A replay of some layers keeps the mapping of the whole model.
                 if let Some(file) = options.mapping.filter(|file| !file.starts_with(&runs.dumps.golden.path)) {
                     recipes.check_given_names(runs, file)?;

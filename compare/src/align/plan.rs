@@ -7,8 +7,9 @@ use std::sync::Arc;
 use probe_core::dump::{Call, Rank, Side, Source, Step};
 use probe_core::error::Result;
 use probe_core::format::record::CallKind;
-use probe_core::value::{Layout, Name, Slot, Tensor, Value};
+use probe_core::value::{Content, Layout, Name, Slot, Tensor, Value};
 use rustc_hash::FxBuildHasher;
+use smallvec::{SmallVec, smallvec};
 
 use super::gathering::{Gathering, Origin};
 use super::view::{View, Views};
@@ -302,6 +303,38 @@ impl Plan {
         }
     }
 
+    /// The same as they are judged: a picture or a sound has a row for each pixel or frame.
+    pub(crate) fn views_by_row(&self, entry: usize) -> Result<Option<Views<'_>>> {
+        let Some(target) = self.view(entry, Run::Target).filter(|_| self.is_by_pixel(entry)) else {
+            return self.views(entry);
+        };
+        match &self.entries[entry].counterpart {
+            Counterpart::Gathered(gathering) => Views::gathered(target, gathering, None, true),
+            _ => self.view(entry, Run::Golden).map(|golden| Views::by_pixel(Both::new(target, golden))).transpose(),
+        }
+    }
+
+    /// A summary can only be compared along the axis that it was made along.
+    pub(crate) fn is_by_pixel(&self, entry: usize) -> bool {
+        let Some((node, own)) = self.node(entry, Run::Target).zip(self.tensor(entry, Run::Target)) else {
+            return false;
+        };
+        let mut contents: SmallVec<[Content; 2]> = smallvec![own.content];
+        match (&self.entries[entry].counterpart, self.tensor(entry, Run::Golden)) {
+            (Counterpart::Gathered(it), _) if it.takes_whole_samples(&own.layout) => contents.extend(it.contents()),
+            (Counterpart::Recorded, Some(golden)) if golden.layout.shape == own.layout.shape => {
+                contents.push(golden.content)
+            }
+            _ => return false,
+        }
+        if contents.iter().any(|content| matches!(content, Content::PixelSketch { .. })) {
+            return true;
+        }
+        contents.iter().all(Content::has_elements)
+            && self.graphs.target.has_channels_first(node)
+            && self.paddings.rows(self.entries[entry].call, &own.layout).is_none()
+    }
+
     /// The same with the golden run's adapters left out. `None` if none has added to this value.
     pub(crate) fn views_against_base_layer(&self, entry: usize) -> Result<Option<Views<'_>>> {
         let Entry { call, side, indexes, counterpart, .. } = &self.entries[entry];
@@ -326,7 +359,7 @@ impl Plan {
     fn views_against_gathering(&self, entry: usize, gathering: &Gathering) -> Result<Option<Views<'_>>> {
         let Some(target) = self.view(entry, Run::Target) else { return Ok(None) };
         let padding = self.paddings.rows(self.entries[entry].call, target.layout());
-        Views::gathered(target, gathering, padding)
+        Views::gathered(target, gathering, padding, false)
     }
 
     /// The same for entries whose tensors are stored as the same bytes, and read the same way.

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::gather::Runs;
 use super::plan::{Counterpart, Entry, PairedCall, Plan};
 use super::recipe::{Mapping, Recipe};
-use super::{Alignment, RankPair, Skip, rules};
+use super::{Alignment, RankPair, Skip, by_sample, rules};
 use crate::base::{Both, Error, Result, Run};
 use crate::semantics::callee::Block;
 use crate::semantics::graph::Graph;
@@ -24,9 +24,12 @@ use crate::semantics::tokens::Unit;
 /// A line of a mapping file must name a value of one of the first so many steps.
 const STEPS_SEARCHED: usize = 16;
 
+#[derive(Default)]
 pub(super) struct Recipes {
     pub given: Mapping,
     pub inferred: Mapping,
+    /// The runs are of one model and only batch their samples in other ways, so no value needs a recipe.
+    pub are_namesakes: bool,
 }
 
 impl Recipes {
@@ -74,7 +77,7 @@ pub(super) fn plan(alignment: &Alignment, recipes: &Recipes, pair: &RankPair, nu
     let named = runs.named(Run::Target, pair.target, number)?;
     let _held = runs.golden_steps_of(pair.target, number)?;
     let recipe = |value| recipes.of_value(runs.stage_of(pair.target), &named, value);
-    let find = |value| counterpart(runs, &named, value, recipe(value));
+    let find = |value| counterpart(runs, recipes, &named, value);
     let mut found = (0..named.values.len()).into_par_iter().map(find).collect::<Result<Vec<_>>>()?;
 
     // A value with no recipe of its own goes with whatever the same bytes went with before.
@@ -138,22 +141,28 @@ fn entries(named: &Named, calls: &[PairedCall], found: Vec<Counterpart>) -> Vec<
     entries
 }
 
-fn counterpart(runs: &Runs, named: &Named, value: usize, recipe: Option<&Recipe>) -> Result<Counterpart> {
-    let (Some(wanted), false) = (runs.wanted(named, value), runs.is_in_a_layer_left_out(named, value)) else {
-        return Ok(Counterpart::None(Skip::Unaligned));
-    };
+fn counterpart(runs: &Runs, recipes: &Recipes, named: &Named, value: usize) -> Result<Counterpart> {
     let layout = &named.tensor(value).layout;
-    // Sampled ids are what forks are told by, and other integers follow the batch unless they go by token.
-    let is_sampled = named.values[value].side == Side::Outputs && wanted.path.layer.is_none() && wanted.width == 1;
-    if runs.by_token().is_some() && !layout.dtype.is_float() && (is_sampled || wanted.unit != Some(Unit::Token)) {
-        return Ok(Counterpart::None(Skip::NoRows));
-    }
-    let Some(gathering) = recipe.map(|recipe| runs.gather(recipe, &wanted)).transpose()?.flatten() else {
-        return Ok(Counterpart::None(Skip::Unaligned));
+    let gathering = if recipes.are_namesakes || runs.is_by_source(named, value) {
+        by_sample::gather(runs, named, value)?
+    } else {
+        let (Some(wanted), false) = (runs.wanted(named, value), runs.is_in_a_layer_left_out(named, value)) else {
+            return Ok(Counterpart::None(Skip::Unaligned));
+        };
+        // Sampled ids are what forks are told by, and other integers follow the batch unless they go by token.
+        let is_sampled = named.values[value].side == Side::Outputs && wanted.path.layer.is_none() && wanted.width == 1;
+        if runs.by_token().is_some() && !layout.dtype.is_float() && (is_sampled || wanted.unit != Some(Unit::Token)) {
+            return Ok(Counterpart::None(Skip::NoRows));
+        }
+        let recipe = recipes.of_value(runs.stage_of(named.rank), named, value);
+        recipe.map(|recipe| runs.gather(recipe, &wanted)).transpose()?.flatten()
     };
+    let Some(gathering) = gathering else { return Ok(Counterpart::None(Skip::Unaligned)) };
+    let has_sketch_by_pixel =
+        || gathering.takes_whole_samples(layout) && gathering.has_sketch(layout.channels_last().width(), true);
     Ok(if gathering.rows.is_empty() {
         Counterpart::None(Skip::NoRows)
-    } else if gathering.has_elements() || gathering.has_sketch(layout.width()) {
+    } else if gathering.has_elements() || gathering.has_sketch(layout.width(), false) || has_sketch_by_pixel() {
         Counterpart::Gathered(Arc::new(gathering))
     } else {
         Counterpart::None(if gathering.has_gap() { Skip::NotRecorded } else { Skip::Unsplittable })

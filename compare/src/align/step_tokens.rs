@@ -30,7 +30,11 @@ pub(crate) enum RowToken {
 
 impl StepTokens {
     pub(super) fn new(pairing: &Pairing, rank: usize, step: u64, choose_apart: bool) -> Self {
-        let rows = pairing.tokens.target.rows(rank, step).filter(|_| !pairing.tokens.golden.steps.is_empty());
+        let rows = pairing
+            .tokens
+            .target
+            .rows(rank, step)
+            .filter(|rows| !rows.is_of_samples && !pairing.tokens.golden.steps.is_empty());
         let tokens = rows.into_iter().flat_map(|rows| rows.rows(Unit::Token)).flatten().copied();
         let with_next_id = |token: Token| {
             let ids = &pairing.tokens.target.requests[token.request as usize].tokens;

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use probe_core::dtype::Dtype;
 use probe_core::dump::{Bytes, Rank, Unverified};
 use probe_core::error::Result;
+use probe_core::pixels;
 use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
 use probe_core::value::{Content, Layout, Stats, Tensor, content_hash};
 
@@ -20,6 +21,7 @@ enum Payload<'a> {
     Recorded(&'a Rank),
     Elements(Vec<u8>),
     Sketch(Sketch),
+    Nothing,
 }
 
 pub struct Views<'a> {
@@ -30,6 +32,8 @@ pub struct Views<'a> {
     kept: Option<Kept>,
     /// For each row of the views, whether it is padding.
     pub padding: Option<Vec<bool>>,
+    /// The channels have been moved last, in the views and in `whole`, so that each row is a pixel or a frame.
+    pub is_by_pixel: bool,
     /// The golden values were added up over ranks, so no rank held them.
     pub is_summed: bool,
     /// The target's rank holds one term of a sum over ranks, and the views are of that sum.
@@ -75,7 +79,7 @@ impl<'a> View<'a> {
         match &self.payload {
             Payload::Recorded(rank) => rank.elements(&self.tensor),
             Payload::Elements(bytes) => Ok(Some(Bytes::Borrowed(bytes))),
-            Payload::Sketch(_) => Ok(None),
+            Payload::Sketch(_) | Payload::Nothing => Ok(None),
         }
     }
 
@@ -110,7 +114,19 @@ impl<'a> View<'a> {
                 Ok(layout.dtype.is_numeric().then(|| summary::summarize(layout, bytes, most_groups).sketch))
             }
             Payload::Sketch(sketch) => Ok(Some(sketch.clone().folded(layout, most_groups))),
+            Payload::Nothing => Ok(None),
         }
+    }
+
+    /// The same tensor with its channels last. A summary must have been sketched so.
+    fn by_pixel(self) -> Result<Self> {
+        if let Some(tensor) = self.tensor.as_sketched() {
+            return Ok(Self { tensor: Cow::Owned(tensor), payload: self.payload });
+        }
+        let moved = self.elements()?.map(|bytes| pixels::channels_last(self.layout(), &bytes));
+        let layout = self.layout().channels_last();
+        let tensor = Tensor { layout, content: Content::Absent, ..self.tensor.into_owned() };
+        Ok(Self { tensor: Cow::Owned(tensor), payload: moved.map_or(Payload::Nothing, Payload::Elements) })
     }
 
     fn complete(&mut self, other_terms: &[f64]) -> Result<()> {
@@ -147,19 +163,36 @@ impl<'a> View<'a> {
 
 impl<'a> Views<'a> {
     pub(crate) fn whole(runs: Both<View<'a>>, padding: Option<Vec<bool>>) -> Self {
-        Self { whole: runs.target.layout().clone(), runs, kept: None, padding, is_summed: false, is_completed: false }
+        Self {
+            whole: runs.target.layout().clone(),
+            runs,
+            kept: None,
+            padding,
+            is_by_pixel: false,
+            is_summed: false,
+            is_completed: false,
+        }
     }
 
+    pub(super) fn by_pixel(runs: Both<View<'a>>) -> Result<Self> {
+        Ok(Self { is_by_pixel: true, ..Self::whole(runs.map(View::by_pixel).transpose()?, None) })
+    }
+
+    /// `by_pixel` is only for a gathering of whole samples.
     pub(super) fn gathered(
         target: View<'a>,
         gathering: &Gathering,
         padding: Option<Vec<bool>>,
+        by_pixel: bool,
     ) -> Result<Option<Self>> {
+        let oriented = |view: View<'a>| if by_pixel { view.by_pixel() } else { Ok(view) };
+        let as_recorded = gathering.layout(target.layout());
+        let layout = if by_pixel { as_recorded.channels_last() } else { as_recorded.clone() };
+        let target = oriented(target)?;
         let whole = target.layout().clone();
-        let layout = gathering.layout(&whole);
         let golden = match gathering.elements()? {
-            Some((dtype, bytes)) => View::of_elements(Layout::contiguous(dtype, &layout.shape), bytes),
-            None => match gathering.sketch(whole.width())? {
+            Some((dtype, bytes)) => oriented(View::of_elements(Layout::contiguous(dtype, &as_recorded.shape), bytes))?,
+            None => match gathering.sketch(whole.width(), by_pixel)? {
                 Some(sketch) => View::of_sketch(layout.clone(), sketch),
                 None => return Ok(None),
             },
@@ -174,12 +207,18 @@ impl<'a> Views<'a> {
             };
             Self { whole, kept: Some(kept), is_summed, ..Self::whole(Both::new(target, golden), None) }
         };
+        views.is_by_pixel = by_pixel;
         if let Some(other_terms) = gathering.other_terms()? {
             views.runs.target.complete(&other_terms)?;
             views.runs.golden.complete(&other_terms)?;
             views.is_completed = true;
         }
         Ok(Some(views))
+    }
+
+    /// `None` unless both runs kept them.
+    pub fn elements(&self) -> Result<Option<Both<Bytes<'_>>>> {
+        Ok(self.runs.as_ref().map(View::elements).transpose()?.complete())
     }
 
     pub fn is_whole(&self) -> bool {

@@ -22,10 +22,29 @@ pub const ROOM_ABOVE_BOUND: f32 = 1.25;
 pub const FAR_OFF_ROW: f32 = 0.1;
 /// How much further than its tensor's limit one channel may be off. Trained weights magnify a few channels greatly.
 pub const CHANNEL_TAIL: f32 = 10.0;
+/// A convolution's result is an average over many neighbours and channels, so no pixel or channel of it stands out by
+/// more than this many times its limit.
+pub const CONVOLUTION_TAIL: f32 = 3.5;
+/// This share of the error that a classifier is given may come out as a gain of all its logits.
+pub const CLASS_GAIN_SHARE: f32 = 0.9;
+/// Guidance whose factors are not known may multiply the error of the predictions by this much.
+pub const UNSEEN_GUIDANCE: f32 = 16.0;
+/// A value of a denoising loop is a weighted sum if its terms leave no more than this share of it unexplained.
+pub const BLEND_RESIDUAL: f32 = 0.05;
+/// The target has other factors in such a sum if its own leave this many times less over than the golden run's.
+pub const OTHER_FACTORS: f32 = 3.0;
+/// Noise that differs has been used if another value of its step is this far off.
+pub const USED_NOISE: f32 = 0.1;
+/// Two timesteps are the same if they are within this share, as when two devices work a schedule out in float32.
+pub const SAME_TIMESTEP: f32 = 2e-6;
 /// Rounding has no direction, so only this share of a row-wise op's limit may be a gain or an offset.
 pub const ROW_WISE_DIRECTED_SHARE: f32 = 0.05;
 /// The same for other code, where noise that passes through a softmax or a gate does take a direction.
 pub const MIXING_DIRECTED_SHARE: f32 = 0.35;
+/// The same for a norm over a picture, which has no gate, but whose flat parts share their rounding.
+pub const PICTURE_NORM_DIRECTED_SHARE: f32 = 0.15;
+/// An activation whose result is `n` times smaller than its input magnifies error by this share of `√n`, beyond its limit.
+pub const ACTIVATION_SHARE: f32 = 0.5;
 /// An adapter's own products may be off by this share of what it adds, before it counts as missing or wrongly scaled.
 pub const ADAPTER_SHARE: f32 = 0.1;
 /// A softmax turns an absolute error in its scores into a relative one. In attention, that multiplies the error by
@@ -134,6 +153,8 @@ pub const HEAVY_KEY: f32 = 0.1;
 pub const ATTENTION_LIMIT: f32 = 1.2;
 /// A single row of one head may be further off than that by this many times as much. More heads average that out.
 pub const HEAD_TAIL: f32 = 3.0;
+/// Attention whose rows are all this near to the result that was computed again is no doubt, however noisy it might be.
+pub const EXACT_ATTENTION: f32 = 0.03;
 /// A form is the golden run's if it gives that run's result within this many times the expected error.
 pub const FORM_FITS: f32 = 0.9;
 /// Of one request's rows in one step, at most this many are computed again.
@@ -176,6 +197,8 @@ pub const SURPRISE_ROUNDINGS: f32 = 16.0;
 pub const SURPRISE_MARGIN: f32 = 5.0;
 /// A value is another thing under the same name if it is this many times further off than its module's result.
 pub const NAMESAKE_FACTOR: f32 = 20.0;
+/// Two samples are taken to be the same if their inputs are within this share, as after a cast or a few denoising steps.
+pub const SAME_SAMPLE: f32 = 0.05;
 /// Two weights are taken to be the same if their extremes and their norms are within this share, as after a cast.
 pub const SAME_WEIGHT: f64 = 0.004;
 /// A value is a sum of others if they leave no more than this share of it unexplained.

@@ -15,10 +15,11 @@ use crate::base::words::{
 use crate::base::{Both, Result, Run};
 use crate::judge::{Assessment, Finding, JudgedRank, Kind, Signal, Status, StepView, lone_wrong_request};
 use crate::measure::metrics::Basis;
+use crate::measure::pictures;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
 use crate::measure::weights::WeightPair;
-use crate::semantics::callee::Block;
+use crate::semantics::callee::{Block, Purpose};
 use crate::semantics::findings::{Cause, Findings};
 use crate::semantics::roles::Role;
 use crate::semantics::tokens::{Token, Unit};
@@ -107,9 +108,11 @@ pub fn explain(alignment: &Alignment, view: StepView<'_>, finding: &Finding, red
     let may_be_of_a_cache = case.reads_a_cache() && !looks_like.as_ref().is_some_and(Symptom::is_cause);
     let is_recomputed = case.assessment().is_some_and(|it| it.signal == Signal::RECOMPUTED);
     let of_cache = if may_be_of_a_cache && is_recomputed { "; its kernel or its KV cache is wrong" } else { "" };
+    // No op is to blame for an input, so what it looks like is the answer.
+    let of_input = looks_like.as_ref().filter(|_| finding.owner.is_none()).map(|found| format!("; {}", found.clause()));
     let (evidence, advice) = case.evidence(looks_like.as_ref());
     Ok(Explanation {
-        sentence: case.sentence() + of_tf32 + of_cache,
+        sentence: case.sentence() + of_tf32 + of_cache + &of_input.unwrap_or_default(),
         place: Place {
             step: step.step,
             rank: step.rank,
@@ -169,9 +172,13 @@ impl Case<'_> {
         let pair = self.finding.pair?;
         let (layout, metrics) = (self.layout(pair)?, self.step.difference(pair).metrics()?);
         let (assessment, rows) = (self.assessment()?, self.alignment.rows(self.step.rank, self.step.step)?);
+        if rows.is_of_samples {
+            return None;
+        }
         let is_exact = metrics.special_mismatches > 0 || matches!(self.step.difference(pair), Difference::Integers(_));
         match (metrics.elements, assessment.token) {
             (Some(elements), _) if is_exact => rows.token_at(layout, elements.worst.position as usize / layout.width()),
+            _ if metrics.picture.is_some() => None,
             (_, Some(index)) => *rows.rows(Unit::Token).get(index as usize)?,
             _ => rows.token_at(layout, metrics.of_part(assessment.part).worst_row as usize),
         }
@@ -209,8 +216,17 @@ impl Case<'_> {
     }
 
     fn symptom(&self) -> Result<Option<Symptom>> {
-        let is_float = |&pair: &usize| matches!(self.step.difference(pair), Difference::Floats(_));
-        let (Some(pair), None) = (self.finding.pair.filter(is_float), self.finding.weight) else { return Ok(None) };
+        let (Some(pair), None) = (self.finding.pair, self.finding.weight) else { return Ok(None) };
+        match self.step.difference(pair) {
+            Difference::Shape if self.finding.owner.is_none() => {
+                return Ok(self.plan.views(pair)?.as_ref().map(symptom::of_prompts).transpose()?.flatten());
+            }
+            Difference::Floats(_) if self.step.call_of(pair).purpose != Purpose::Noise => {}
+            _ => return Ok(None),
+        }
+        if let Some(found) = self.step.pairs[pair].blend.as_deref().and_then(Symptom::of_blend) {
+            return Ok(Some(found).filter(|found| !(self.redact && found.shows_values())));
+        }
         if let Some(cause) = self.cause()? {
             return Ok(Some(cause));
         }
@@ -220,7 +236,8 @@ impl Case<'_> {
         let is_secret = |found: &Symptom| {
             (self.redact && found.shows_values()) || (found.shows_places() && !self.shows_places_in(&views.whole))
         };
-        Ok(symptom::describe(&views, ranks)?.filter(|found| !is_secret(found)))
+        let picture = self.plan.node(pair, Run::Target).and_then(|node| self.plan.graphs.target.as_a_picture(node));
+        Ok(symptom::describe(&views, picture.filter(|_| views.is_whole()), ranks)?.filter(|found| !is_secret(found)))
     }
 
     pub(super) fn shows_places_in(&self, layout: &Layout) -> bool {
@@ -274,6 +291,16 @@ impl Case<'_> {
                 format!("the loss gives another gradient: {slot} of {subject} {how}")
             }
             None if kind == Kind::Scalar => format!("{subject} is given another scalar: its {slot} {how}"),
+            _ if self.step.calls[call as usize].purpose == Purpose::Noise => {
+                "the runs drew other noise, so nothing after that can be compared".into()
+            }
+            None if !self.view.rank.starts_unseen && self.step.denoises() && (call > 0 || self.step.step > 0) => {
+                let code = match self.step.step.checked_sub(1).filter(|_| call == 0) {
+                    Some(before) => format!("between steps {before} and {}", self.step.step),
+                    None => "around the models".into(),
+                };
+                format!("the code {code} makes the error: what it hands to {subject} as {slot} {how}")
+            }
             None if self.view.rank.starts_unseen || call > 0 => {
                 format!("the cause lies before what was recorded: {slot} of {subject} {how}")
             }
@@ -331,6 +358,10 @@ impl Case<'_> {
         if assessment.status == Status::Made(Kind::Downcast) {
             return format!("is rounded to {}, which nothing before it is", assessment.precision);
         }
+        if let Some(elements) = metrics.elements.filter(|_| assessment.signal == Signal::TIMESTEP) {
+            let [target, golden] = [elements.worst.target, elements.worst.golden].map(number);
+            return format!("is the timestep {target}, and should be {golden}");
+        }
         if assessment.signal == Signal::FLIPS && assessment.limit == 0.0 {
             return "passes over a score that is better by more than rounding would explain".into();
         }
@@ -339,12 +370,15 @@ impl Case<'_> {
         let metrics = metrics.of_part(assessment.part);
         let mut what =
             (assessment.signal.describe)(assessment.observed, metrics, self.shows_places_in(layout).then_some(layout));
+        if let Some((picture, region)) = metrics.picture.as_ref().zip(assessment.region) {
+            what = format!("{what} {}", pictures::words::region(picture, region));
+        }
         if assessment.signal == Signal::THRESHOLD {
             return format!("{what}, over the threshold of {}", share(assessment.limit));
         }
         let mut limit = share_below(assessment.limit, assessment.observed);
         // A gain or an offset may be the smaller part of the error, and yet the part that rounding cannot make.
-        if ![Signal::FLIPS, Signal::RECOMPUTED, Signal::SUM].contains(&assessment.signal)
+        if ![Signal::FLIPS, Signal::RECOMPUTED, Signal::SUM, Signal::BLEND].contains(&assessment.signal)
             && metrics.signals.error > 1.5 * assessment.observed
         {
             what = format!("is off by {} overall, and {what}", share(metrics.signals.error));

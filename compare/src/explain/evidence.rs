@@ -9,13 +9,14 @@ use super::case::Case;
 use super::symptom::Symptom;
 use crate::align::Skip;
 use crate::base::Run;
-use crate::base::next_step::{Advice, Comparing, NextStep, Replay};
+use crate::base::next_step::{Advice, Comparing, NextStep, Recording, Replay, Runs};
 use crate::base::precision::Precision;
 use crate::base::tuning::MIXING_LIMIT;
 use crate::base::words::{self, number, share, some_of};
 use crate::judge::{Kind, Signal, layers_at_fault};
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::values::Difference;
+use crate::semantics::callee::Purpose;
 use crate::semantics::runs;
 
 const MOST_INPUTS: usize = 4;
@@ -35,6 +36,7 @@ impl Case<'_> {
         lines.extend(facts.into_iter().filter_map(|(label, line)| Some((label, line?))));
         let next = [
             ("to settle it", self.hidden_tf32(pair)),
+            ("to settle it", self.same_noise(pair)),
             ("to confirm", self.confirmation()),
             ("for the cause", self.way_to_the_cause(pair)),
         ];
@@ -86,8 +88,8 @@ impl Case<'_> {
         };
         let assessment = &self.view.judged.assessments[pair];
         let mut lines = Vec::new();
-        let is_by_rounding =
-            assessment.signal != Signal::THRESHOLD && !matches!(self.finding.kind, Kind::Downcast | Kind::Bits);
+        let is_by_rounding = ![Signal::THRESHOLD, Signal::TIMESTEP].contains(&assessment.signal)
+            && !matches!(self.finding.kind, Kind::Downcast | Kind::Bits);
         let reads_as_the_error = share(assessment.explained) == share(metrics.signals.error);
         if is_by_rounding && assessment.explained > 0.0 && metrics.special_mismatches == 0 && !reads_as_the_error {
             let so_far = if self.view.rank.is_replay { "" } else { " and the error so far" };
@@ -153,6 +155,12 @@ impl Case<'_> {
         let may_hide_it = self.alignment.ranks_numbered(self.step.rank)?.any(runs::may_hide_tf32);
         (is_of_its_size && is_judged_as_float32 && multiplies && may_hide_it)
             .then(|| NextStep::Compare(Comparing::Tf32).worded(|step| format!("if TF32 or HF32 is meant, {step}")))
+    }
+
+    fn same_noise(&self, pair: usize) -> Option<Advice> {
+        let with = Recording::Follow { golden: self.alignment.dumps().golden.path.clone() };
+        (self.step.call_of(pair).purpose == Purpose::Noise)
+            .then(|| NextStep::Record { runs: Runs::Target, with }.into())
     }
 
     fn float_bits(&self, pair: usize) -> Option<String> {
@@ -224,7 +232,7 @@ fn worst_places(metrics: &Metrics, layout: &Layout, redact: bool) -> Option<Stri
         worst.push(format!("element {index:?} {}", if redact { "is furthest off" } else { &values }));
     }
     if metrics.rows > 1 && metrics.special_mismatches == 0 {
-        let row = words::row(layout, metrics.worst_row as usize);
+        let row = metrics.worst_row_in_words(layout);
         worst.push(format!("{row} is off by {}", share(metrics.signals.worst_row)));
     }
     (!worst.is_empty()).then(|| worst.join("; "))

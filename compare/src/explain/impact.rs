@@ -3,10 +3,18 @@
 use super::Explanation;
 use crate::base::Number;
 use crate::base::words::{counted, grouped, rounded};
-use crate::judge::{Impact, Kind};
+use crate::judge::{Impact, ImpactUnit, Kind};
 
 pub fn sentence(impact: &Impact) -> String {
     let estimate = if impact.estimated { ", as an estimate from summaries" } else { "" };
+    if let Some(Number(psnr)) = impact.psnr {
+        let figure = match psnr {
+            f64::INFINITY => "none, since it is the same".into(),
+            _ if psnr.is_finite() => format!("its PSNR is {psnr:.1} dB"),
+            _ => "it holds NaN or infinity, or is blank".into(),
+        };
+        return format!("Impact on the last picture{estimate}: {figure}.");
+    }
     let (Some(Number(mean)), Some(Number(worst)), Some(agreement)) =
         (impact.kl_mean, impact.kl_max, impact.top1_agreement)
     else {
@@ -16,7 +24,8 @@ pub fn sentence(impact: &Impact) -> String {
             "Impact over {count}{estimate}: their cosine is {mean:.6} on average, and {least:.6} at worst."
         );
     };
-    let count = counted(impact.tokens, "token");
+    let (unit, best) = if impact.unit == ImpactUnit::Sample { ("sample", "class") } else { ("token", "token") };
+    let count = counted(impact.tokens, unit);
     if worst == 0.0 {
         return format!("Impact over {count}{estimate}: none, since the model gives the same probabilities.");
     }
@@ -31,7 +40,7 @@ pub fn sentence(impact: &Impact) -> String {
         format!("; the log-probability of the tokens taken moves by {} on average", rounded(difference))
     });
     format!(
-        "Impact over {count}{estimate}: the KL is {} on average and {} at worst; the top token agrees in {agreeing} of them{}.",
+        "Impact over {count}{estimate}: the KL is {} on average and {} at worst; the top {best} agrees in {agreeing} of them{}.",
         rounded(mean),
         rounded(worst),
         taken.unwrap_or_default()

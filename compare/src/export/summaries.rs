@@ -6,8 +6,9 @@ use probe_core::dump::{Dump, Ending, Rank, Side, Step};
 use probe_core::format::manifest::{Manifest, Task, selects};
 use probe_core::format::record::{RunRecord, StepRecord, Weight};
 use probe_core::format::writer::Writer;
+use probe_core::pixels::LayerWidths;
 use probe_core::recorder::Keep;
-use probe_core::value::{Content, Slot, Tensor, content_hash};
+use probe_core::value::{Content, Name, Slot, Tensor, content_hash};
 use probe_core::{logits, summary};
 
 use super::{Exported, in_new_folder};
@@ -32,7 +33,10 @@ pub fn summaries(dump: &Dump, selection: &Selection, out: &Path) -> Result<Expor
             };
             let folder = out.join(format!("rank{}", rank.number()));
             let writer = in_new_folder(&folder, || Ok(Writer::create(&folder, &manifest)?))?;
-            let mut copy = Copy { rank, writer, tensors: 0 };
+            let mut layer_widths = LayerWidths::default();
+            let of_layers = rank.weights.iter().filter(|weight| weight.name == Name::from("weight"));
+            of_layers.for_each(|weight| layer_widths.add_weight(&weight.tensor.layout.shape));
+            let mut copy = Copy { rank, writer, layer_widths, tensors: 0 };
             for &(_, number) in steps {
                 copy.step(rank.step(number)?)?;
             }
@@ -45,6 +49,7 @@ pub fn summaries(dump: &Dump, selection: &Selection, out: &Path) -> Result<Expor
 struct Copy<'a> {
     rank: &'a Rank,
     writer: Writer,
+    layer_widths: LayerWidths,
     tensors: usize,
 }
 
@@ -112,14 +117,27 @@ impl Copy<'_> {
             tensor.hash = Some(content_hash(&bytes));
             tensor.stats = tensor.layout.dtype.is_numeric().then(|| summary::stats(&tensor.layout, &bytes));
         }
-        let keep = Keep::for_task(Task::Statistics, &tensor.layout);
+        let keep = match Keep::for_task(Task::Statistics, &tensor.layout) {
+            Keep::Summary { .. } if self.layer_widths.has_channels_first(&tensor.layout) => {
+                Keep::for_pixels(&tensor.layout)
+            }
+            keep => keep,
+        };
         tensor.content = match (tensor.content, keep) {
             (Content::Elements(blob), Keep::Elements) => {
                 let bytes = self.rank.source.bytes(&blob)?;
                 Content::Elements(self.writer.store(&bytes, content_hash(&bytes))?)
             }
+            (Content::Elements(blob), Keep::SummaryByPixel) => {
+                let summary = summary::summarize_by_pixel(&tensor.layout, &self.rank.source.bytes(&blob)?);
+                self.writer.store_sketch(&summary.sketch, true)?
+            }
+            (Content::PixelSketch { groups, blob }, _) => {
+                let bytes = self.rank.source.bytes(&blob)?;
+                Content::PixelSketch { groups, blob: self.writer.store(&bytes, content_hash(&bytes))? }
+            }
             _ => match self.rank.sketch(&tensor, keep.groups(&tensor.layout))? {
-                Some(sketch) => self.writer.store_sketch(&sketch)?,
+                Some(sketch) => self.writer.store_sketch(&sketch, false)?,
                 None => Content::Absent,
             },
         };

@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::scope::{Level, RowsKey, Scope, UNRELATED_ROWS};
 use super::sum;
 use crate::base::tuning::{
-    ADAPTER_SHARE, BOUNDED_ATTENTION_LIMIT, CALIBRATED_TAIL, CANCELLED_GRADIENT, CANCELLING_HEAD_TAIL, ENOUGH_ROWS,
-    FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, MIXING_LIMIT, ROW_TAIL, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
+    ADAPTER_SHARE, BOUNDED_ATTENTION_LIMIT, CALIBRATED_TAIL, CANCELLED_GRADIENT, CANCELLING_HEAD_TAIL, CHANNEL_TAIL,
+    CONVOLUTION_TAIL, ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, MIXING_DIRECTED_SHARE, MIXING_LIMIT,
+    PICTURE_NORM_DIRECTED_SHARE, ROW_TAIL, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
 };
 use crate::base::{median, together};
 use crate::measure::metrics::Metrics;
@@ -34,6 +35,8 @@ pub enum Law<'a> {
     RoutingWeights,
     /// The errors of these terms add up, however small the result.
     Sum(Vec<&'a Metrics>),
+    /// A convolution: each pixel is a sum over its neighbours.
+    Neighbours,
     /// Any row may have gone into any other.
     Mixing,
     /// As `Mixing`, and a token may have gone to other experts unseen.
@@ -47,6 +50,7 @@ impl Law<'_> {
             Self::Unknown => LawName::Unknown,
             Self::RoutingWeights => LawName::RoutingWeights,
             Self::Sum(_) => LawName::Sum,
+            Self::Neighbours => LawName::Neighbours,
             Self::Mixing => LawName::Mixing,
             Self::HiddenRouting => LawName::HiddenRouting,
         }
@@ -59,6 +63,7 @@ enum LawName {
     Unknown,
     RoutingWeights,
     Sum,
+    Neighbours,
     Mixing,
     HiddenRouting,
 }
@@ -98,7 +103,7 @@ pub struct Circumstances<'a> {
     pub rounding: f32,
     /// Of quantised weights or values, or 0.
     pub quantisation: f32,
-    /// What an exponential multiplies error by, or 1.
+    /// What the op multiplies a relative error by, as a softmax does. It is at least 1.
     pub amplification: f32,
     /// The size that this value's rows usually have.
     pub usual_size: f32,
@@ -157,6 +162,12 @@ pub struct Allowance {
     pub tail: f32,
     /// The tail for the size of an error, which is less where the first step has shown how little the op magnifies.
     pub calibrated_tail: f32,
+    /// How many times further than its tensor one channel may be off.
+    pub channel_tail: f32,
+    /// The share of their error that the rows have in common, which no number of them averages out.
+    pub likeness: f32,
+    /// The share of its limit that may have a direction, unless the op is row-wise.
+    pub directed_share: f32,
     pub is_row_wise: bool,
     /// Each row is a token's, and was made from that token's rows alone.
     pub keeps_tokens_apart: bool,
@@ -176,10 +187,11 @@ impl Allowance {
         let is_row_wise = matches!(law, Law::RowWise) && metrics.by_row.width >= SHORTEST_ROW;
         let is_well_seen = is_row_wise || matches!(law, Law::Sum(_));
         let own_error = if is_well_seen { rounding } else { HIDDEN_ROUNDINGS * rounding }.max(quantisation);
+        let convolves = matches!(law, Law::Neighbours);
         let growth = circumstances.growth.map_or(f32::INFINITY, |growth| growth.max(1.0));
         let factor = match circumstances.is_bounded_attention {
             true => MIXING_LIMIT.min(BOUNDED_ATTENTION_LIMIT * growth),
-            false if is_well_seen => ROW_WISE_LIMIT,
+            false if is_well_seen || convolves => ROW_WISE_LIMIT,
             false => MIXING_LIMIT,
         };
         // A row for each head of a token is little more than one score times a vector, and that score may cancel.
@@ -187,7 +199,11 @@ impl Allowance {
             matches!(law, Law::Mixing) && scope.is_some_and(|scope| scope.has_several_rows_for_each_token(key));
         // A norm of such a head scales its error up to full size.
         let may_cancel = has_parts_of_tokens || (matches!(law, Law::Mixing) && circumstances.follows_unseen_norm);
-        let tail = ROW_TAIL * factor * if may_cancel { CANCELLING_HEAD_TAIL } else { 1.0 };
+        let tail = match () {
+            () if convolves => CONVOLUTION_TAIL,
+            () if may_cancel => ROW_TAIL * factor * CANCELLING_HEAD_TAIL,
+            () => ROW_TAIL * factor,
+        };
         let keeps_rows_apart = is_row_wise || (matches!(law, Law::Unknown) && metrics.by_row.width >= SHORTEST_ROW);
         let calibrated_tail = if keeps_rows_apart { tail.min(CALIBRATED_TAIL * factor * growth) } else { tail };
         let others = match law {
@@ -195,7 +211,7 @@ impl Allowance {
             Law::RowWise | Law::Unknown | Law::RoutingWeights => {
                 scope.map(|scope| scope.level_beside(key)).unwrap_or_default()
             }
-            Law::Mixing | Law::HiddenRouting => scope.map(Scope::level).unwrap_or_default(),
+            Law::Neighbours | Law::Mixing | Law::HiddenRouting => scope.map(Scope::level).unwrap_or_default(),
         };
         let others = others.max(elsewhere);
         let smallest_size = if metrics.by_row.width < SHORTEST_ROW { usual_size } else { SMALLEST_ROW * usual_size };
@@ -261,6 +277,12 @@ impl Allowance {
             has_cancelled: metrics.scale > 0.0 && metrics.scale < CANCELLED_GRADIENT * usual_size,
             tail,
             calibrated_tail,
+            channel_tail: if convolves { CONVOLUTION_TAIL } else { CHANNEL_TAIL },
+            directed_share: match circumstances.role {
+                Role::Norm if metrics.picture.is_some() => PICTURE_NORM_DIRECTED_SHARE,
+                _ => MIXING_DIRECTED_SHARE,
+            },
+            likeness: metrics.likeness,
             is_row_wise,
             keeps_tokens_apart: keeps_rows_apart && metrics.by_row.is_by_token && !circumstances.is_gradient,
             common_mode: match (law, scope) {
@@ -290,9 +312,10 @@ impl Allowance {
 }
 
 fn leading_term(circumstances: &Circumstances<'_>, typical: f32, own_error: f32) -> Term {
+    let has_a_softmax = !matches!(circumstances.role, Role::Convolution | Role::Norm | Role::Elementwise | Role::Sum);
     match circumstances.law {
         Law::HiddenRouting => Term::Routing,
-        _ if circumstances.amplification > 2.0 => Term::Softmax,
+        _ if circumstances.amplification > 2.0 && has_a_softmax => Term::Softmax,
         _ if typical > 2.0 * own_error => Term::Upstream,
         _ if circumstances.quantisation > 0.0 => Term::Quantisation,
         _ => Term::Rounding,

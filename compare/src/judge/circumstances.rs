@@ -10,11 +10,15 @@ use super::scope::{Level, Scope};
 use super::walk::Walk;
 use super::{backward, softmax, sum};
 use crate::base::precision::Precision;
-use crate::base::tuning::{HIDDEN_ROUNDINGS, STATISTICS_ROUNDINGS, UNRECORDED_ROUNDINGS};
+use crate::base::tuning::{
+    ACTIVATION_SHARE, HIDDEN_ROUNDINGS, ROW_WISE_LIMIT, SAME_TIMESTEP, STATISTICS_ROUNDINGS, UNRECORDED_ROUNDINGS,
+    UNSEEN_GUIDANCE,
+};
 use crate::measure::Derivation;
 use crate::measure::attention::Obstacle;
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::step::MeasuredStep;
+use crate::semantics::callee::Purpose;
 use crate::semantics::roles::Role;
 
 impl RankJudge<'_> {
@@ -73,14 +77,17 @@ impl RankJudge<'_> {
         } else {
             law_of(walk, pair, metrics, role, scope)
         };
-        let mixes = matches!(law, Law::Mixing | Law::HiddenRouting);
+        let mixes = matches!(law, Law::Neighbours | Law::Mixing | Law::HiddenRouting);
 
         let mut elsewhere = Level::default();
         if mixes {
             elsewhere = Level::uniform(rounding * (scope.unseen_calls as f32).sqrt());
         }
-        if !self.rank.is_replay {
-            let is_unrecorded = (maker.is_none() && (self.rank.starts_unseen || !walk.has_modules))
+        // Noise is drawn, and so is made from nothing that went before.
+        let inherits = !self.rank.is_replay && own_call.purpose != Purpose::Noise;
+        if inherits {
+            let begins_late = || step.step > 0 && self.is_first_step() && step.denoises();
+            let is_unrecorded = (maker.is_none() && (self.rank.starts_unseen || !walk.has_modules || begins_late()))
                 || (self.rank.starts_unseen && scope.has_unseen_inputs)
                 || (is_gradient && walk.forward_calls.is_empty());
             let noise = self.settings.noise.as_ref().and_then(|noise| noise.level(step, pair));
@@ -96,6 +103,8 @@ impl RankJudge<'_> {
                 (metrics.basis == Basis::Statistics).then_some(Level::uniform(STATISTICS_ROUNDINGS * rounding)),
                 is_gradient.then(|| backward::error_of_the_loss(walk, pair)).flatten(),
                 noise.map(Level::of_signals),
+                // A sine of a timestep is off by as much as its argument is.
+                (scope.timestep > 0.0).then_some(Level::uniform(SAME_TIMESTEP * scope.timestep / ROW_WISE_LIMIT)),
             ];
             elsewhere = levels.into_iter().flatten().fold(elsewhere, Level::max);
         }
@@ -104,13 +113,24 @@ impl RankJudge<'_> {
         let sizes_beside =
             group.filter(|&other| step.pairs[other].is_float).filter_map(|other| step.difference(other).metrics());
         let amplification = match role {
-            _ if matches!(law, Law::Sum(_)) => 1.0,
+            _ if matches!(law, Law::Sum(_)) || own_call.purpose == Purpose::Noise => 1.0,
+            _ if step.is_prediction(pair) => step.pairs[pair].blend.as_ref().map_or(UNSEEN_GUIDANCE, |it| it.terms),
             _ if is_gradient => scope.forward.map_or(1.0, |forward| forward.amplification),
             _ if scope.has_unseen_inputs && (role != Role::Attention || scope.results.is_empty()) => {
                 softmax::amplification_by_sizes(walk.scope(maker_call.and_then(|call| call.parent)), rounding)
             }
+            Role::Attention if !metrics.by_row.is_by_token && comes_before_the_softmax(step, pair) => 1.0,
             Role::Attention => softmax::amplification_by_sizes(scope, rounding),
             Role::Softmax => largest_input,
+            // An activation that lets few elements through keeps more of their error than of their size.
+            Role::Elementwise if !metrics.by_row.is_by_token && metrics.scale > 0.0 => {
+                (largest_input / metrics.scale).sqrt() * ACTIVATION_SHARE
+            }
+            Role::Convolution | Role::Norm if metrics.picture.is_some() => gain_in_roughness(scope, metrics),
+            // What is left of a row without its mean has all of the row's error.
+            Role::Norm if !metrics.by_row.is_by_token => {
+                ((1.0 - metrics.share_of_row_mean) / (1.0 - scope.share_of_row_mean).max(rounding)).sqrt()
+            }
             // A router's weights are a softmax of the scores beside them.
             Role::Product if scope.has_choice => sizes_beside.map(|beside| beside.scale).fold(0.0, f32::max),
             Role::Sum if metrics.scale > 0.0 => largest_input / metrics.scale,
@@ -126,7 +146,7 @@ impl RankJudge<'_> {
         let quantisation = precisions.quantised.map_or(0.0, |precision| precision.rounding() as f32);
         Circumstances {
             law,
-            scope: (!self.rank.is_replay || scope.has_choice).then_some(scope),
+            scope: (inherits || scope.has_choice).then_some(scope),
             elsewhere,
             rounding,
             quantisation: simulated.map_or(quantisation, |error| error.hypot(rounding)),
@@ -155,6 +175,19 @@ impl Precisions {
     }
 }
 
+/// Rounding is rough, and most of a picture is smooth. So an op that takes off a large mean, or keeps only the edges,
+/// magnifies error by as much as it makes its input rougher.
+fn gain_in_roughness(scope: &Scope, metrics: &Metrics) -> f32 {
+    let own = metrics.picture.as_ref().and_then(|picture| picture.roughness);
+    own.zip(scope.roughness).map_or(1.0, |(own, given)| own / given)
+}
+
+/// Attention over a picture reshapes that before it makes q and k.
+fn comes_before_the_softmax(step: &MeasuredStep, pair: usize) -> bool {
+    let next = step.attention.get(step.attention.partition_point(|result| result.pair < pair));
+    next.is_some_and(|result| result.pair > pair && step.owner_of(result.pair) == step.owner_of(pair))
+}
+
 fn follows_unseen_norm(step: &MeasuredStep, pair: usize) -> bool {
     let (own, parent) = (&step.pairs[pair], step.call_of(pair).parent);
     let earlier = step.calls[..own.call as usize].last();
@@ -174,6 +207,9 @@ fn law_of<'a>(walk: &Walk<'a>, pair: usize, metrics: &Metrics, role: Role, scope
     }
     match role {
         Role::Lookup => Law::RowWise,
+        Role::Convolution if metrics.picture.is_some() => Law::Neighbours,
+        // A norm over a picture may take its figures from all pixels.
+        Role::Norm if metrics.picture.is_some() => Law::Mixing,
         Role::Product | Role::Norm if !scope.has_choice && scope.inputs.len() == 1 => Law::RowWise,
         Role::Product | Role::Norm | Role::Elementwise | Role::Softmax => Law::Unknown,
         _ if *derivation == Derivation::RowByRow => Law::Unknown,

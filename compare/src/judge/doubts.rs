@@ -21,6 +21,7 @@ use crate::base::{Both, Run, median};
 use crate::measure::attention::Obstacle;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
+use crate::semantics::callee::Purpose;
 use crate::semantics::runs;
 
 const MOST_FORKS_TOLD: usize = 3;
@@ -231,6 +232,7 @@ pub(super) fn results(step: &MeasuredStep) -> impl Iterator<Item = std::ops::Ran
         step.pairs[group.start].is_output
             && call.parent.is_none()
             && call.kind != CallKind::Operator
+            && call.purpose != Purpose::Noise
             && call.phase == Phase::Forward
             && call.is_paired()
     })

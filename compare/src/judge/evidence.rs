@@ -10,17 +10,20 @@ use super::flips::Flips;
 use super::limits::Limits;
 use super::pool::{Direction, Effect};
 use super::rank_judge::RankJudge;
-use super::reading::{Readings, RequestReadings, StepLimits, beyond_own_inputs, standing_out, unusual_requests};
+use super::reading::{
+    Reading, Readings, RequestReadings, StepLimits, beyond_own_inputs, standing_out, unusual_requests,
+};
 use super::recomputed::Recomputed;
 use super::walk::Walk;
-use super::{near_misses, sum};
+use super::{Signal, classes, near_misses, regions, sum};
 use crate::base::median;
 use crate::base::precision::Precision;
-use crate::base::tuning::{ENOUGH_ROWS, REPEATS_COUNTED, ROWS_OF_A_GRADIENT};
+use crate::base::tuning::{ENOUGH_ROWS, REPEATS_COUNTED, ROWS_OF_A_GRADIENT, SAME_TIMESTEP};
 use crate::measure::attention::Obstacle;
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::step::MeasuredStep;
 use crate::semantics::callee::Key;
+use crate::semantics::kinds::Kind;
 
 /// What one float value shows.
 #[derive(Clone)]
@@ -96,7 +99,11 @@ impl Evidence {
         let step = walk.step;
         let count = rows_to_judge_by(walk, pair, metrics, allowance);
         let (limits, of_one_row) = (StepLimits::new(allowance, count), Limits::new(allowance, 1));
-        let (readings, explained) = (Readings::of_value(metrics, limits), limits.alone.typical());
+        let (mut readings, explained) = (Readings::of_value(metrics, limits), limits.alone.typical());
+        readings.alone = regions::or_of_the_whole(metrics, allowance, readings.alone);
+        if let Some(of_classes) = classes::gain(step, pair, allowance) {
+            readings.alone = readings.alone.or(of_classes);
+        }
         let is_by_request = step.requests.len() > 1 && step.has_a_row_for_each_token(metrics);
         let requests = if is_by_request { unusual_requests(step, allowance, count) } else { Vec::new() };
         let has_suspects = is_by_request && (readings.are_unusual() || !requests.is_empty());
@@ -168,7 +175,9 @@ impl RankJudge<'_> {
         let obstacle = attention.and_then(|it| it.obstacle);
         let by_sizes = circumstances.amplification;
         let mixes = matches!(circumstances.law, Law::Mixing) && step.call_of(pair).phase == Phase::Forward;
-        let kernel = (mixes && by_sizes > 1.0).then(|| step.kernel_key(pair));
+        // What was computed again needs no tight bound, and earlier layers may have had far smaller scores.
+        let learns = metrics.picture.is_none() && !attention.is_some_and(|it| it.is_within_step);
+        let kernel = (mixes && by_sizes > 1.0 && learns).then(|| step.kernel_key(pair));
         circumstances.amplification =
             kernel.map_or(by_sizes, |kernel| self.calibration.amplification(kernel, by_sizes));
         if step.call_of(pair).phase == Phase::Forward && metrics.basis != Basis::Statistics {
@@ -189,6 +198,16 @@ impl RankJudge<'_> {
         let of_sum = step.pairs[pair].residual.map(|residual| sum::readings(residual, precisions.max_rounding()));
         if let Some(of_sum) = of_sum.filter(|it| it.alone.is_over() && matches!(circumstances.law, Law::Sum(_))) {
             evidence.readings = evidence.readings.or(of_sum);
+        }
+        if let Some(blend) = &step.pairs[pair].blend {
+            evidence.readings = sum::of_blend(blend, precisions.max_rounding()).or(evidence.readings);
+            evidence.catches = evidence.catches.min(sum::limit_of_blend(blend, precisions.max_rounding()));
+        }
+        if step.pairs[pair].kind == Kind::Timestep {
+            let error = metrics.relative_l2 as f32;
+            let alone = Reading::new(Signal::TIMESTEP, error, error / SAME_TIMESTEP);
+            (evidence.readings, evidence.downcast_to) = (Readings { alone, if_repeated: None }, None);
+            (evidence.catches, evidence.explained) = (SAME_TIMESTEP, 0.0);
         }
         for (part, metrics) in &metrics.parts {
             let place = place.with(part);
@@ -215,8 +234,10 @@ impl RankJudge<'_> {
             let Some(mut evidence) = found.floats.get(&step.original(result.pair)).cloned() else { continue };
             let recomputed = Recomputed::new(result, self.precisions_at(walk, result.pair).max_rounding());
             if let Some(readings) = recomputed.readings() {
-                let requests = if step.requests.len() > 1 { recomputed.unusual_requests(step) } else { Vec::new() };
-                if readings.are_unusual() || !requests.is_empty() {
+                let is_by_token = !result.is_within_step;
+                let requests =
+                    if is_by_token && step.requests.len() > 1 { recomputed.unusual_requests(step) } else { Vec::new() };
+                if is_by_token && (readings.are_unusual() || !requests.is_empty()) {
                     evidence.far_off = standing_out(step, recomputed.excesses());
                 }
                 evidence.readings = readings.or(evidence.readings);

@@ -16,8 +16,9 @@ const MOST_POSITIONS: usize = 1024;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Impact {
-    /// How many tokens' logits both runs hold, or how many embeddings.
+    /// How many of its `unit` both runs hold.
     pub tokens: usize,
+    pub unit: Unit,
     /// From summaries, which give a KL that is too low if anything.
     pub estimated: bool,
     /// These are of logits. KL(golden ‖ target) is in nats.
@@ -32,6 +33,19 @@ pub struct Impact {
     /// These two are of embeddings.
     pub cosine_mean: Option<f64>,
     pub cosine_min: Option<f64>,
+    /// Of the last picture, in decibels.
+    pub psnr: Option<Number>,
+}
+
+/// What a model gives one of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Unit {
+    #[default]
+    Token,
+    Sample,
+    Embedding,
+    Picture,
 }
 
 /// The logits with the largest KL.
@@ -84,9 +98,19 @@ impl Impact {
         let estimated = measured().any(|(_, impact)| impact.is_estimate);
         let all = || measured().flat_map(|(place, impact)| impact.tokens.iter().map(move |token| (place, token)));
         let Some((place, worst)) = all().rev().max_by(|a, b| a.1.kl.total_cmp(&b.1.kl)) else {
+            if let Some(psnr) = measured().filter_map(|(_, impact)| impact.psnr).next_back() {
+                return Some(Self {
+                    tokens: 1,
+                    unit: Unit::Picture,
+                    estimated,
+                    psnr: Some(Number(psnr)),
+                    ..Self::default()
+                });
+            }
             let cosines: Vec<f64> = measured().flat_map(|(_, impact)| &impact.cosines).copied().collect();
             return Some(Self {
                 tokens: cosines.len(),
+                unit: Unit::Embedding,
                 estimated,
                 cosine_mean: Some(mean(cosines.iter().copied())?),
                 cosine_min: cosines.into_iter().reduce(f64::min),
@@ -98,6 +122,7 @@ impl Impact {
         let requests = &alignment.pairing().tokens.target.requests;
         Some(Self {
             tokens: tokens.len(),
+            unit: if measured().all(|(_, impact)| impact.is_of_classes) { Unit::Sample } else { Unit::Token },
             estimated,
             kl_mean: mean(tokens.iter().map(|token| token.kl)).map(Number),
             kl_max: Some(Number(worst.kl)),

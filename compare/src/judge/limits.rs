@@ -60,12 +60,12 @@ impl<'a> Limits<'a> {
         let Self { allowance, count, among_rows, .. } = *self;
         let by_chance = among_rows * together((allowance.width.min(SHORTEST_ROW) as f32).sqrt().recip(), common_share);
         // One row in many has nearly all of its error in one direction, and a median of a few may fall on it.
-        let by_chance = together(by_chance, MIXING_DIRECTED_SHARE / count.max(1) as f32);
+        let by_chance = together(by_chance, MIXING_DIRECTED_SHARE * allowance.likeness.max(1.0 / count.max(1) as f32));
         let share = if is_row_wise {
             // A large error is no longer rounding, and the larger it is, the more of it has a direction.
             together(ROW_WISE_DIRECTED_SHARE, row.expected / ROW_TAIL)
         } else {
-            MIXING_DIRECTED_SHARE
+            allowance.directed_share
         };
         // Each row goes to other experts by itself, so those changes cancel among rows.
         let cancelled = row.rerouted * (1.0 - among_rows);

@@ -9,6 +9,7 @@ mod bits;
 mod cached;
 mod calibration;
 mod circumstances;
+mod classes;
 mod coverage;
 mod doubts;
 mod evidence;
@@ -26,6 +27,7 @@ mod rank;
 mod rank_judge;
 mod reading;
 mod recomputed;
+mod regions;
 mod scope;
 mod seen;
 mod signals;
@@ -52,7 +54,7 @@ pub(crate) use bits::first_difference;
 pub use coverage::Coverage;
 pub use doubts::{Doubt, DoubtKind};
 pub use forks::{Fork, ForkCause};
-pub use impact::Impact;
+pub use impact::{Impact, Unit as ImpactUnit};
 pub(crate) use layers::layers_at_fault;
 pub(crate) use noise::Noise;
 pub use pool::{Direction, PooledFault};
@@ -68,6 +70,7 @@ pub(crate) use work::TokenCounts;
 
 use crate::align::Skip;
 use crate::base::precision::Precision;
+use crate::measure::pictures::Region;
 use crate::semantics::callee::Block;
 use crate::semantics::fused::Part;
 
@@ -156,6 +159,8 @@ pub struct Assessment {
     pub token: Option<u32>,
     /// Of a fused product, if only that part shows it.
     pub part: Option<Part>,
+    /// Of a picture, if only that region shows it.
+    pub region: Option<Region>,
     pub grounds: Option<Grounds>,
 }
 
@@ -170,6 +175,7 @@ impl Assessment {
             precision: Precision::default(),
             token: None,
             part: None,
+            region: None,
             grounds: None,
         }
     }

@@ -84,8 +84,8 @@ impl JudgedRank {
         self.notable.retain_mut(|it| it.new_events.take().is_none_or(|events| !shown.seen.add(events).is_empty()));
         self.tally.impacts.retain_mut(|(place, impact)| {
             impact.tokens.retain(|it| shown.tokens.insert(it.token.ok_or((place.step, it.row))));
-            !impact.tokens.is_empty()
-                || (!impact.cosines.is_empty() && shown.tokens.insert(Err((place.step, u32::MAX))))
+            let is_of_the_whole_step = !impact.cosines.is_empty() || impact.psnr.is_some();
+            !impact.tokens.is_empty() || (is_of_the_whole_step && shown.tokens.insert(Err((place.step, u32::MAX))))
         });
         self.tally.impacts.shrink_to_fit();
     }

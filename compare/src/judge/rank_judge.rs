@@ -106,6 +106,10 @@ impl<'a> RankJudge<'a> {
         self.settle_all_but(self.pool.look_ahead())
     }
 
+    pub(super) fn is_first_step(&self) -> bool {
+        self.waiting.is_empty() && self.statuses.assigned() == 0
+    }
+
     fn settle_all_but(&mut self, latest: usize) -> Result<()> {
         while let Some((step, evidence)) = (self.waiting.len() > latest).then(|| self.waiting.pop_front()).flatten() {
             let mut statuses = std::mem::take(&mut self.statuses);

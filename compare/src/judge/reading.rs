@@ -6,6 +6,7 @@ use super::signals::{Figure, SIGNALS, Signal, adapter};
 use crate::base::median;
 use crate::base::tuning::{ENOUGH_ROWS, LONE_REQUEST_LEAD, MIXING_LIMIT, STEPS_POOLED};
 use crate::measure::metrics::Metrics;
+use crate::measure::pictures::Region;
 use crate::measure::step::MeasuredStep;
 use crate::semantics::fused::Part;
 
@@ -20,6 +21,7 @@ pub(super) struct Reading {
     /// Among the step's tokens, the one that is furthest off. `None` if that is the tensor's worst row.
     pub token: Option<u32>,
     pub part: Option<Part>,
+    pub region: Option<Region>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +54,15 @@ impl<'a> StepLimits<'a> {
 
 impl Reading {
     pub fn new(signal: &'static Signal, observed: f32, excess: f32) -> Self {
-        Self { signal, observed, excess: excess.abs(), is_too_small: excess < 0.0, token: None, part: None }
+        Self {
+            signal,
+            observed,
+            excess: excess.abs(),
+            is_too_small: excess < 0.0,
+            token: None,
+            part: None,
+            region: None,
+        }
     }
 
     pub fn is_over(&self) -> bool {

@@ -3,8 +3,9 @@
 use super::Signal;
 use super::limits::tail_of_median;
 use super::reading::{Reading, Readings, RequestReadings};
+use super::scope::UNRELATED_ROWS;
 use crate::base::median;
-use crate::base::tuning::{ATTENTION_LIMIT, ENOUGH_ROWS, HEAD_TAIL, STEPS_POOLED};
+use crate::base::tuning::{ATTENTION_LIMIT, ENOUGH_ROWS, EXACT_ATTENTION, HEAD_TAIL, STEPS_POOLED};
 use crate::measure::attention::{AttentionResult, RecomputedRow};
 use crate::measure::step::MeasuredStep;
 
@@ -32,7 +33,7 @@ impl<'a> Recomputed<'a> {
         let typical = -median(rows.iter().map(|row| -row.misfit.ratio));
         let excess = (worst.misfit.ratio / self.limit(1)).max(typical / self.limit(count));
         Some(Reading {
-            token: Some(worst.index as u32),
+            token: (!self.result.is_within_step).then_some(worst.index as u32),
             ..Reading::new(Signal::RECOMPUTED, worst.misfit.error, excess)
         })
     }
@@ -70,9 +71,13 @@ impl<'a> Recomputed<'a> {
     /// The smallest error in every row of this step that would be over the limit. Where no row was computed again, it
     /// is what the rows are off by at most.
     pub fn catches(&self) -> f32 {
-        match &self.result.rows[..] {
-            [] => self.result.left_out,
-            rows => self.limit(rows.len()) * median(rows.iter().map(|row| row.misfit.expected)),
+        let rows = &self.result.rows;
+        if rows.is_empty() {
+            return self.result.left_out;
         }
+        let catches = self.limit(rows.len()) * median(rows.iter().map(|row| row.misfit.expected));
+        // An unfused kernel might be wholly off by rounding. This one is not, and a larger error would be a doubt.
+        let is_seen_to_be_right = rows.iter().all(|row| row.misfit.error <= EXACT_ATTENTION);
+        if catches >= UNRELATED_ROWS && is_seen_to_be_right { EXACT_ATTENTION } else { catches }
     }
 }

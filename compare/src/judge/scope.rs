@@ -70,6 +70,8 @@ impl RowsKey {
 #[derive(Clone, Copy, Default)]
 pub struct RowInput {
     pub error: f32,
+    /// What the row passes on to code that mixes it with others.
+    error_among_rows: f32,
     /// The range of the inputs' gains, and zero.
     pub least_gain: f32,
     pub most_gain: f32,
@@ -113,6 +115,12 @@ pub struct Scope {
     pub worst_channel: f32,
     pub offset: f32,
     pub common_mode: f32,
+    /// The size of the timesteps that it was handed, if it was handed nothing else. Otherwise 0.
+    pub timestep: f32,
+    /// The least of any picture in it.
+    pub roughness: Option<f32>,
+    /// The largest share that a row's mean holds, of any tensor in it.
+    pub share_of_row_mean: f32,
     /// The coarsest float in it.
     pub precision: Precision,
     pub inputs: Vec<Operand>,
@@ -153,7 +161,8 @@ impl Scope {
             row.least_gain = row.least_gain.min(input.least_gain);
             row.most_gain = row.most_gain.max(input.most_gain);
             row.gains = input.gains;
-            Some(input.error)
+            row.error_among_rows = row.error_among_rows.max(input.error_among_rows);
+            Some(input.error_among_rows)
         });
         known.level = known.level.max(Level::of(merged));
     }
@@ -165,8 +174,12 @@ impl Scope {
             let of_outliers = if row.outliers_hide_error { row.error } else { 0.0 };
             // A product spreads an outlier channel over its whole result, where that channel's gain counts in full.
             let whole_gain = row.gain_with_outliers();
+            let error = carried_error(&row, rows, usual_size);
+            // A dark pixel adds little to its neighbours, however far off it is.
+            let is_dark = metrics.picture.is_some() && row.size < usual_size;
             RowInput {
-                error: carried_error(&row, rows, usual_size),
+                error,
+                error_among_rows: if is_dark { error.min(row.error * row.size / usual_size) } else { error },
                 least_gain: (row.gain - of_outliers).min(whole_gain),
                 most_gain: (row.gain + of_outliers).max(whole_gain),
                 gains: (!row.outliers_hide_error).then_some([row.gain, whole_gain]),
@@ -174,6 +187,9 @@ impl Scope {
         };
         self.add_rows(RowsKey::of(rows), rows.errors.iter().map(|row| row.map(input)));
         self.worst_channel = self.worst_channel.max(metrics.signals.worst_channel);
+        let roughness = metrics.picture.as_ref().and_then(|picture| picture.roughness);
+        self.roughness = self.roughness.into_iter().chain(roughness).reduce(f32::min);
+        self.share_of_row_mean = self.share_of_row_mean.max(metrics.share_of_row_mean);
         self.common_mode = self.common_mode.max(metrics.common_mode);
         self.offset = self.offset.max(metrics.signals.offset.abs());
     }
@@ -181,7 +197,10 @@ impl Scope {
     /// A token that replaces a share of its experts has a result that is off by up to the root of twice that share.
     /// The limits are a few times what is expected, so half the root of the share covers it.
     pub fn add_choice(&mut self, choice: &Choice) {
-        let input = |replaced: f32| RowInput { error: replaced.sqrt() / 2.0, ..RowInput::default() };
+        let input = |replaced: f32| {
+            let error = replaced.sqrt() / 2.0;
+            RowInput { error, error_among_rows: error, ..RowInput::default() }
+        };
         self.add_rows(RowsKey::of_choice(choice), choice.replaced.iter().map(|replaced| replaced.map(input)));
         self.has_choice = true;
     }

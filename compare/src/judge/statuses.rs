@@ -18,6 +18,7 @@ use crate::base::tuning::{INHERITED_ERROR, ROWS_THAT_SHOW_A_ROUTER, TIE_MARGIN};
 use crate::measure::metrics::Metrics;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
+use crate::semantics::callee::Purpose;
 use crate::semantics::roles::Role;
 
 fn looks_up_other_ids(step: &MeasuredStep, pair: usize) -> bool {
@@ -199,7 +200,8 @@ impl Statuses {
             }
         }
         let (owner, difference) = (step.owner_of(pair), step.difference(pair));
-        let own_kind = if owner.is_none() { Kind::Input } else { Kind::Value };
+        let own_kind =
+            if owner.is_none() || step.call_of(pair).purpose == Purpose::Noise { Kind::Input } else { Kind::Value };
         let plain = Assessment::plain;
         let of_choice = self.assess_choice(current, pair);
         let kind = match difference {
@@ -328,7 +330,7 @@ impl Statuses {
     ) -> Assessment {
         let (step, is_replay) = (current.step, current.judge.rank.is_replay);
         let evidence = current.evidence.of(step, pair).expect("each float value was weighed");
-        let Reading { signal, observed, excess, token, part, .. } = match threshold {
+        let Reading { signal, observed, excess, token, part, region, .. } = match threshold {
             Some(limit) => {
                 Reading::new(Signal::THRESHOLD, metrics.relative_l2 as f32, metrics.relative_l2 as f32 / limit)
             }
@@ -378,6 +380,17 @@ impl Statuses {
         };
         let precision =
             evidence.downcast_to.filter(|_| status == Status::Made(Kind::Downcast)).unwrap_or(evidence.precision);
-        Assessment { status, signal, observed, limit, explained, precision, token, part, grounds: evidence.grounds }
+        Assessment {
+            status,
+            signal,
+            observed,
+            limit,
+            explained,
+            precision,
+            token,
+            part,
+            region,
+            grounds: evidence.grounds,
+        }
     }
 }

@@ -4,10 +4,12 @@ use super::Signal;
 use super::reading::{Reading, Readings};
 use super::scope::RowsKey;
 use crate::base::together;
-use crate::base::tuning::{FAR_OFF_ROW, ROOM_ABOVE_BOUND, ROW_TAIL, ROW_WISE_LIMIT, SUM_RESIDUAL};
+use crate::base::tuning::{FAR_OFF_ROW, HIDDEN_ROUNDINGS, ROOM_ABOVE_BOUND, ROW_TAIL, ROW_WISE_LIMIT, SUM_RESIDUAL};
+use crate::measure::blends::Blend;
 use crate::measure::metrics::Metrics;
 use crate::measure::residuals::Residual;
 use crate::measure::rows::RowError;
+use crate::semantics::denoising::Blended;
 
 /// A sum is recognised by one row. Others may come from elsewhere, as an image's do among a prompt's embeddings.
 pub fn fits_every_row(terms: &[&Metrics], sum: &Metrics) -> bool {
@@ -47,4 +49,18 @@ pub(super) fn readings(residual: Residual, rounding: f32) -> Readings {
     let limit = FAR_OFF_ROW + ROW_TAIL * ROW_WISE_LIMIT * rounding * residual.terms;
     let reading = Reading::new(Signal::SUM, residual.error, residual.error / limit);
     Readings { alone: Reading { token: Some(residual.token), ..reading }, if_repeated: None }
+}
+
+/// The golden run's own error shows what the factors leave out, such as a rescaling.
+pub(super) fn limit_of_blend(blend: &Blend, rounding: f32) -> f32 {
+    // Guidance magnifies rounding, but no other guidance scale would explain rounding.
+    let has_other_scale = blend.of == Blended::Prediction && blend.other_factors.is_some();
+    let roundings = if has_other_scale { 1.0 } else { blend.terms.max(1.0) };
+    ROW_WISE_LIMIT * together(blend.errors.golden, HIDDEN_ROUNDINGS * roundings * rounding)
+}
+
+/// Holds a value against what the golden run's factors make of the target's own terms.
+pub(super) fn of_blend(blend: &Blend, rounding: f32) -> Readings {
+    let error = blend.errors.target;
+    Readings { alone: Reading::new(Signal::BLEND, error, error / limit_of_blend(blend, rounding)), if_repeated: None }
 }

@@ -9,6 +9,7 @@ use crate::align::Skip;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
 use crate::semantics::callee::Key;
+use crate::semantics::kinds::Kind;
 use crate::semantics::roles::Role;
 
 pub(super) struct Walk<'a> {
@@ -139,7 +140,14 @@ impl<'a> Walk<'a> {
                     Skip::Saturated | Skip::Overwritten | Skip::HugeValues | Skip::NotRecorded | Skip::OtherLayout
                 )
             ) && pair.is_float;
+        let is_beside =
+            |other: usize| step.pairs.get(other).is_some_and(|it| (it.call, it.is_output) == (pair.call, false));
+        let is_lone_input = pair.kind == Kind::Timestep && !is_beside(index.wrapping_sub(1)) && !is_beside(index + 1);
         for holder in [around, Some(pair.call)].into_iter().take(if pair.is_output { 1 } else { 2 }) {
+            // Guidance has magnified its error, and only the scheduler has it in hand.
+            if holder == around && step.is_prediction(index) {
+                continue;
+            }
             let scope = self.scope_mut(holder);
             if let Some(choice) = difference.metrics().and_then(|metrics| metrics.choice.as_ref()) {
                 scope.add_choice(choice);
@@ -151,6 +159,11 @@ impl<'a> Walk<'a> {
                 scope.has_unseen_inputs |= is_unseen && holder != around && !pair.is_handed_on;
             }
             let Difference::Floats(metrics) = difference else { continue };
+            // A timestep is exact, so its type and its size say nothing of the activations beside it.
+            if pair.kind == Kind::Timestep {
+                scope.timestep = if holder != around && is_lone_input { metrics.scale } else { scope.timestep };
+                continue;
+            }
             scope.add_floats(metrics, usual_size);
             metrics.parts.iter().for_each(|(_, part)| scope.add_floats(part, 0.0));
             if !pair.precision().is_quantized() {

@@ -143,7 +143,10 @@ impl Absences {
         };
         let lone: Vec<_> = served.into_iter().filter(is_lone).collect();
         let unpaired = TokenCounts::of(alignment).unpaired;
-        if !lone.is_empty() {
+        if !lone.is_empty() && pairing.tokens.target.are_samples() {
+            let samples = numbered("sample", &lone.iter().map(|&sample| sample as u64).collect::<Vec<_>>());
+            self.add_lack(alignment, Run::Golden, format!("the golden run was not given the target's {samples}"));
+        } else if !lone.is_empty() {
             let names = some_of(lone.iter().map(|&request| &pairing.tokens.target.requests[request].name), 3);
             let clause = format!("the golden run was not given the prompt of the target's request {names}");
             if self.may_lack_requests { &mut self.filtered } else { &mut self.unexpected }.push(clause);
@@ -182,7 +185,11 @@ impl Absences {
             end.is_none() && !request.is_warm_up() && !served.contains(&request.tokens[..])
         };
         let names = some_of(golden.iter().zip(&reached).filter(lacks).map(|(request, _)| &request.name), 3);
-        if !names.is_empty() {
+        if !names.is_empty() && pairing.tokens.golden.are_samples() {
+            let lone = golden.iter().zip(&reached).enumerate().filter(|(_, sample)| lacks(sample));
+            let samples = numbered("sample", &lone.map(|(sample, _)| sample as u64).collect::<Vec<_>>());
+            self.add_lack(alignment, Run::Target, format!("the target was not given the golden run's {samples}"));
+        } else if !names.is_empty() {
             let clause = format!("the target did not serve the golden run's request {names}");
             if self.may_lack_requests {
                 self.filtered.push(clause)

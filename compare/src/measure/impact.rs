@@ -14,8 +14,10 @@ use super::step::MeasuredStep;
 use crate::align::{Plan, RowToken};
 use crate::base::precision::Precision;
 use crate::base::{Both, Run};
+use crate::semantics::callee::Purpose;
 use crate::semantics::kinds::Kind;
 use crate::semantics::logits::{are_embeddings, are_logits};
+use crate::semantics::samples;
 use crate::semantics::tokens::Token;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -25,7 +27,11 @@ pub struct StepImpact {
     /// A run kept only a summary of them.
     pub is_estimate: bool,
     pub tokens: Vec<TokenImpact>,
+    /// Each of those rows is a classifier's for a whole sample.
+    pub is_of_classes: bool,
     pub cosines: Vec<f64>,
+    /// Of a picture, in decibels.
+    pub psnr: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -39,6 +45,8 @@ pub struct TokenImpact {
     pub lead: f32,
     /// Of one logit, with its rounding.
     pub typical_error: f32,
+    /// Of a row that is no token's: by how much the distances between the target's logits are larger.
+    pub stretch: f32,
     /// Of the token that was taken next: the target's log-probability less the golden run's.
     pub logprob_difference: Option<f32>,
 }
@@ -118,6 +126,12 @@ fn kl(Both { target, golden }: &Both<Vec<f64>>) -> f64 {
     if sum.is_nan() { f64::INFINITY } else { sum.max(0.0) }
 }
 
+fn stretch(Both { target, golden }: &Both<Vec<f64>>) -> f32 {
+    let mean = golden.iter().sum::<f64>() / golden.len() as f64;
+    let along = |values: &[f64]| values.iter().zip(golden).map(|(value, golden)| value * (golden - mean)).sum::<f64>();
+    Some((along(target) / along(golden) - 1.0) as f32).filter(|stretch| stretch.is_finite()).unwrap_or(0.0)
+}
+
 fn of_row(stored: Both<&Stored<'_>>, rows: Both<usize>, token: Option<Token>, next_id: Option<usize>) -> TokenImpact {
     let read = Both::from_fn(|run| stored[run].row(rows[run]));
     let rounding = read.target.1.max(read.golden.1);
@@ -129,15 +143,20 @@ fn of_row(stored: Both<&Stored<'_>>, rows: Both<usize>, token: Option<Token>, ne
     let logprob_difference = next_id.and_then(difference).map(|difference| difference as f32);
     let common = in_common(distributions);
     let typical_error = typical_error(common.as_ref().map(Vec::as_slice), rounding) as f32;
+    let stretch = if token.is_none() { stretch(&common) } else { 0.0 };
     let (row, best) = (rows.target as u32, best.map(|best| best as u32));
-    TokenImpact { token, row, kl: kl(&common), best, lead: lead as f32, typical_error, logprob_difference }
+    TokenImpact { token, row, kl: kl(&common), best, lead: lead as f32, typical_error, stretch, logprob_difference }
 }
 
 fn of_logits(plan: &Plan, pair: usize) -> Result<Option<StepImpact>> {
     let Some(tensor) = plan.tensor(pair, Run::Target) else { return Ok(None) };
     let Some(target) = Stored::of(&*plan.ranks.target.source, tensor)? else { return Ok(None) };
     let padding = plan.paddings.rows(plan.entries[pair].call, &tensor.layout);
-    let mut impact = StepImpact { pair, ..StepImpact::default() };
+    let model = &plan.graphs.target.model;
+    let has_known_input = model.vocabulary > 0 || !samples::forms(plan.steps().target).is_empty();
+    let is_of_classes =
+        has_known_input && tensor.layout.shape.len() == 2 && !model.may_be_vocabulary(tensor.layout.width());
+    let mut impact = StepImpact { pair, is_of_classes, ..StepImpact::default() };
     for part in plan.golden_rows(pair) {
         let Some(golden) = Stored::of(part.source, part.tensor)? else { continue };
         let stored = Both::new(&target, &golden);
@@ -166,10 +185,25 @@ fn of_embeddings(step: &MeasuredStep, pair: usize) -> Option<StepImpact> {
     };
     let cosines: Vec<f64> = metrics.by_row.present().map(cosine).collect();
     let is_estimate = metrics.basis == Basis::Sketch;
-    (!cosines.is_empty()).then_some(StepImpact { pair, is_estimate, tokens: Vec::new(), cosines })
+    (!cosines.is_empty()).then_some(StepImpact { pair, is_estimate, cosines, ..StepImpact::default() })
 }
 
-/// By the last logits of the step that both runs have, or else by its last embeddings.
+/// The peak is the range of the golden picture.
+fn of_picture(plan: &Plan, step: &MeasuredStep, pair: usize) -> Option<StepImpact> {
+    let golden = plan.tensor(pair, Run::Golden).or(plan.tensor(pair, Run::Target))?;
+    let metrics = step.difference(pair).metrics().filter(|metrics| metrics.basis != Basis::Statistics)?;
+    let (stats, error) = (golden.stats?, metrics.relative_l2 * f64::from(metrics.scale));
+    let psnr = if metrics.special_mismatches > 0 { f64::NAN } else { 20.0 * ((stats.max - stats.min) / error).log10() };
+    let is_picture = matches!(golden.layout.shape[..], [_, 1 | 3, _, _, ..]) && metrics.picture.is_some();
+    is_picture.then(|| StepImpact {
+        pair,
+        is_estimate: metrics.basis == Basis::Sketch,
+        psnr: Some(psnr),
+        ..StepImpact::default()
+    })
+}
+
+/// By the last logits of the step that both runs have, or else by its last picture, or else by its last embeddings.
 pub(super) fn measure(plan: &Plan, step: &MeasuredStep) -> Result<Option<StepImpact>> {
     let vocabulary = plan.graphs.target.model.vocabulary;
     let results = || {
@@ -187,6 +221,11 @@ pub(super) fn measure(plan: &Plan, step: &MeasuredStep) -> Result<Option<StepImp
         if let Some(impact) = of_logits(plan, pair)? {
             return Ok(Some(impact));
         }
+    }
+    let mut outermost = results()
+        .filter(|&(_, call, _)| plan.calls[call].parent.is_none() && plan.either_op(call).purpose != Purpose::Noise);
+    if let Some(impact) = outermost.find_map(|(pair, ..)| of_picture(plan, step, pair)) {
+        return Ok(Some(impact));
     }
     let mut embeddings = results().filter(|&(pair, call, slot)| {
         are_embeddings(plan.steps().target, call, slot) || in_golden(pair, call, Kind::Embeddings)

@@ -4,9 +4,13 @@ use serde::{Deserialize, Serialize};
 
 use super::choices::Choice;
 use super::derivation::Sample;
+use probe_core::value::Layout;
+
+use super::pictures::{self, Picture};
 use super::rows::{RowSums, Rows};
 use crate::base::precision::Precision;
 use crate::base::tuning::SMALLEST_ROW;
+use crate::base::words;
 use crate::base::{Both, median};
 use crate::semantics::fused::Part;
 
@@ -70,6 +74,8 @@ pub struct Metrics {
     pub(crate) common_mode: f32,
     /// The largest share of a row's squares that its own mean holds.
     pub(crate) share_of_row_mean: f32,
+    /// Of rows that are no tokens: the square of the usual cosine between two of them.
+    pub(crate) likeness: f32,
     /// Of a sketch: the share of a row that its largest bucket holds, if that is more than chance gives. A sketch cannot weigh
     /// outlier channels down, so their error shows as a gain.
     pub(crate) concentration: f32,
@@ -90,6 +96,8 @@ pub struct Metrics {
     /// The coarsest float that would hold each run's elements, if there are enough of them to tell.
     pub(crate) held_by: Option<Both<Precision>>,
     pub(crate) by_row: Rows,
+    /// If its rows are pixels or frames.
+    pub picture: Option<Box<Picture>>,
     pub(crate) choice: Option<Box<Choice>>,
     /// Of a product that gives q, k and v: each by itself.
     pub(crate) parts: Vec<(Part, Metrics)>,
@@ -198,6 +206,11 @@ impl Metrics {
     /// Those of one part, or of the whole.
     pub(crate) fn of_part(&self, part: Option<Part>) -> &Self {
         self.parts.iter().find(|(own, _)| Some(*own) == part).map_or(self, |(_, metrics)| metrics)
+    }
+
+    pub fn worst_row_in_words(&self, layout: &Layout) -> String {
+        let row = self.worst_row as usize;
+        self.picture.as_ref().map_or_else(|| words::row(layout, row), |picture| pictures::words::pixel(picture, row))
     }
 
     pub fn shows_other_bits(&self) -> bool {

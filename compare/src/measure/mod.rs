@@ -2,6 +2,7 @@
 
 mod adapters;
 pub(crate) mod attention;
+pub(crate) mod blends;
 mod buffers;
 mod calls;
 pub(crate) mod choices;
@@ -13,6 +14,7 @@ pub(crate) mod impact;
 mod masks;
 pub mod metrics;
 mod parts;
+pub mod pictures;
 pub(crate) mod residuals;
 mod row_means;
 pub(crate) mod rows;
@@ -21,6 +23,7 @@ mod sketches;
 mod statistics;
 pub mod step;
 mod sums;
+mod unused_noise;
 pub mod values;
 mod vectors;
 pub mod weights;

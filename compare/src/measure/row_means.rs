@@ -1,4 +1,4 @@
-//! How much of a row is its mean. An error in that one number shows as a gain of the whole row.
+//! How much of a row is its mean, or is shared with the other rows. An error in that one number shows as a gain of the whole row.
 //!
 //! The tensor's own mean does not tell, since the means of rows of logits have either sign, and cancel.
 
@@ -6,26 +6,37 @@ use probe_core::summary::{ACTIVATION_GROUPS, BUCKETS, column_is_negated};
 use probe_core::value::Layout;
 
 use crate::align::View;
+use crate::base::median;
 
 const SAMPLED_ROWS: usize = 8;
 
 /// The largest share of a row's squares that its mean holds, among a few rows. `bytes` are the elements, if kept.
 pub(super) fn largest_share(view: &View<'_>, bytes: Option<&[u8]>) -> probe_core::error::Result<f32> {
+    let ones = if bytes.is_some() { [1.0; BUCKETS] } else { sketch_of_ones(view.layout().width()) };
+    // `max` passes over the NaN of a row of zeros.
+    Ok(sampled_rows(view, bytes)?.iter().map(|row| share_along(row, &ones)).fold(0.0, f64::max) as f32)
+}
+
+/// The share that a row has in common with another that lies far from it, as the frames of a silence have.
+pub(super) fn likeness(view: &View<'_>, bytes: Option<&[u8]>) -> probe_core::error::Result<f32> {
+    let rows = sampled_rows(view, bytes)?;
+    let shares = rows.windows(2).map(|pair| share_along(&pair[0], &pair[1]) as f32).filter(|share| share.is_finite());
+    Ok(median(shares).max(0.0))
+}
+
+fn sampled_rows(view: &View<'_>, bytes: Option<&[u8]>) -> probe_core::error::Result<Vec<[f64; BUCKETS]>> {
     let layout = view.layout();
     if layout.rows() < 2 || layout.width() < BUCKETS {
-        return Ok(0.0);
+        return Ok(Vec::new());
     }
     let rows = (0..layout.rows()).rev().step_by(layout.rows().div_ceil(SAMPLED_ROWS));
-    let shares: Vec<f64> = if let Some(bytes) = bytes {
-        rows.map(|row| share_along(&sample(layout, bytes, row), &[1.0; BUCKETS])).collect()
+    Ok(if let Some(bytes) = bytes {
+        rows.map(|row| sample(layout, bytes, row)).collect()
     } else if let Some(sketch) = view.sketch(ACTIVATION_GROUPS)?.filter(|sketch| sketch.groups() == layout.rows()) {
-        let ones = sketch_of_ones(layout.width());
-        rows.map(|row| share_along(&std::array::from_fn(|bucket| sketch.group(row).1[bucket].into()), &ones)).collect()
+        rows.map(|row| std::array::from_fn(|bucket| sketch.group(row).1[bucket].into())).collect()
     } else {
         Vec::new()
-    };
-    // `max` passes over the NaN of a row of zeros.
-    Ok(shares.into_iter().fold(0.0, f64::max) as f32)
+    })
 }
 
 fn sample(layout: &Layout, bytes: &[u8], row: usize) -> [f64; BUCKETS] {
@@ -33,7 +44,7 @@ fn sample(layout: &Layout, bytes: &[u8], row: usize) -> [f64; BUCKETS] {
     std::array::from_fn(|index| layout.dtype.float_at(bytes, row * width + index * (width / BUCKETS)))
 }
 
-fn sketch_of_ones(width: usize) -> [f64; BUCKETS] {
+pub(super) fn sketch_of_ones(width: usize) -> [f64; BUCKETS] {
     let mut sums = [0.0; BUCKETS];
     (0..width).for_each(|column| sums[column % BUCKETS] += if column_is_negated(column) { -1.0 } else { 1.0 });
     sums

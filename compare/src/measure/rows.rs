@@ -160,6 +160,13 @@ impl Rows {
         }
     }
 
+    pub(super) fn count_outliers_in_full(&mut self) {
+        for row in self.errors.iter_mut().flatten() {
+            let gain = row.gain_with_outliers();
+            *row = RowError { bulk_error: row.error.min(2.0), gain, outliers_hide_error: false, ..*row };
+        }
+    }
+
     pub(super) fn forget(&mut self) {
         (self.errors, self.adapter) = Default::default();
     }

@@ -11,17 +11,18 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::attention::{self, AttentionResult};
+use super::blends::{self, Blend};
 use super::choices::Choices;
 use super::impact::{self, StepImpact};
 use super::metrics::Metrics;
 use super::residuals::{self, Residual};
 use super::values::{self, Difference};
-use super::{Derivation, MeasuredCall, adapters, buffers, derivation, parts};
+use super::{Derivation, MeasuredCall, adapters, buffers, derivation, parts, unused_noise};
 use crate::align::{Counterpart, Plan, Skip};
 use crate::base::place::Place;
 use crate::base::precision::Precision;
 use crate::base::{Both, Run};
-use crate::semantics::callee::Key;
+use crate::semantics::callee::{Key, Purpose};
 use crate::semantics::fused::FusedProduct;
 use crate::semantics::kinds::Kind;
 use crate::semantics::roles::Role;
@@ -52,6 +53,8 @@ pub struct Pair {
     pub(crate) derivation: Derivation,
     /// For a sum that has rows which are far off.
     pub(crate) residual: Option<Residual>,
+    /// For a value of a denoising loop that is a weighted sum.
+    pub(crate) blend: Option<Box<Blend>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -164,6 +167,18 @@ impl MeasuredStep {
         }
     }
 
+    /// Whether it is the prediction that a scheduler is handed.
+    pub(crate) fn is_prediction(&self, pair: usize) -> bool {
+        let is_first = pair == 0 || self.pairs[pair - 1].call != self.pairs[pair].call;
+        self.call_of(pair).purpose == Purpose::Scheduler && !self.pairs[pair].is_output && is_first
+    }
+
+    /// Whether it is a step of a denoising loop.
+    pub(crate) fn denoises(&self) -> bool {
+        self.pairs.iter().any(|pair| pair.kind == Kind::Timestep)
+            || self.calls.iter().any(|call| call.purpose == Purpose::Scheduler)
+    }
+
     pub(crate) fn attention_at(&self, pair: usize) -> Option<&AttentionResult> {
         self.attention.binary_search_by_key(&pair, |result| result.pair).ok().map(|index| &self.attention[index])
     }
@@ -240,10 +255,12 @@ pub(crate) fn measure(plan: &Plan) -> Result<MeasuredStep> {
         attention: Vec::new(),
     };
     buffers::leave_out(plan, &mut step);
-    step.attention = attention::results(plan, &step);
+    unused_noise::leave_out(&mut step);
+    step.attention = attention::results(plan, &step)?;
     step.impact = impact::measure(plan, &step)?;
     derivation::trace(plan, &mut step);
     residuals::measure(plan, &mut step)?;
+    blends::measure(plan, &mut step)?;
     Ok(step)
 }
 
@@ -282,8 +299,9 @@ fn difference(plan: &Plan, index: usize, choices: &Choices, fused: Option<&Fused
         Counterpart::Absent => return Ok(Difference::Shape),
         Counterpart::Recorded | Counterpart::Gathered(_) => {}
     }
-    if let Some(mut views) = plan.views(index)? {
-        let axis = plan.node(index, Run::Target).and_then(|node| plan.graphs.target.token_axis(node));
+    if let Some(mut views) = plan.views_by_row(index)? {
+        let node = plan.node(index, Run::Target).filter(|_| !views.is_by_pixel);
+        let axis = node.and_then(|node| plan.graphs.target.token_axis(node));
         choices.put_in_the_targets_order(index, &mut views)?;
         let mut difference = values::compare_tensors(&views, axis)?;
         if let Difference::Floats(metrics) | Difference::Integers(metrics) = &mut difference {
@@ -298,7 +316,7 @@ fn difference(plan: &Plan, index: usize, choices: &Choices, fused: Option<&Fused
             Difference::Floats(metrics) if op.phase == Phase::Backward => {
                 metrics.by_row.measure_against_the_usual_row()
             }
-            Difference::Floats(metrics) if !metrics.is_identical() => {
+            Difference::Floats(metrics) if !metrics.is_identical() && !views.is_by_pixel => {
                 let sections = fused.map(|product| parts::sections(&views, product)).transpose()?.flatten();
                 parts::measure(metrics, &views, sections.as_ref(), axis)?;
                 if let Some(against_base) = plan.views_against_base_layer(index)? {
@@ -352,5 +370,6 @@ fn pair(plan: &Plan, index: usize, found: Found) -> Pair {
         found,
         derivation: Derivation::Unknown,
         residual: None,
+        blend: None,
     }
 }

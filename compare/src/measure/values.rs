@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::derivation::Sample;
 use super::elements::{self, Elements, RowFormat};
-use super::metrics::{Element, Metrics};
+use super::metrics::{Element, ElementMetrics, Metrics};
+use super::pictures::Picture;
 use super::rows::Rows;
 use super::{huge, masks, row_means, sketches, statistics};
 use crate::align::{Skip, View, Views};
@@ -213,6 +214,13 @@ fn compare_payloads(
     }
     if fills.is_none() && !metrics.is_identical() {
         metrics.share_of_row_mean = row_means::largest_share(runs.golden, elements.map(|it| it.golden.bytes))?;
+        if axis.is_none() && !views.is_by_pixel {
+            metrics.likeness = row_means::likeness(runs.golden, elements.map(|it| it.golden.bytes))?;
+        }
+    }
+    // Most channels are zero after a ReLU, and the few others are no outliers.
+    if axis.is_none() && stats.golden.min == 0.0 {
+        metrics.by_row.count_outliers_in_full();
     }
     let is_float = tensors.any(|tensor| tensor.layout.dtype.is_float()) || tensors.all(is_quantized);
     match elements {
@@ -224,6 +232,13 @@ fn compare_payloads(
         _ => {}
     }
     point_into_the_whole(&mut metrics, views);
+    if views.is_by_pixel {
+        let picture = Picture::of(views, elements.map(|it| it.golden.bytes))?;
+        if let Some(ElementMetrics { worst, .. }) = &mut metrics.elements {
+            worst.position = picture.recorded_position(worst.position as usize, views.whole.width()) as u64;
+        }
+        metrics.picture = Some(Box::new(picture));
+    }
     Ok(if is_float { Difference::Floats(Box::new(metrics)) } else { Difference::Integers(Box::new(metrics)) })
 }
 
@@ -240,7 +255,8 @@ fn of_elements(
     fills: Option<Both<f64>>,
 ) -> Metrics {
     let width = views.runs.target.layout().width();
-    let reading = RowFormat { width, token_run: axis.map(|axis| axis.run), padding: views.padding.as_deref(), fills };
+    let token_run = if views.is_by_pixel { Some(width) } else { axis.map(|axis| axis.run) };
+    let reading = RowFormat { width, token_run, padding: views.padding.as_deref(), fills };
     let (mut metrics, sums) = elements::measure(elements, reading);
     metrics.by_row = Rows::of(&sums, views, axis, usize::MAX);
     if metrics.by_row.present().next().is_none() && metrics.relative_l2 > 0.0 {
@@ -271,7 +287,8 @@ fn of_sketches(views: &Views<'_>, axis: Option<TokenAxis>) -> Result<std::result
     let layout = runs.target.layout();
     let has_every_row = sketches.golden.groups() == layout.rows();
     let axis = axis.filter(|axis| (has_every_row || axis.tokens() == 1) && axis.run >= layout.width());
-    let at_once = if axis.is_some() { 1 } else { SHORTEST_ROW.div_ceil(sketches.golden.buckets.max(1)) };
+    let at_once =
+        if axis.is_some() || views.is_by_pixel { 1 } else { SHORTEST_ROW.div_ceil(sketches.golden.buckets.max(1)) };
     let (mut metrics, sums) = sketches::measure(sketches.as_ref(), stats, layout, views.padding.as_deref(), at_once);
     metrics.by_row = Rows::of(&sums, views, axis, BUCKETS);
     if has_every_row {

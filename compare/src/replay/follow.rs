@@ -3,9 +3,9 @@
 use probe_core::dump::Dump;
 
 use crate::base::{Error, Result};
-use crate::semantics::history;
 use crate::semantics::listing::Here;
 use crate::semantics::tokens::UNKNOWN;
+use crate::semantics::{denoising, history};
 
 /// For each request, the length of its prompt and all its tokens.
 pub fn texts(dump: &Dump) -> Result<Vec<(usize, Vec<i64>)>> {
@@ -17,8 +17,8 @@ pub fn texts(dump: &Dump) -> Result<Vec<(usize, Vec<i64>)>> {
     }
     let known = requests.into_iter().filter(|request| !request.tokens.contains(&UNKNOWN));
     let texts: Vec<_> = known.map(|request| (request.prompt().1.len(), request.tokens)).collect();
-    if texts.is_empty() {
-        return refusal("it does not hold the token ids of any request from its start");
+    if texts.is_empty() && !denoising::has_noise(&dump.ranks[0])? {
+        return refusal("it does not hold the token ids of any request from its start, nor any noise");
     }
     Ok(texts)
 }

@@ -1,9 +1,11 @@
 //! Which elements of a tensor belong to which token of its step.
 
-use probe_core::dump::{Call, Step};
+use probe_core::dump::Call;
 use probe_core::format::record::CallKind;
 use probe_core::format::stated::Axis;
 use probe_core::value::Layout;
+
+use super::graph::Graph;
 
 /// A mask or positions may be passed before these.
 const TOKEN_INPUTS: [&str; 3] = ["input.0", "kwargs.input_ids", "kwargs.inputs_embeds"];
@@ -39,14 +41,19 @@ pub enum Arrangement {
 
 impl Batch {
     /// Going by the first call that has a tensor: by its ids or their embeddings, or else by its first tensor.
-    pub fn of(step: &Step) -> Option<Self> {
+    /// A picture or a sound has no tokens, but another model of the step may have.
+    pub(super) fn of(graph: &Graph) -> Option<Self> {
         let of_call = |call: &'_ Call| {
             let tensors = || call.all_slots().filter(|slot| slot.value.tensor().is_some());
             let slot =
                 tensors().find(|slot| TOKEN_INPUTS.contains(&slot.name.as_str())).or_else(|| tensors().next())?;
             slot.value.tensor().map(|tensor| tensor.layout.clone())
         };
-        let first = step.calls.iter().filter(|call| call.site.kind != CallKind::Saved).find_map(of_call)?;
+        let calls = || graph.step.calls.iter().filter(|call| call.site.kind != CallKind::Saved);
+        let mut first = calls().find_map(of_call)?;
+        if graph.as_convolved(&first).is_some() {
+            first = calls().filter(|call| call.parent.is_none()).filter_map(of_call).find(|it| !it.dtype.is_float())?;
+        }
         let shape = &first.shape[..];
         let token_axes = if first.dtype.is_float() { shape.split_last()?.1 } else { shape };
         match *token_axes {

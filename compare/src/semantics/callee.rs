@@ -8,7 +8,7 @@ use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
 use super::roles::{self, Role};
-use super::{paths, rope, sampling, slots};
+use super::{denoising, paths, rope, sampling, slots};
 
 /// Stands for a name where only equality matters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -71,6 +71,10 @@ pub enum Purpose {
     Routing,
     /// A pooled vector for each text.
     Embeddings,
+    /// One step of a diffusion model's scheduler.
+    Scheduler,
+    /// What a diffusion program has drawn at random.
+    Noise,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -143,6 +147,8 @@ fn purpose_of(site: &Site) -> Purpose {
         CallKind::Saved if name == slots::BEAM_PARENTS => Purpose::BeamParents,
         CallKind::Saved if name.ends_with(".topk_ids") => Purpose::Routing,
         _ if slots::names_embeddings(name) => Purpose::Embeddings,
+        _ if denoising::is_scheduler(site) => Purpose::Scheduler,
+        _ if denoising::is_noise(site) => Purpose::Noise,
         _ => Purpose::Work,
     }
 }

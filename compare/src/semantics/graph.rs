@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use probe_core::dump::{Phase, Side, Step};
 use probe_core::format::record::CallKind;
+use probe_core::format::stated::Axis;
 use probe_core::value::{Slot, Tensor};
 use rustc_hash::FxHashMap;
 
@@ -14,6 +15,7 @@ use super::callee::{Block, Callee, Key};
 use super::kinds::{self, Kind};
 use super::model::Model;
 use super::paths::fingerprint;
+use super::pixels::KnownShapes;
 use super::roles::{self, Role};
 
 pub struct Graph {
@@ -25,9 +27,10 @@ pub struct Graph {
     pub nodes: Vec<Node>,
     /// What the model was given, which says which axes hold tokens.
     pub batch: Option<Batch>,
-    /// These two are worked out when they are first asked for, since most golden steps need neither.
+    /// These are worked out when they are first asked for, since most golden steps need none of them.
     origins: OnceLock<Vec<usize>>,
     attention: OnceLock<Vec<Site>>,
+    known_shapes: OnceLock<KnownShapes>,
 }
 
 /// One call. The code that a module runs between its children is that module's op too.
@@ -93,9 +96,10 @@ impl Graph {
                 Side::Outputs => ops[op].outputs = first..nodes.len(),
             }
         }
-        let batch = Batch::of(&step);
-        let mut graph = Self { step, model, ops, nodes, batch, origins: OnceLock::new(), attention: OnceLock::new() };
+        let (origins, attention, known_shapes) = Default::default();
+        let mut graph = Self { step, model, ops, nodes, batch: None, origins, attention, known_shapes };
         roles::assign(&mut graph);
+        graph.batch = Batch::of(&graph);
         graph
     }
 
@@ -163,12 +167,21 @@ impl Graph {
 
     /// How a tensor's elements go by token: by the axes that the recorder states, and otherwise by its shape.
     pub fn token_axis(&self, node: usize) -> Option<TokenAxis> {
-        let (Node { op, side, slot, .. }, layout) = (self.nodes[node], &self.tensor(node)?.layout);
-        let mut stated = self.step.calls[op].stated.iter().flat_map(|stated| &stated.axes);
-        match stated.find(|stated| (stated.side, stated.slot) == (side, slot)) {
-            Some(stated) => self.batch?.stated_axis(layout, &stated.axes),
+        let layout = &self.tensor(node)?.layout;
+        match self.stated_axes(node) {
+            Some(axes) => self.batch?.stated_axis(layout, axes),
             None => self.batch?.axis_of(layout),
         }
+    }
+
+    pub(super) fn stated_axes(&self, node: usize) -> Option<&[Axis]> {
+        let Node { op, side, slot, .. } = self.nodes[node];
+        let mut stated = self.step.calls[op].stated.iter().flat_map(|stated| &stated.axes);
+        stated.find(|stated| (stated.side, stated.slot) == (side, slot)).map(|stated| &stated.axes[..])
+    }
+
+    pub(super) fn known_shapes(&self) -> &KnownShapes {
+        self.known_shapes.get_or_init(|| KnownShapes::of(self))
     }
 
     /// Where the step computes attention.

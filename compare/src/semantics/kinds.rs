@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::scratch::Scratch;
-use super::{gradients, logits, slots};
+use super::{denoising, gradients, logits, slots};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
@@ -23,6 +23,8 @@ pub enum Kind {
     Mask,
     /// Token ids, positions and lengths, which are given and not chosen.
     Given,
+    /// Where a denoiser stands in its schedule. It is an exact number, which no run may round.
+    Timestep,
     /// The places of tokens in a cache, which depend on the allocator.
     Address,
     /// Memory that may hold anything until it is overwritten.
@@ -38,6 +40,10 @@ pub enum Kind {
 impl Kind {
     pub fn is_weight(self) -> bool {
         matches!(self, Self::Weight | Self::StoredWeight)
+    }
+
+    pub fn is_of_parameters(self) -> bool {
+        self.is_weight() || self == Self::ParameterGradient
     }
 
     /// Whether the dump has nothing of what the value holds.
@@ -72,6 +78,7 @@ impl<'a> Reader<'a> {
                 Kind::Scratch
             }
             _ if named == Kind::StoredWeight => named,
+            _ if denoising::is_timestep(call, side, slot) => Kind::Timestep,
             _ if slots::is_weight(call, slot) => Kind::Weight,
             _ if gradients::is_of_parameter(call, slot) => Kind::ParameterGradient,
             _ => named,

@@ -142,7 +142,8 @@ fn sources(rank: &Rank, step: &Step, requests: usize) -> Result<Vec<u64>> {
     let source = |place: usize| {
         let text = place * texts / requests;
         let real = (text * width..(text + 1) * width).filter(|&at| mask.get(at) != Some(&0));
-        FxBuildHasher.hash_one(real.filter_map(|at| ids.get(at)).collect::<Vec<_>>())
+        // Zero would mean that there is no encoder.
+        FxBuildHasher.hash_one(real.filter_map(|at| ids.get(at)).collect::<Vec<_>>()).max(1)
     };
     Ok((0..requests).map(source).collect())
 }

@@ -130,6 +130,11 @@ impl Model {
         (!self.weights.is_empty()).then(|| !self.weights_of(callee).is_empty())
     }
 
+    /// An engine may pad its vocabulary, or cut the padding off its logits.
+    pub fn may_be_vocabulary(&self, width: usize) -> bool {
+        self.vocabulary > 0 && 2 * width as u64 > self.vocabulary
+    }
+
     pub fn first_weight(&self, callee: &Callee) -> Option<Stats> {
         self.weights_of(callee).first()?.stats
     }

@@ -155,6 +155,8 @@ fn of_parent(graph: &Graph, index: usize, holds_attention: bool) -> Role {
     match op.suggested_role.or(op.class_role) {
         // A whole model, such as a `Qwen3MoeForCausalLM`, is named after its experts and is none of them.
         Some(Role::Experts) if !is_inside_block && holds_attention => Role::Unknown,
+        // A stage of a U-Net is named after the attention that lies deep inside it.
+        Some(Role::Attention) if holds_attention && !has_child(Role::Attention) => Role::Unknown,
         Some(role @ (Role::Attention | Role::Experts)) if !(op.is_block && has_child(Role::Attention)) => role,
         _ if is_inside_block && is_given_context && has_child(Role::Product) && !op.is_mlp => Role::Attention,
         _ => Role::Unknown,

@@ -1,10 +1,12 @@
 //! Which token of which request each row of a run's steps holds.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::ops::Range;
 
 use probe_core::format::manifest::WARM_UP_REQUEST;
 use probe_core::value::{Layout, Name};
+use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
 pub use super::listing::UNKNOWN;
@@ -91,6 +93,8 @@ pub struct StepRows {
     /// These two are the listing's.
     pub shows_sampler: bool,
     pub overruled: usize,
+    /// Each of its tokens stands for a whole sample, such as a picture.
+    pub is_of_samples: bool,
 }
 
 impl StepRows {
@@ -145,6 +149,11 @@ impl StepRows {
     pub fn unit_of(&self, layout: &Layout) -> Option<Unit> {
         let (tokens, requests) = (self.tokens.len(), self.requests.len());
         match layout.shape[..] {
+            // A sample may be cut into windows. With the samples along the second axis, the first is time.
+            [first, ref rest @ ..] if self.is_of_samples && layout.elements() > 0 => {
+                let has_windows = first.is_multiple_of(tokens) && (tokens == 1 || rest.first() != Some(&tokens));
+                (first == tokens || has_windows).then_some(Unit::Token)
+            }
             _ if layout.elements() == 0 || layout.shape.len() > 4 => None,
             // With as many heads as tokens, the strides show that the heads were moved to the front.
             [_, heads, length, _] if heads == length && heads > 1 && layout.strides[1] < layout.strides[2] => None,
@@ -161,6 +170,10 @@ impl StepRows {
             [rows] | [rows, _] if rows == requests => Some(Unit::Request),
             _ => None,
         }
+    }
+
+    pub fn begins_a_request(&self) -> bool {
+        self.tokens.iter().flatten().any(|token| token.position == 0)
     }
 
     /// The token of a row along a tensor's last dimension.
@@ -180,6 +193,31 @@ pub struct Tokens {
 }
 
 impl Tokens {
+    /// For a run of one rank. Takes each sample's step, and an id for its content.
+    pub fn of_samples(samples: impl Iterator<Item = (u64, i64)>) -> Self {
+        let mut all = Self { replicas: vec![0], ..Self::default() };
+        for (index, (number, id)) in samples.enumerate() {
+            let name = index.to_string().into();
+            all.requests.push(Request { name, tokens: vec![id], fed: 1, ..Request::default() });
+            let rows = all.steps.entry(StepId { replica: 0, number }).or_default();
+            let token = Some(Token { request: index as u32, position: 0 });
+            rows.tokens.push(token);
+            rows.requests.push(token);
+            (rows.fingerprint, rows.is_of_samples) =
+                (FxBuildHasher.hash_one((rows.fingerprint, id, rows.tokens.len())), true);
+        }
+        all
+    }
+
+    /// Whether they are a decoder's, whose encoder was given something for each request.
+    pub fn have_sources(&self) -> bool {
+        self.requests.first().is_some_and(|request| request.source != 0)
+    }
+
+    pub fn are_samples(&self) -> bool {
+        self.steps.values().next().is_some_and(|rows| rows.is_of_samples)
+    }
+
     /// `rank` is an index into the dump's ranks.
     pub fn step_id(&self, rank: usize, number: u64) -> StepId {
         StepId { replica: self.replicas.get(rank).copied().unwrap_or(usize::MAX), number }

@@ -20,6 +20,7 @@ pub mod format;
 pub mod logits;
 #[doc(hidden)]
 mod name;
+pub mod pixels;
 pub mod recorder;
 #[doc(hidden)]
 pub mod summary;

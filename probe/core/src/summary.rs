@@ -112,6 +112,11 @@ pub fn summarize(layout: &Layout, bytes: &[u8], max_groups: usize) -> Summary {
     summarizer.finish().into_summary()
 }
 
+/// The summary of a tensor with its [channels last](Layout::channels_last).
+pub fn summarize_by_pixel(layout: &Layout, bytes: &[u8]) -> Summary {
+    summarize(&layout.channels_last(), &crate::pixels::channels_last(layout, bytes), ACTIVATION_GROUPS)
+}
+
 /// What statistics are made from. Unlike statistics, two of these can be merged.
 #[derive(Clone, Copy, Debug)]
 pub struct Tally {

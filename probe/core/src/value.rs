@@ -254,9 +254,15 @@ impl Tensor {
         self.content == Content::Absent && self.reported.is_some() && !self.gap
     }
 
+    /// A tensor that was sketched by pixel, as the tensor that this is the plain sketch of.
+    pub fn as_sketched(&self) -> Option<Self> {
+        let Content::PixelSketch { groups, blob } = self.content else { return None };
+        Some(Self { layout: self.layout.channels_last(), content: Content::Sketch { groups, blob }, ..self.clone() })
+    }
+
     /// Its elements were asked for, and only its summary was kept.
     pub fn is_reduced(&self) -> bool {
-        self.gap && matches!(self.content, Content::Sketch { .. })
+        self.gap && matches!(self.content, Content::Sketch { .. } | Content::PixelSketch { .. })
     }
 
     /// Only its layout was asked for, as of a weight that an operator reads.
@@ -273,7 +279,15 @@ impl Tensor {
 pub enum Content {
     Absent,
     Elements(Blob),
-    Sketch { groups: usize, blob: Blob },
+    Sketch {
+        groups: usize,
+        blob: Blob,
+    },
+    /// The sketch of the tensor with its [channels last](Layout::channels_last).
+    PixelSketch {
+        groups: usize,
+        blob: Blob,
+    },
 }
 
 impl Content {
@@ -284,7 +298,7 @@ impl Content {
     pub fn blob(&self) -> Option<&Blob> {
         match self {
             Self::Absent => None,
-            Self::Elements(blob) | Self::Sketch { blob, .. } => Some(blob),
+            Self::Elements(blob) | Self::Sketch { blob, .. } | Self::PixelSketch { blob, .. } => Some(blob),
         }
     }
 }

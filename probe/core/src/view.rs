@@ -37,6 +37,10 @@ impl<'a> View<'a> {
         &self.layout
     }
 
+    pub fn channels_last(&self) -> Self {
+        Self { layout: self.layout.channels_last(), memory: self.memory }
+    }
+
     pub fn into_layout(self) -> Layout {
         self.layout
     }

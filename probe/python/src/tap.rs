@@ -372,6 +372,10 @@ impl Tap {
         statements::state_class_role(self, class_name, role)
     }
 
+    fn note_weight_shapes(&self, shapes: Vec<Vec<usize>>) {
+        self.recorder.note_weight_shapes(&shapes);
+    }
+
     fn mesh(&self, mesh: HashMap<String, (u32, u32)>) -> PyResult<()> {
         statements::state_mesh(self, mesh)
     }
@@ -452,12 +456,13 @@ impl Tap {
         self.with_thread(|thread| thread.track.announce_step());
     }
 
-    fn save(&self, step: u64, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
+    #[pyo3(signature = (step, name, value, *, keeps_elements = false))]
+    fn save(&self, step: u64, name: &str, value: &Bound<'_, PyAny>, keeps_elements: bool) -> PyResult<()> {
         let py = value.py();
         let site = Site::new(CallKind::Saved, name, "");
         // A saved value may be the first thing in a graph.
         self.with_thread(|thread| thread.capture.meet_call(&site.name, Nesting::Outside));
-        let mut walker = Walker::new(self, Origin::Saved, false);
+        let mut walker = Walker::new(self, Origin::Saved, keeps_elements);
         if self.shielded(py, Origin::Saved, || walker.outputs(value))?.is_some() {
             let outputs = walker.finish();
             self.may_wait(py, || self.with_thread(|thread| thread.track.enter_in(step, &site, Slots::default())));

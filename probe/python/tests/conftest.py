@@ -17,6 +17,7 @@ SLOW = {
     "test_devices.py::test_a_real_model_decodes_in_a_graph_under_probe_run",
     "test_devices.py::test_the_device_lab_holds",
     "test_devices.py::test_the_gpu_commands_timings_run_on_the_simulator",
+    "test_diffusion.py::test_a_whole_pipeline_is_recorded_followed_and_replayed",
     "test_docs.py::test_the_commands_of_a_page",
     "test_doctor.py::test_engines_that_have_changed_hang_or_cannot_be_imported",
     "test_doctor.py::test_on_a_broken_simulator",

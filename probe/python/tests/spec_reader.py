@@ -66,14 +66,14 @@ class Records:
         tensor |= {"storage": self.uint(), "offset": self.uint()}
         tensor["stats"] = self.optional(lambda: [self.float() for _ in range(4)] + [self.uint() for _ in range(4)])
         tensor["hash"] = self.optional(self.uint)
-        tensor |= self.choice(dict, lambda: {"elements": self.blob()}, self.sketch)
+        tensor |= self.choice(dict, lambda: {"elements": self.blob()}, self.sketch, lambda: self.sketch("pixel_sketch"))
         tensor["gap"] = bool(self.uint())
         self.tensors.append(tensor)
         return tensor
 
-    def sketch(self):
+    def sketch(self, kind="sketch"):
         groups = self.uint()
-        return {"sketch": np.frombuffer(self.blob(), "<f4").reshape(groups, -1)}
+        return {kind: np.frombuffer(self.blob(), "<f4").reshape(groups, -1)}
 
     def unread(self):
         causes = dict.fromkeys(["Failed", "NoStorage", "TooManyValues", "NestedTooDeeply"], str)

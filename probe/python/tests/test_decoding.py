@@ -125,7 +125,7 @@ def test_with_a_cache_against_without(tmp_path, make, site):
 def test_an_encoders_texts_in_another_order_are_no_other_inputs(tmp_path):
     ids = torch.cat([REPETITIVE[:, :6], REPETITIVE[:, 8:14]])
     report = compare(generated(tmp_path / "a", t5(), ids, 4), generated(tmp_path / "b", t5(), ids.flip(0), 4))
-    assert report.verdict == "inconclusive" and "encoder.block.0" in report.to_dict()["summary"], report
+    assert report.verdict == "match", report
 
 
 def llava():

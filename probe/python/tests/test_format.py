@@ -248,3 +248,17 @@ def test_an_unclosed_dump_is_whole_if_it_ends_where_the_engine_fell_idle(tmp_pat
         "show", dump_with(tmp_path / "dump", frame(START + b"\0" + END) + frame(idle, magic=b"PRBR"), version)
     )
     assert shown.status == 0 and ("cut short" not in shown.out) == is_whole and "whole up to" not in shown.out
+
+
+def test_a_sketch_by_pixel_is_as_the_specification_says(tmp_path):
+    picture = torch.randn(2, 8, 5, 6)
+    given = read_tensors(run(nn.Conv2d(8, 16, 1), tmp_path / "dump", picture, task="statistics") / "rank0")[2]
+    pixels = picture.movedim(1, -1).flatten(0, -2).double().numpy()
+    assert given["shape"] == [2, 8, 5, 6]
+    assert given["pixel_sketch"] == pytest.approx(sketch_of(pixels, 60), abs=1e-5)
+
+
+def test_sketches_by_pixel_of_format_version_2_open():
+    dump = VERSION_1.parent / "v2-pixels"
+    assert sum("pixel_sketch" in tensor for tensor in read_tensors(dump / "rank0")) == 2
+    assert compare(dump, dump).to_dict()["coverage"]["compared"] == 2

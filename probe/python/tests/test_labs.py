@@ -46,6 +46,9 @@ COMMANDS = {
     # Mixtral's routing flips with this seed, which leaves the gradients of its parameters undecided.
     "gradients": ["gradients", *NINE, "gpt2"],
     "attention": ["attention"],
+    "media": ["media"],
+    "media in summaries": ["media", "--task", "statistics"],
+    "media with a decoder": ["media", "whisper-tiny"],
     "port": ["port"],
     "ports": ["ports"],
     "faults": ["faults", *SMALL_MODELS],

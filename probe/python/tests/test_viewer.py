@@ -238,3 +238,18 @@ def test_view_answers_only_as_localhost_and_only_under_its_path(tmp_path):
         assert get(f"{address.path}table/0/7/0") == (400, "there is no step 7")
         assert get(f"{address.path}picture/0/0/99")[0] == 400
         assert get(f"{address.path}slice/0/0/0?index=2") == (400, "index 2 is outside axis 0 of the shape [2, 12]")
+
+
+@pytest.mark.parametrize(("dimensions", "title"), [(2, "Error over height and width"), (1, "Error over time")])
+def test_a_convolutions_error_is_drawn_by_place(tmp_path, probe, visit, dimensions, title):
+    model = nn.Sequential(getattr(nn, f"Conv{dimensions}d")(3, 32, 3, padding=1))
+    given = torch.randn(1, 3, *[24] * dimensions)
+    golden = run(model, tmp_path / "golden", given)
+    change_output(model[0], lambda out: out.index_fill(-1, torch.tensor([23]), 0))
+    probe("compare", run(model, tmp_path / "target", given), golden, "--html", "r.html")
+    page = visit("r.html")
+    page.click("h1 a")
+    expect(page.locator("#map h3")).to_contain_text(title)
+    colours = "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"
+    columns = torch.tensor(page.eval_on_selector("#map canvas", colours)[::4]).reshape(-1, 24).float().mean(0)
+    assert columns[-1] < columns[:-1].min()

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use crate::align::{View, Views};
 use crate::base::{Both, Result};
+use crate::measure::pictures;
 
 const MOST_ROWS: usize = 96;
 const MOST_COLUMNS: usize = 128;
@@ -24,6 +25,8 @@ pub struct Map {
     pub cells: Vec<i16>,
     /// The columns are a sketch's buckets.
     pub is_sketch: bool,
+    /// Each cell is a pixel or a frame with all its channels, and `shape` is without them.
+    pub is_by_pixel: bool,
 }
 
 pub(super) struct Grid {
@@ -54,8 +57,21 @@ impl Grid {
             _ => (10.0 * peak.log10()).round().clamp(-900.0, 900.0) as i16,
         };
         let cells = self.peaks.iter().map(code).collect();
-        Map { shape: layout.shape.to_vec(), size: self.size, cell: self.cell, cells, is_sketch }
+        Map { shape: layout.shape.to_vec(), size: self.size, cell: self.cell, cells, is_sketch, is_by_pixel: false }
     }
+}
+
+/// The views have their channels last. The samples of a batch stand one below the other.
+pub(super) fn of_pixels(views: &Views<'_>) -> Result<Option<Map>> {
+    let Some(errors) = pictures::errors_by_pixel(views)? else { return Ok(None) };
+    let shape = &views.whole.shape[..views.whole.shape.len() - 1];
+    let layout = Layout::contiguous(views.whole.dtype.clone(), shape);
+    let mut grid = Grid::new(layout.rows(), layout.width());
+    for (row, error) in errors.into_iter().enumerate() {
+        let pixel = views.row_in_whole(row);
+        grid.add(pixel / layout.width(), pixel % layout.width(), error);
+    }
+    Ok(Some(Map { is_by_pixel: true, ..grid.finish(&layout, View::common_groups(views.runs.as_ref()).is_some()) }))
 }
 
 /// One sketch alone has no picture: its buckets are sums with random signs.

@@ -26,20 +26,23 @@ pub struct Subject<'a> {
     whole: View<'a>,
     /// Cut down to the rows that both runs have.
     pair: Option<Views<'a>>,
+    /// The same with a row for each pixel or frame, if it is a picture or a sound.
+    by_pixel: Option<Views<'a>>,
 }
 
 impl<'a> Subject<'a> {
     pub fn alone(whole: View<'a>) -> Self {
-        Self { whole, pair: None }
+        Self { whole, pair: None, by_pixel: None }
     }
 
     pub fn of_pair(views: Both<View<'a>>, whole: View<'a>) -> Self {
-        Self { whole, pair: Some(Views::whole(views, None)) }
+        Self { whole, pair: Some(Views::whole(views, None)), by_pixel: None }
     }
 
     pub fn of_entry(plan: &'a Plan, entry: usize) -> Result<Option<Self>> {
         let Some(whole) = Both::from_fn(|run: Run| plan.view(entry, run)).either() else { return Ok(None) };
-        Ok(Some(Self { whole, pair: plan.views(entry)? }))
+        let by_pixel = if plan.is_by_pixel(entry) { plan.views_by_row(entry)? } else { None };
+        Ok(Some(Self { whole, pair: plan.views(entry)?, by_pixel }))
     }
 
     /// The target first.
@@ -104,10 +107,11 @@ pub fn picture(subject: &Subject<'_>) -> Result<Picture> {
     if !views.iter().all(|view| view.layout().dtype.is_numeric() && view.layout().elements() > 0) {
         return Ok(Picture::default());
     }
+    let of_pixels = subject.by_pixel.as_ref().map(map::of_pixels).transpose()?.flatten();
     let (layout, whole) = (views[0].layout(), subject.whole.layout());
     let lines_up = views.iter().all(|view| view.layout().elements() == layout.elements());
     let Some(loaded) = views.iter().map(|view| load(view)).collect::<Result<Option<Vec<_>>>>()? else {
-        let map = subject.pair.as_ref().map(map::of_sketches).transpose()?.flatten();
+        let map = of_pixels.or(subject.pair.as_ref().map(map::of_sketches).transpose()?.flatten());
         let has_elements = subject.whole.tensor.content.has_elements();
         return Ok(Picture { map, has_elements, ..Picture::default() });
     };
@@ -132,7 +136,7 @@ pub fn picture(subject: &Subject<'_>) -> Result<Picture> {
             }
         }
     }
-    let (map, worst) = (Some(grid.finish(whole, false)), worst.finish(subject, &loaded));
+    let (map, worst) = (of_pixels.or(Some(grid.finish(whole, false))), worst.finish(subject, &loaded));
     Ok(Picture { histogram, map, worst, has_elements: true })
 }
 

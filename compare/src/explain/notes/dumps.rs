@@ -5,7 +5,7 @@ use crate::base::words::{counted, some_of};
 use crate::base::{Run, losses};
 use crate::import;
 use crate::judge::Ruling;
-use crate::semantics::runs;
+use crate::semantics::{denoising, runs};
 
 /// The first step that lacks a record.
 pub fn first_loss(alignment: &Alignment, ruling: &Ruling<'_>) -> Option<u64> {
@@ -20,7 +20,9 @@ pub fn remarks(alignment: &Alignment, ruling: &Ruling<'_>) -> Vec<String> {
         let dump = alignment.dumps()[run];
         clauses.extend(losses::reduced(dump, run, ruling.counts.gaps[run].reduced));
         clauses.extend(losses::layers_only(dump, run));
-        if runs::follows(dump) {
+        if runs::follows(dump) && denoising::has_noise(&dump.ranks[0]).is_ok_and(|has_noise| has_noise) {
+            clauses.push(format!("{run} was given another run's noise"));
+        } else if runs::follows(dump) {
             let overruled: usize = alignment.pairing().tokens[run].steps.values().map(|rows| rows.overruled).sum();
             let overruled = counted(overruled, "token");
             clauses.push(format!(

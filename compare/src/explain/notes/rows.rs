@@ -10,14 +10,21 @@ use crate::semantics::tokens::Unit;
 pub fn remarks(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> Vec<String> {
     let has_padding = judge::notable_steps(ranks).any(|view| view.measured.padding_left_out);
     let clauses = [
-        alignment.is_by_token().then(|| by_token(&TokenCounts::of(alignment))),
+        alignment.is_by_token().then(|| by_token(alignment)),
         flips(alignment, ranks, redact),
         has_padding.then(|| "rows that the attention mask marks as padding were left out".into()),
     ];
     clauses.into_iter().flatten().collect()
 }
 
-fn by_token(counts: &TokenCounts) -> String {
+fn by_token(alignment: &Alignment) -> String {
+    let counts = TokenCounts::of(alignment);
+    if alignment.pairing().tokens.target.are_samples() {
+        return format!(
+            "{} lined up by content, since the runs batch them in other ways",
+            counted(counts.paired, "sample")
+        );
+    }
     let left_out = [(counts.after_a_fork, "after a fork"), (counts.unpaired, "that the golden run did not compute")];
     let left_out: Vec<_> = left_out
         .into_iter()

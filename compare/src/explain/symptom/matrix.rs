@@ -5,6 +5,7 @@ use probe_core::dtype::Dtype;
 
 use crate::align::Views;
 use crate::base::Both;
+use crate::measure::pictures::Picture;
 
 /// Both tensors are held as float64.
 pub const MOST_ELEMENTS: usize = 1 << 25;
@@ -21,6 +22,8 @@ pub struct Pair<'a> {
     pub golden: Array2<f64>,
     /// One over each golden row's squared norm, so that one huge token cannot decide everything.
     pub weights: Array1<f64>,
+    /// If the rows are pixels. They then all have one weight, since a dark pixel says no more than a bright one.
+    pub picture: Option<Picture>,
     /// That the target ran on.
     pub ranks: u32,
     error: f64,
@@ -28,10 +31,11 @@ pub struct Pair<'a> {
 
 impl<'a> Pair<'a> {
     /// `None` if there is too little to go by, or a value is not finite.
-    pub fn new(views: &'a Views<'_>, bytes: Both<&'a [u8]>, ranks: u32) -> Option<Self> {
+    pub fn new(views: &'a Views<'_>, bytes: Both<&'a [u8]>, picture: Option<Picture>, ranks: u32) -> Option<Self> {
         let layout = views.runs.target.layout();
-        let (count, width) = (layout.rows(), layout.width());
-        let rows: Vec<usize> = (0..count).filter(|&row| !views.is_padding(row)).collect();
+        let count = picture.as_ref().map_or(layout.rows(), |picture| picture.grid.iter().product());
+        let width = layout.elements().checked_div(count)?;
+        let rows: Vec<usize> = (0..count).filter(|&row| picture.is_some() || !views.is_padding(row)).collect();
         let matrices = Both::from_fn(|run| {
             let mut values = vec![0.0; count * width];
             views.runs[run].layout().dtype.decode(bytes[run], &mut values);
@@ -40,7 +44,10 @@ impl<'a> Pair<'a> {
         let Both { target, golden } =
             matrices.complete().filter(|it| it.golden.len() >= 32 && it.golden.iter().all(|x| x.abs() < 1e30))?;
         let row_numbers = rows.iter().map(|&row| views.row_in_whole(row)).collect();
-        let squares = golden.map_axis(Axis(1), |row| row.dot(&row));
+        let mut squares = golden.map_axis(Axis(1), |row| row.dot(&row));
+        if picture.is_some() {
+            squares = Array1::from_elem(squares.len(), squares.mean()?);
+        }
         let weights = squares.mapv(|square| if square > 0.0 { square.recip() } else { 0.0 });
         let mut pair = Self {
             target_dtype: &layout.dtype,
@@ -50,6 +57,7 @@ impl<'a> Pair<'a> {
             target,
             golden,
             weights,
+            picture,
             ranks,
             error: 0.0,
         };

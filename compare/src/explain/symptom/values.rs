@@ -10,7 +10,7 @@ use crate::base::words::{counted, number};
 /// A factor for each row or channel is a finding only where each rests on this many values.
 const ENOUGH_VALUES: usize = 8;
 
-fn short(value: f64) -> String {
+pub fn short(value: f64) -> String {
     number(format!("{value:.3e}").parse().unwrap_or(value))
 }
 
@@ -51,7 +51,14 @@ pub fn gain(pair: &Pair<'_>) -> Option<Symptom> {
     let is_uneven = |axis: usize| {
         fitted(pair, axis).is_some_and(|(_, guess)| 2.0 * pair.distance(pair.target.view(), guess.view()) < left_over)
     };
-    if !pair.is_little(left_over / gain.abs().min(1.0)) || is_uneven(0) || is_uneven(1) {
+    let has_an_offset = || {
+        let rest = &pair.target - &pair.golden * gain;
+        pair.picture.is_some()
+            && rest
+                .mean_axis(Axis(0))
+                .is_some_and(|means| 2.0 * pair.distance(rest.view(), (&rest * 0.0 + &means).view()) < left_over)
+    };
+    if !pair.is_little(left_over / gain.abs().min(1.0)) || is_uneven(0) || is_uneven(1) || has_an_offset() {
         return None;
     }
     let is_near =
@@ -73,12 +80,22 @@ pub fn uneven_gain(pair: &Pair<'_>) -> Option<Symptom> {
     })
 }
 
-pub fn offset(pair: &Pair<'_>) -> Option<Symptom> {
-    let offsets = pair.weights.dot(&(&pair.target - &pair.golden)) / pair.weights.sum();
+fn offsets(pair: &Pair<'_>) -> Array1<f64> {
+    pair.weights.dot(&(&pair.target - &pair.golden)) / pair.weights.sum()
+}
+
+pub fn constant_offset(pair: &Pair<'_>) -> Option<Symptom> {
+    let (offsets, is_picture) = (offsets(pair), pair.picture.is_some());
     let common = offsets.mean()?;
-    if pair.is_explained_by(&(&pair.golden + common)) {
-        return Symptom::new(Kind::Offset, format!("a constant offset of {}", short(common)));
-    }
+    let left_over = pair.distance(pair.target.view(), (&pair.golden + common).view());
+    // The colours of a picture may each have an offset of their own, with little between them.
+    let is_uneven = is_picture && 2.0 * pair.distance(pair.target.view(), (&pair.golden + &offsets).view()) < left_over;
+    Symptom::new(Kind::Offset, format!("a constant offset of {}", short(common)))
+        .filter(|_| pair.is_little(left_over) && !is_uneven)
+}
+
+pub fn channel_offset(pair: &Pair<'_>) -> Option<Symptom> {
+    let offsets = offsets(pair);
     let is_sure =
         pair.rows.len() >= ENOUGH_VALUES && has_unlike_rows(pair) && pair.is_explained_by(&(&pair.golden + &offsets));
     Symptom::new(Kind::ChannelOffset, "each channel is off by the same amount in every row, as with a wrong bias")

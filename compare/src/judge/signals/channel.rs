@@ -11,8 +11,10 @@ pub const SIGNAL: Signal = Signal {
     read: |metrics, limits| {
         let allowance = limits.allowance;
         let observed = metrics.signals.worst_channel;
-        let own = CHANNEL_TAIL * allowance.expected();
-        let limit = allowance.factor * limits.tail * own.max(ROW_TAIL * allowance.worst_channel_of_inputs);
+        let own = allowance.channel_tail * allowance.expected();
+        let limit = allowance.factor
+            * limits.tail
+            * own.max(ROW_TAIL * allowance.channel_tail / CHANNEL_TAIL * allowance.worst_channel_of_inputs);
         (metrics.basis != Basis::Statistics && !allowance.has_cancelled && !allowance.rests_on_few_scores)
             .then_some(Figure { observed, excess: observed / limit })
     },

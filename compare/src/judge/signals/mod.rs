@@ -40,6 +40,7 @@ pub(super) struct Figure {
 
 impl Signal {
     pub const ERROR: &'static Self = &error::SIGNAL;
+    pub const GAIN: &'static Self = &gain::SIGNAL;
     pub const ADAPTER: &'static Self = &adapter::SIGNAL;
     /// The relative L2 error, against the user's own limit.
     pub const THRESHOLD: &'static Self = &Self {
@@ -61,6 +62,19 @@ impl Signal {
         read: |_, _| None,
         describe: |observed, _, _| format!("has a scale that is off by {} in that request", share(observed)),
     };
+    /// The typical pixel of a border or of one sample.
+    pub const REGION_ERROR: &'static Self = &Self {
+        key: "region_error",
+        name: "error in one region",
+        read: |_, _| None,
+        describe: |observed, _, _| format!("is off by {}", share(observed)),
+    };
+    pub const REGION_GAIN: &'static Self = &Self {
+        key: "region_gain",
+        name: "gain in one region",
+        read: |_, _| None,
+        describe: |observed, _, _| format!("has a scale that is off by {}", share(observed)),
+    };
     /// A row of attention, against the result that was computed again.
     pub const RECOMPUTED: &'static Self = &Self {
         key: "recomputed",
@@ -74,6 +88,21 @@ impl Signal {
         name: "own terms",
         read: |_, _| None,
         describe: |observed, _, _| format!("has a row that is {} from the sum of its own terms", share(observed)),
+    };
+    /// A weighted sum in a denoising loop, against the target's own terms.
+    pub const BLEND: &'static Self = &Self {
+        key: "blend",
+        name: "own terms",
+        read: |_, _| None,
+        describe: |observed, _, _| {
+            format!("is {} from what the golden run's arithmetic makes of the target's own values", share(observed))
+        },
+    };
+    pub const TIMESTEP: &'static Self = &Self {
+        key: "timestep",
+        name: "timestep",
+        read: |_, _| None,
+        describe: |_, _, _| "is another timestep".into(),
     };
     /// The share of a router's choices that differ.
     pub const FLIPS: &'static Self = &Self {
@@ -112,8 +141,12 @@ pub(super) mod by_key {
             Signal::THRESHOLD,
             Signal::REQUEST_ERROR,
             Signal::REQUEST_GAIN,
+            Signal::REGION_ERROR,
+            Signal::REGION_GAIN,
             Signal::RECOMPUTED,
             Signal::SUM,
+            Signal::BLEND,
+            Signal::TIMESTEP,
             Signal::FLIPS,
         ]);
         all.find(|signal| signal.key == key).ok_or_else(|| D::Error::custom("no such signal"))

@@ -1,7 +1,7 @@
 //! One row is far off, as a stale or unwritten token is.
 
 use super::{Figure, Signal};
-use crate::base::words::{self, share};
+use crate::base::words::share;
 use crate::judge::limits::Limits;
 use crate::judge::scope::UNRELATED_ROWS;
 
@@ -21,7 +21,7 @@ pub const SIGNAL: Signal = Signal {
         figures.max_by(|a, b| a.excess.total_cmp(&b.excess))
     },
     describe: |observed, metrics, layout| {
-        let row = layout.map_or("one row".into(), |layout| words::row(layout, metrics.worst_row as usize));
+        let row = layout.map_or("one row".into(), |layout| metrics.worst_row_in_words(layout));
         format!("is off by {} in {row}", share(observed))
     },
 };

@@ -15,7 +15,10 @@ mod search;
 mod selection;
 mod stored;
 mod wiring;
+mod within_step;
 
+use probe_core::error::Result;
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +51,8 @@ pub struct AttentionResult {
     pub heads: usize,
     /// What the expected errors are for.
     pub precision: Precision,
+    /// Its rows are no tokens, but pixels or frames.
+    pub is_within_step: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -80,11 +85,11 @@ impl Obstacle {
     }
 }
 
-/// One for each site whose result was measured. None is computed again yet.
-pub(super) fn results(plan: &Plan, step: &MeasuredStep) -> Vec<AttentionResult> {
+/// One for each site whose result was measured. Those whose rows are tokens are computed again later, in the order of the steps.
+pub(super) fn results(plan: &Plan, step: &MeasuredStep) -> Result<Vec<AttentionResult>> {
     let sites = plan.graphs.target.attention();
     if sites.is_empty() {
-        return Vec::new();
+        return Ok(Vec::new());
     }
     let with_node = |pair: usize| Some((plan.node(pair, Run::Target)?, pair));
     let pairs: FxHashMap<usize, usize> = (0..plan.entries.len()).filter_map(with_node).collect();
@@ -107,9 +112,20 @@ pub(super) fn results(plan: &Plan, step: &MeasuredStep) -> Vec<AttentionResult> 
             left_out: 0.0,
             heads: 0,
             precision: Precision::default(),
+            is_within_step: false,
         })
     };
-    let mut results: Vec<_> = sites.iter().filter_map(result).collect();
+    let recomputed = |(site, mut result): (&Site, AttentionResult)| {
+        let metrics =
+            step.difference(result.pair).metrics().filter(|it| it.basis == Basis::Elements && !it.is_identical());
+        if let Some(metrics) = metrics.filter(|metrics| !step.has_a_row_for_each_token(metrics)) {
+            let operands = site.values.iter().filter(|value| value.purpose == Purpose::Operand).filter_map(pair_of);
+            within_step::recompute(plan, &operands.collect::<Vec<_>>(), metrics, &mut result)?;
+        }
+        Ok(result)
+    };
+    let found = sites.par_iter().filter_map(|site| Some((site, result(site)?)));
+    let mut results = found.map(recomputed).collect::<Result<Vec<_>>>()?;
     results.sort_by_key(|result| result.pair);
-    results
+    Ok(results)
 }

@@ -57,7 +57,7 @@ impl Recomputer {
             Self::Unable(obstacle) => {
                 let results = steps.iter_mut().flat_map(|step| &mut step.attention);
                 results
-                    .filter(|it| it.obstacle != Some(Obstacle::Summaries))
+                    .filter(|it| it.obstacle == Some(Obstacle::UnknownForm))
                     .for_each(|it| it.obstacle = Some(*obstacle));
             }
             Self::Idle => {}
@@ -88,7 +88,7 @@ struct Task {
 
 /// Whether a step has a result that could be computed again, and needs to be.
 fn has_work(step: &MeasuredStep) -> bool {
-    step.differing_attention().any(|it| it.obstacle != Some(Obstacle::Summaries))
+    step.differing_attention().any(|it| it.obstacle == Some(Obstacle::UnknownForm))
 }
 
 impl Sites {
@@ -98,7 +98,7 @@ impl Sites {
         indexes: Both<usize>,
         pairing: &Pairing,
     ) -> Result<Recomputer> {
-        if pairing.tokens.as_ref().any(|tokens| tokens.steps.is_empty()) {
+        if pairing.tokens.as_ref().any(|tokens| tokens.steps.is_empty() || tokens.are_samples()) {
             return Ok(Recomputer::Unable(Obstacle::UnknownTokens));
         }
         let own = Both::from_fn(|run| &ranks[run][indexes[run]]);

@@ -18,7 +18,7 @@ use crate::format::manifest::Manifest;
 use crate::format::record::{RunRecord, StepRecord};
 use crate::format::{BREADCRUMB, INDEX, breadcrumb, segment_name, wire};
 use crate::summary::Sketch;
-use crate::value::{Blob, Content, MAX_DIMENSIONS, Tensor, Value};
+use crate::value::{Blob, Content, Layout, MAX_DIMENSIONS, Tensor, Value};
 
 const MAX_BREADCRUMB_BYTES: u64 = 1 << 20;
 
@@ -153,18 +153,20 @@ impl Log {
     /// Refuses sizes that disagree, and turns a payload that was cut off into a gap.
     fn check(&self, tensor: &mut Tensor) -> Result<()> {
         let layout = &tensor.layout;
-        let sound = match tensor.content {
-            Content::Absent => true,
-            Content::Elements(blob) => blob.len == layout.bytes() as u64,
-            Content::Sketch { groups, blob } => {
-                (layout.rows().min(1)..=layout.rows()).contains(&groups)
-                    && blob.len == Sketch::bytes_for(layout, groups) as u64
-            }
-        };
         let dimensions = layout.shape.len();
         if dimensions > MAX_DIMENSIONS || dimensions != layout.strides.len() {
             return Err(Error::damaged(&self.index, format!("a tensor has {dimensions} dimensions that do not fit")));
         }
+        let is_sketch_of = |layout: &Layout, groups: usize, blob: Blob| {
+            (layout.rows().min(1)..=layout.rows()).contains(&groups)
+                && blob.len == Sketch::bytes_for(layout, groups) as u64
+        };
+        let sound = match tensor.content {
+            Content::Absent => true,
+            Content::Elements(blob) => blob.len == layout.bytes() as u64,
+            Content::Sketch { groups, blob } => is_sketch_of(layout, groups, blob),
+            Content::PixelSketch { groups, blob } => is_sketch_of(&layout.channels_last(), groups, blob),
+        };
         if !sound || layout.dtype.size() == 0 || layout.bytes() > isize::MAX as usize {
             return Err(Error::damaged(&self.index, format!("a tensor's size does not fit its shape, {layout}")));
         }

@@ -158,3 +158,6 @@ pub enum RunRecord<T = Tensor> {
     },
     Mesh(Mesh),
 }
+
+/// The name under which the noise that a diffusion program draws is saved.
+pub const NOISE: &str = "probe.noise";

@@ -108,9 +108,10 @@ impl Writer {
         Ok(Slot { name, value: Value::Tensor(tensor) })
     }
 
-    pub fn store_sketch(&mut self, sketch: &Sketch) -> Result<Content> {
+    pub fn store_sketch(&mut self, sketch: &Sketch, is_by_pixel: bool) -> Result<Content> {
         let bytes = sketch.as_bytes();
-        Ok(Content::Sketch { groups: sketch.groups(), blob: self.store(bytes, content_hash(bytes))? })
+        let (groups, blob) = (sketch.groups(), self.store(bytes, content_hash(bytes))?);
+        Ok(if is_by_pixel { Content::PixelSketch { groups, blob } } else { Content::Sketch { groups, blob } })
     }
 
     pub fn bytes_written(&self) -> u64 {

@@ -26,19 +26,19 @@ pub(super) struct Digest {
 
 /// The size of the summary that a device makes of a tensor.
 pub fn device_summary_bytes(layout: &Layout, keep: Keep) -> usize {
-    4 * keep.groups(layout) * (DEVICE_FIGURES + 1 + Sketch::buckets_for(layout))
+    4 * keep.groups(layout) * (DEVICE_FIGURES + 1 + Sketch::buckets_for(&keep.summarized(layout)))
 }
 
 impl Digest {
     pub fn bytes_for(layout: &Layout, keep: Keep) -> usize {
         let groups = keep.groups(layout);
-        size_of::<Self>() + groups * size_of::<Tally>() + Sketch::bytes_for(layout, groups)
+        size_of::<Self>() + groups * size_of::<Tally>() + Sketch::bytes_for(&keep.summarized(layout), groups)
     }
 
     /// `bytes` are float32, as many as [`device_summary_bytes`] says.
     pub fn from_device(layout: &Layout, keep: Keep, bytes: &[u8], room: Lease) -> Self {
+        let (groups, layout) = (keep.groups(layout), &*keep.summarized(layout));
         let numbers = Sketch::from_bytes(layout, bytes);
-        let groups = keep.groups(layout);
         let mut summary = GroupedSummary { tallies: Vec::new(), sketch: Sketch { values: Vec::new(), ..numbers } };
         for (group, entry) in numbers.values.chunks_exact(DEVICE_FIGURES + 1 + numbers.buckets).enumerate() {
             let [nan, pos_inf, neg_inf, masked, min, max, sum, norm] = std::array::from_fn(|at| f64::from(entry[at]));
@@ -72,7 +72,8 @@ pub struct Digester {
 
 impl Digester {
     pub(super) fn new(layout: Layout, keep: Keep, room: Lease) -> Self {
-        let summarizer = layout.dtype.is_numeric().then(|| Summarizer::new(&layout, keep.groups(&layout)));
+        let summarizer =
+            layout.dtype.is_numeric().then(|| Summarizer::new(&keep.summarized(&layout), keep.groups(&layout)));
         Self { layout, keep, summarizer, hasher: XxHash3_64::new(), bytes_seen: 0, room }
     }
 
@@ -95,7 +96,13 @@ impl Digester {
     }
 
     pub(super) fn of_whole(mut self, view: &View<'_>) -> Snapshot {
+        // The hash is of the elements in their own order, and the summary may read them in another.
+        let mut by_pixel = self.summarizer.take_if(|_| self.keep == Keep::SummaryByPixel);
         view.for_each_run(RUN_BYTES, &mut |rows| self.add_rows(rows));
+        if let Some(summarizer) = &mut by_pixel {
+            view.channels_last().for_each_run(RUN_BYTES, &mut |rows| summarizer.add_rows(rows));
+            self.summarizer = by_pixel;
+        }
         self.finish()
     }
 }

@@ -15,7 +15,8 @@ struct Reading {
     hash: u64,
     bytes: usize,
     dtype: Dtype,
-    sketch: Option<(usize, usize)>,
+    /// The length of a row and the number of groups; and the number of samples, if the channels are moved.
+    sketch: Option<(usize, usize, Option<usize>)>,
 }
 
 pub struct Encoder {
@@ -104,8 +105,9 @@ impl Encoder {
         match held {
             Held::Digest(digest) => {
                 let summary = digest.summary.as_ref();
-                let content =
-                    summary.map_or(Ok(Content::Absent), |summary| self.writer.store_sketch(&summary.sketch))?;
+                let content = summary.map_or(Ok(Content::Absent), |summary| {
+                    self.writer.store_sketch(&summary.sketch, keep == Keep::SummaryByPixel)
+                })?;
                 let stats = summary.map(GroupedSummary::stats);
                 Ok(Tensor {
                     stats,
@@ -125,7 +127,8 @@ impl Encoder {
     fn content(&mut self, layout: &Layout, keep: Keep, bytes: &[u8], hash: u64) -> Result<(Option<Stats>, Content)> {
         let sketch = match keep {
             Keep::Elements => None,
-            Keep::Summary { max_groups } => Some((layout.width(), max_groups)),
+            Keep::Summary { max_groups } => Some((layout.width(), max_groups, None)),
+            Keep::SummaryByPixel => Some((layout.shape[1], keep.groups(layout), Some(layout.shape[0]))),
         };
         let reading = Reading { hash, bytes: bytes.len(), dtype: layout.dtype.clone(), sketch };
         if let Some(known) = self.seen.get(&reading) {
@@ -138,7 +141,11 @@ impl Encoder {
             }
             Keep::Summary { max_groups } if numeric => {
                 let summary = summary::summarize(layout, bytes, max_groups);
-                (Some(summary.stats), self.writer.store_sketch(&summary.sketch)?)
+                (Some(summary.stats), self.writer.store_sketch(&summary.sketch, false)?)
+            }
+            Keep::SummaryByPixel => {
+                let summary = summary::summarize_by_pixel(layout, bytes);
+                (Some(summary.stats), self.writer.store_sketch(&summary.sketch, true)?)
             }
             Keep::Summary { .. } => (None, Content::Absent),
         };

@@ -22,7 +22,7 @@ mod worker;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 use std::thread::Thread;
 use std::time::Duration;
 
@@ -41,6 +41,7 @@ use crate::format::folder::{IfExists, Peers};
 use crate::format::manifest::{Manifest, Task};
 use crate::format::record::{RowRun, RunRecord, StepRecord, Table, Weight};
 use crate::format::stated::{Mesh, State, StatedRole};
+use crate::pixels::LayerWidths;
 use crate::value::Layout;
 use crate::view::View;
 use budget::{Budget, Lease};
@@ -196,6 +197,8 @@ impl Shared {
 pub struct Recorder {
     shared: Arc<Shared>,
     task: Task,
+    /// Empty for a model without convolutions, whose tensors then need no lock.
+    layer_widths: OnceLock<RwLock<LayerWidths>>,
     writer: Option<Thread>,
 }
 
@@ -224,7 +227,7 @@ impl Recorder {
             shared.advance(Phase::Finished);
         });
         shared.wait_for(Phase::Writing, OPENING_WAIT);
-        Self { shared, task, writer: writer.ok().map(|handle| handle.thread().clone()) }
+        Self { shared, task, layer_widths: OnceLock::new(), writer: writer.ok().map(|handle| handle.thread().clone()) }
     }
 
     /// False once closed or failed, and in a forked child.
@@ -263,7 +266,18 @@ impl Recorder {
     }
 
     pub fn keep_for(&self, layout: &Layout) -> Keep {
-        Keep::for_task(self.task, layout)
+        let has_pixels = |widths: &RwLock<LayerWidths>| widths.read().is_ok_and(|it| it.has_channels_first(layout));
+        match Keep::for_task(self.task, layout) {
+            Keep::Summary { .. } if self.layer_widths.get().is_some_and(has_pixels) => Keep::for_pixels(layout),
+            keep => keep,
+        }
+    }
+
+    /// For the layers of a model that has convolutions.
+    pub fn note_weight_shapes(&self, shapes: &[Vec<usize>]) {
+        if let Ok(mut known) = self.layer_widths.get_or_init(RwLock::default).write() {
+            shapes.iter().for_each(|shape| known.add_weight(shape));
+        }
     }
 
     /// With `OnFull::Block` this waits for the writer.

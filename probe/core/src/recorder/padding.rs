@@ -7,7 +7,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::budget::Budget;
 use super::digest::Digest;
-use super::snapshot::{Held, Snapshot};
+use super::snapshot::{Held, Keep, Snapshot};
 use crate::format::record::StepRecord;
 use crate::value::{Layout, Name, Slot, Value};
 use crate::view::View;
@@ -86,6 +86,7 @@ fn cut(snapshot: &mut Snapshot, axis: usize, tokens: usize, budget: &Arc<Budget>
     match &mut snapshot.held {
         Held::Bytes(bytes) if is_prefix => bytes.truncate(kept.bytes()),
         Held::Shared(_, range) if is_prefix => range.end = range.start + kept.bytes(),
+        Held::Digest(_) if snapshot.keep == Keep::SummaryByPixel => snapshot.held = Held::Lost,
         Held::Digest(digest) => snapshot.held = cut_digest(digest, &snapshot.layout, &kept, budget),
         held => {
             if let Some(view) = held.elements().and_then(|bytes| View::new(kept.clone(), bytes)) {

@@ -1,5 +1,6 @@
 //! What the calling thread keeps of a tensor, before later ops overwrite it.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,30 +10,44 @@ use super::budget::{Budget, Buffer, Lease};
 use super::digest::{Digest, Digester};
 use super::shipment::{Place, Shipment};
 use crate::format::manifest::Task;
-use crate::summary::{ACTIVATION_GROUPS, WEIGHT_GROUPS};
+use crate::summary::{ACTIVATION_GROUPS, BUCKETS, WEIGHT_GROUPS};
 use crate::value::Layout;
 use crate::view::View;
 
 /// Ids, positions and indexes up to this size are kept whole under every task.
 const SMALL_INTEGER_BYTES: usize = 512 << 10;
+/// A picture with so few channels is smaller than its sketch, so it is kept whole, up to about a hundred photos.
+const MOST_COLOURS: usize = 4;
+const MOST_ELEMENTS_OF_A_PICTURE: usize = 16 << 20;
 
 /// How much of a tensor is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Keep {
     Elements,
-    Summary { max_groups: usize },
+    Summary {
+        max_groups: usize,
+    },
+    /// A summary whose rows are the channels of one pixel or frame.
+    SummaryByPixel,
 }
 
 impl Keep {
     pub const WEIGHT: Self = Self::Summary { max_groups: WEIGHT_GROUPS };
 
     pub fn for_task(task: Task, layout: &Layout) -> Self {
-        // A lone number is smaller than its summary.
-        if task == Task::Tensor || Self::holds_ids(layout) || layout.elements() <= 1 {
+        // A lone number or a short list, such as a batch's timesteps, is smaller than its summary.
+        let is_short = layout.elements() <= if layout.shape.len() == 1 { BUCKETS } else { 1 };
+        if task == Task::Tensor || Self::holds_ids(layout) || is_short {
             Self::Elements
         } else {
             Self::Summary { max_groups: ACTIVATION_GROUPS }
         }
+    }
+
+    /// In a dump of summaries, for a tensor whose channels come before its pixels.
+    pub fn for_pixels(layout: &Layout) -> Self {
+        let is_whole = layout.shape[1] <= MOST_COLOURS && layout.elements() <= MOST_ELEMENTS_OF_A_PICTURE;
+        if is_whole { Self::Elements } else { Self::SummaryByPixel }
     }
 
     /// Whether a tensor may hold ids, positions or indexes, for which a summary is no substitute.
@@ -44,7 +59,13 @@ impl Keep {
         match self {
             Self::Elements => layout.rows().min(ACTIVATION_GROUPS),
             Self::Summary { max_groups } => layout.rows().min(max_groups),
+            Self::SummaryByPixel => layout.channels_last().rows().min(ACTIVATION_GROUPS),
         }
+    }
+
+    /// The layout whose last dimension is a row of the summary.
+    pub fn summarized(self, layout: &Layout) -> Cow<'_, Layout> {
+        if self == Self::SummaryByPixel { Cow::Owned(layout.channels_last()) } else { Cow::Borrowed(layout) }
     }
 }
 

@@ -23,6 +23,7 @@ _HOOK_POINTS = {
     # A framework that has an entry of its own below gets that one.
     **dict.fromkeys(RUNTIMES, "scripts"),
     "transformers.generation.utils": "generate",
+    "diffusers": "diffusers",
     "onnxruntime": "onnxruntime",
     # The user's `VLLM_PLUGINS` may leave our plugin out.
     "vllm.v1.worker.worker_base": "vllm",

@@ -166,7 +166,7 @@ class Session:
         if hooks:
             self.steps.stop_taking_commands()
             if (golden := self.steps.golden) and not golden.was_asked:
-                say(f"{golden.path} was not followed: only Transformers' `generate` and vLLM can follow a run")
+                say(f"{golden.path} was not followed: only Transformers' `generate`, vLLM and diffusers can follow")
             try:
                 if not hooks.tap.close(_PATIENCE_SECONDS):
                     say(f"{self.root} has taken no data for {_PATIENCE_SECONDS:.0f} s, so the dump lacks its tail")

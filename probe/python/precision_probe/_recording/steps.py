@@ -192,6 +192,13 @@ class Steps:
         if self.before_pass:
             self.before_pass()
 
+    def end_pass(self) -> None:
+        """For code that belongs to the next forward pass, although it runs before that."""
+        with self._pass_lock:
+            if self.each_pass_is_a_step and self._outermost:
+                self.finish()
+                self.update()
+
     def forget_calls_of(self, modules: Iterable[Any]) -> None:
         """For a new model, whose modules may have the addresses of a deleted one's."""
         self._outermost.difference_update(map(id, modules))

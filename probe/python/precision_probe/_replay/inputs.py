@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling
 
 from .._native import OpenDump, StoredTensor
 from .._reading.dump import Tensor as RecordedTensor
 from .._recording.config import ConfigError
+from .._recording.hooks import Models
+from .._torch.schedulers import NAME as SCHEDULER
 
 Pass = Callable[[], Any]
 """Runs the model once, and returns its output."""
@@ -40,6 +42,9 @@ def are_more_than_tokens(model: Any, target: OpenDump, name: str) -> bool:
         if not path and slot.startswith("kwargs.") and isinstance(stored, StoredTensor)
     }
     known = inspect.signature(model.forward).parameters
+    first = [stored for path, inputs in outermost for slot, stored in inputs if not path and slot == "input.0"]
+    if first and isinstance(first[0], StoredTensor) and "float" in first[0].dtype:
+        given[next(iter(known))] = first[0]
     extras = [
         key
         for key, stored in given.items()
@@ -57,8 +62,8 @@ def are_more_than_tokens(model: Any, target: OpenDump, name: str) -> bool:
 class RecordedCalls:
     """Makes the target's own outermost calls again. A dump holds no cache, so the reference keeps its own."""
 
-    def __init__(self, model: nn.Module, target: OpenDump, name: str) -> None:
-        self._model, self._target, self._name = model, target, name
+    def __init__(self, models: Models, target: OpenDump, name: str) -> None:
+        self._models, self._target, self._name = models, target, name
         self._rank, self.steps = target.steps()[0]
         self._cache: Any = None
 
@@ -67,12 +72,16 @@ class RecordedCalls:
         for (kind, path, _, _), parent, inputs, outputs in self._target.calls(step, self._rank):
             if path == "beam_parents" and self._cache is not None:
                 self._cache.reorder_cache(self._value(dict(inputs + outputs).popitem()[1]))
-            if kind != "module" or parent is not None:
+            if kind != "module" or parent is not None or path == SCHEDULER:
                 continue
             args, kwargs = self._arguments(inputs)
             if self._cache is not None and not has_encoded and _continues(args, kwargs):
                 kwargs["past_key_values"] = self._cache
-            result = self._model.get_submodule(path)(*args, **kwargs)
+            prefix, _, inner = path.partition(".")
+            module = (
+                self._models[prefix].get_submodule(inner) if "#" in prefix else self._models[""].get_submodule(path)
+            )
+            result = module(*args, **kwargs)
             self._cache, has_encoded = getattr(result, "past_key_values", None), bool(path)
         return result
 
@@ -95,7 +104,7 @@ class RecordedCalls:
             return value
         if not value.has_elements:
             raise ConfigError(f'{self._name}: it lacks an input of its model; record with on_full="block"')
-        tensor = RecordedTensor(value).torch().to(self._model.device)  # type: ignore[arg-type]
+        tensor = RecordedTensor(value).torch().to(self._models[""].device)
         return tensor.float() if tensor.is_floating_point() else tensor
 
 

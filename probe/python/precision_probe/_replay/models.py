@@ -17,8 +17,9 @@ import tqdm
 from .. import _native
 from .._native import CHOSEN_REQUESTS, Feed, OpenDump
 from .._recording.config import Config, ConfigError, selects
+from .._recording.hooks import Models
 from .._recording.session import Session
-from . import checkpoint, inputs, layers
+from . import checkpoint, diffusion, inputs, layers
 from .causes import Causes
 from .harm import Harm
 from .inputs import Pass
@@ -29,6 +30,8 @@ _LAYERS_TO_LEARN_FROM = 4
 
 
 def replay(target: OpenDump, config: Config, job: Job, name: str) -> Path:
+    if described := diffusion.description(name):
+        return _replay_diffusion(diffusion.load(name, described, target, job.device), target, config, job, name)
     model = checkpoint.load(name, target, job.device)
     checkpoint.check(model, name, target, job.dump)
     chosen = _chosen_layers(model, job, name)
@@ -37,19 +40,26 @@ def replay(target: OpenDump, config: Config, job: Job, name: str) -> Path:
     weighs_harm = job.harm or (bool(target.quantised()) and not chosen)
     feed = None
     if inputs.are_more_than_tokens(model, target, str(job.dump)):
-        passes, weighs_harm = _recorded_calls(model, target, job), False
+        passes, weighs_harm = _recorded_calls({"": model}, target, job), False
     else:
         passes = _requests(model, target, job, name)
         feed = _line_up(model, passes, target, dataclasses.replace(config, modules=()), job, chosen)
     observers = [causes.see, harm.see] if weighs_harm else [causes.see]
     session = Session(config, target=feed or target, observers=observers)
     with causes.watching_attention(), layers.only(model, chosen) if chosen else contextlib.nullcontext():
-        folder = _run(model, passes, session, job, "replaying", harm.weigh)
+        folder = _run({"": model}, passes, session, job, "replaying", harm.weigh)
     if job.harm and not harm.ranking():
         raise ConfigError(f"{job.dump}: --harm needs a model that takes tokens alone and gives logits, and some error")
     findings = {"causes": list(causes.found.values()), "harm": harm.ranking()}
     _native.keep_beside_replay(folder, feed.mapping if feed else None, json.dumps(findings))
     return folder
+
+
+def _replay_diffusion(models: Models, target: OpenDump, config: Config, job: Job, name: str) -> Path:
+    if job.layers or job.harm:
+        raise ConfigError(f"{name}: --layers and --harm are for language models; choose steps with --step")
+    checkpoint.check(models[""], name, target, job.dump)
+    return _run(models, _recorded_calls(models, target, job), Session(config, target=target), job, "replaying")
 
 
 def _chosen_layers(model: Any, job: Job, name: str) -> list[str]:
@@ -69,11 +79,11 @@ def _requests(model: Any, target: OpenDump, job: Job, name: str) -> dict[int, Pa
     return {step: inputs.of_tokens(model, tokens) for step, tokens in enumerate(sequences)}
 
 
-def _recorded_calls(model: Any, target: OpenDump, job: Job) -> dict[int, Pass]:
+def _recorded_calls(models: Models, target: OpenDump, job: Job) -> dict[int, Pass]:
     """The steps before those that are wanted run too, since they fill the cache."""
     if job.requests:
         raise ConfigError(f"{job.dump}: its model takes more than tokens, so it is replayed by steps; use --step")
-    calls = inputs.RecordedCalls(model, target, str(job.dump))
+    calls = inputs.RecordedCalls(models, target, str(job.dump))
     last = max((step for step in calls.steps if selects(job.steps, step)), default=0)
     return {step: functools.partial(calls.run, step) for step in calls.steps if step <= last}
 
@@ -85,12 +95,12 @@ def _line_up(
     first = [path for path in layers.of(model) if layers.number(path) < _LAYERS_TO_LEARN_FROM]
     session = Session(dataclasses.replace(config, dump_path=job.scratch / "plain", replay=None))
     with layers.only(model, first + chosen) if chosen else contextlib.nullcontext():
-        plain = _run(model, passes, session, job, "lining up")
+        plain = _run({"": model}, passes, session, job, "lining up")
     return Feed(target, OpenDump(plain), job.steps)
 
 
 def _run(
-    model: Any,
+    models: Models,
     passes: Mapping[int, Pass],
     session: Session,
     job: Job,
@@ -98,9 +108,9 @@ def _run(
     after_pass: Callable[[Pass], None] | None = None,
 ) -> Path:
     try:
-        with torch.no_grad(), _progress(model, doing, len(passes)) as count:
+        with torch.no_grad(), _progress(models, doing, len(passes)) as count:
             for session.steps.number, run in passes.items():
-                session.start({"": model})
+                session.start(models)
                 if job.requests and session.tap:
                     session.tap.setting(CHOSEN_REQUESTS, ", ".join(job.requests))
                 with count(), contextlib.suppress(layers.Done):
@@ -114,9 +124,9 @@ def _run(
 
 
 @contextlib.contextmanager
-def _progress(model: Any, doing: str, passes: int) -> Iterator[Callable[[], Any]]:
+def _progress(models: Models, doing: str, passes: int) -> Iterator[Callable[[], Any]]:
     """A bar that counts the layers of each pass that is run inside what this gives."""
-    modules = list(layers.of(model).values())
+    modules = [layer for model in models.values() for layer in layers.of(model).values()]
     is_hidden = not sys.stderr.isatty()
     with tqdm.tqdm(desc=doing, total=passes * len(modules), unit=" layers", disable=is_hidden, leave=False) as bar:
 

@@ -14,7 +14,7 @@ from torch import nn
 from .._messages import say
 from .._native import BACKWARD_LEFT_OUT, LAYERS_ONLY, WatchedClass
 from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
-from . import backward, beams, forward, generation, graphs, methods, roles, settings, tree
+from . import backward, beams, forward, generation, graphs, methods, noise, roles, schedulers, settings, tree
 from .adapter import TorchAdapter
 from .backends import has_streams, is_capturing
 from .calls import interceptor
@@ -69,6 +69,12 @@ class TorchHooks(Hooks):
         beams.add_listener(self._save_beam_parents)
         self._sampler = generation.SamplerRecorder(self.tap, config, opening.steps, self._is_recorded)
         generation.recorders.append(self._sampler)
+        self._noise = noise.NoiseRecorder(self.tap, opening.steps)
+        self._scheduler = schedulers.SchedulerRecorder(self.tap, opening.steps)
+        if not self._replay:
+            noise.recorders.append(self._noise)
+            if is_selected(schedulers.NAME, config.modules) and not (config.list or config.scope):
+                schedulers.recorders.append(self._scheduler)
         self._gradients = GradientRecorder(self.tap, config, opening.steps) if config.backward else None
         if self._gradients:
             backward.add_recorder(self._gradients)
@@ -80,6 +86,8 @@ class TorchHooks(Hooks):
         if self.tap.take_strangers():
             self._look_for_new_modules()
         self._record_new_weights()
+        schedulers.watch()
+        noise.watch()
         self._note(settings.of_numerics({device.type for device in self._devices}))
 
     def listen(self, on: bool) -> None:
@@ -114,6 +122,7 @@ class TorchHooks(Hooks):
 
     def begin_pass(self, forward: ForwardPass, *, begins_step: bool) -> None:
         self._net.note_pass()
+        self._noise.save_early_draws()
         if begins_step:
             self._graphs.note_step(forward)
 
@@ -138,6 +147,10 @@ class TorchHooks(Hooks):
         if self._sampler in generation.recorders:
             generation.recorders.remove(self._sampler)
             backward.listeners.remove(self._backward_pass)
+        if self._noise in noise.recorders:
+            noise.recorders.remove(self._noise)
+        if self._scheduler in schedulers.recorders:
+            schedulers.recorders.remove(self._scheduler)
         if self._gradients:
             backward.remove_recorder(self._gradients)
         self._compiled.release()
@@ -179,6 +192,8 @@ class TorchHooks(Hooks):
         survey = tree.Survey(self._models)
         self._scan(survey)
         generation.watch()
+        schedulers.watch()
+        noise.watch()
         if not self._selected:
             examples = [path for path in survey.modules if path][:4]
             say(f"no module matches {list(self._config.modules)}, so none is recorded; paths look like {examples}")
@@ -257,6 +272,10 @@ class TorchHooks(Hooks):
             if name not in self._classes_with_roles:
                 self._classes_with_roles.add(name)
                 self.tap.class_role(name, role)
+        # From these a summary knows which axis of a tensor holds its channels.
+        if any(issubclass(kind, nn.modules.conv._ConvNd) for kind in classes):
+            made = (it for _, name, _, it in survey.parameters if name == "weight" and not nn.parameter.is_lazy(it))
+            self.tap.note_weight_shapes([list(weight.shape) for weight in made])
         return bool(new)
 
     def _watched_class(self, kind: type) -> WatchedClass:

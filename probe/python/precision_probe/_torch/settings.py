@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import platform
 import sys
 from collections.abc import Collection
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-_LIBRARIES = ("torch", "torch_npu", "transformers", "vllm", "vllm_ascend", "sglang")
+_LIBRARIES = ("torch", "torch_npu", "transformers", "diffusers", "vllm", "vllm_ascend", "sglang")
 
 _PRODUCT_SWITCHES = {
     "cpu": [("fp32_matmul", "backends.mkldnn.matmul"), ("fp32_conv", "backends.mkldnn.conv")],
@@ -37,12 +38,18 @@ def of_model(model: torch.nn.Module, devices: Collection[torch.device]) -> dict[
     )
     found = {
         "model": type(model).__name__,
-        "checkpoint": _lookup(config, "_name_or_path"),
+        "checkpoint": _whole_pipeline(_lookup(config, "_name_or_path")),
         "devices": ", ".join(sorted({_device_name(device) for device in devices})),
         "attention": _lookup(config, "_attn_implementation"),
         "quantization": method,
     }
     return {name: str(value) for name, value in found.items() if value}
+
+
+def _whole_pipeline(checkpoint: object) -> object:
+    """A pipeline of diffusers loads each of its models from a folder inside its own."""
+    around = os.path.dirname(str(checkpoint))
+    return around if around and os.path.isfile(os.path.join(around, "model_index.json")) else checkpoint
 
 
 def of_numerics(device_types: Collection[str]) -> dict[str, str]:

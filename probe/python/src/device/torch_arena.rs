@@ -105,7 +105,11 @@ impl TorchArena {
     }
 
     pub fn summarize<'py>(&self, tensor: &Tensor<'py>, layout: &Layout, keep: Keep) -> PyResult<Tensor<'py>> {
-        let arguments = (self.readable(tensor)?, keep.groups(layout), layout.dtype.mask_limit());
+        let mut rows = self.readable(tensor)?;
+        if keep == Keep::SummaryByPixel {
+            rows = rows.call_method1(intern!(tensor.py(), "movedim"), (1, -1))?;
+        }
+        let arguments = (rows, keep.groups(layout), layout.dtype.mask_limit());
         self.arena.bind(tensor.py()).call_method1(intern!(tensor.py(), "summarize"), arguments)
     }
 
