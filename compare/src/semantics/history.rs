@@ -91,7 +91,7 @@ impl<'a> History<'a> {
                 None => self.begin(name, listing.sources.get(place).copied().unwrap_or(0)),
             };
             served.push((key, index));
-            self.feed(index, first, run, listing.sampled.get(place).map_or(&[][..], Vec::as_slice));
+            self.feed(index, first, run, &listing, place);
 
             let request = &self.tokens.requests[index];
             (first, request.source).hash(&mut fingerprint);
@@ -164,10 +164,13 @@ impl<'a> History<'a> {
         self.tokens.requests.len() - 1
     }
 
-    fn feed(&mut self, index: usize, first: usize, run: &RowRun, sampled: &[i64]) {
+    fn feed(&mut self, index: usize, first: usize, run: &RowRun, listing: &Listing, place: usize) {
+        let sampled = listing.sampled.get(place).map_or(&[][..], Vec::as_slice);
         let (request, progress) = (&mut self.tokens.requests[index], self.progress.entry(index).or_default());
         let end = first + run.rows as usize;
-        let drafts_begin = progress.sampled_to.filter(|from| (first + 1..end).contains(from));
+        // A chat's next turn also goes on from the sampled token. But drafts need logits, and a turn needs only its last.
+        let may_be_drafts = listing.logits_kept != 1;
+        let drafts_begin = progress.sampled_to.filter(|from| may_be_drafts && (first + 1..end).contains(from));
         let is_taken_back = 0 < first && first < request.fed;
         progress.speculates |= is_taken_back || drafts_begin.is_some();
         if is_taken_back {
