@@ -276,7 +276,7 @@ impl Alignment {
         self.pair_numbered(number).map(|pair| self.ranks_of(pair))
     }
 
-    fn pair_numbered(&self, number: u32) -> Option<&RankPair> {
+    pub(crate) fn pair_numbered(&self, number: u32) -> Option<&RankPair> {
         self.ranks.iter().find(|pair| self.ranks_of(pair).target.number() == number)
     }
 

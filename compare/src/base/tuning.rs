@@ -155,6 +155,8 @@ pub const ATTENTION_LIMIT: f32 = 1.2;
 pub const HEAD_TAIL: f32 = 3.0;
 /// Attention whose rows are all this near to the result that was computed again is no doubt, however noisy it might be.
 pub const EXACT_ATTENTION: f32 = 0.03;
+/// Foreign keys are said to be one request's if any other source leaves this many times the squared error.
+pub const LEAD_OF_A_SOURCE: f64 = 4.0;
 /// A form is the golden run's if it gives that run's result within this many times the expected error.
 pub const FORM_FITS: f32 = 0.9;
 /// Of one request's rows in one step, at most this many are computed again.

@@ -100,19 +100,25 @@ pub(super) struct Case<'a> {
 pub fn explain(alignment: &Alignment, view: StepView<'_>, finding: &Finding, redact: bool) -> Result<Explanation> {
     let step = view.measured;
     let case = Case { alignment, view, step, finding, plan: alignment.plan(step.rank, step.step)?, redact };
-    let looks_like = case.symptom()?;
+    let mut looks_like = case.symptom()?;
     let of_tf32 = match finding.pair.and_then(|pair| case.hidden_tf32(pair)) {
         Some(_) => "; but TF32 or HF32 would explain that, and the dumps do not rule them out",
         None => "",
     };
     let may_be_of_a_cache = case.reads_a_cache() && !looks_like.as_ref().is_some_and(Symptom::is_cause);
     let is_recomputed = case.assessment().is_some_and(|it| it.signal == Signal::RECOMPUTED);
-    let of_cache = if may_be_of_a_cache && is_recomputed { "; its kernel or its KV cache is wrong" } else { "" };
+    let mut of_cache = String::new();
+    if may_be_of_a_cache && is_recomputed {
+        // A replay explains each of its faults, and has causes of its own for a cache.
+        let foreign = if view.rank.is_replay { None } else { case.foreign_keys()? };
+        of_cache = format!("; {}", foreign.as_ref().map_or("its kernel or its KV cache is wrong", |found| &found.text));
+        looks_like = foreign.or(looks_like);
+    }
     // No op is to blame for an input, so what it looks like is the answer.
     let of_input = looks_like.as_ref().filter(|_| finding.owner.is_none()).map(|found| format!("; {}", found.clause()));
     let (evidence, advice) = case.evidence(looks_like.as_ref());
     Ok(Explanation {
-        sentence: case.sentence() + of_tf32 + of_cache + &of_input.unwrap_or_default(),
+        sentence: case.sentence() + of_tf32 + &of_cache + &of_input.unwrap_or_default(),
         place: Place {
             step: step.step,
             rank: step.rank,

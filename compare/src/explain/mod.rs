@@ -1,5 +1,6 @@
 //! Puts what the judge found into words and pictures. Nothing here changes a verdict.
 
+mod cache;
 mod case;
 mod context;
 mod evidence;

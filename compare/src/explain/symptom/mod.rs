@@ -45,6 +45,7 @@ pub enum Kind {
     Region,
     Length,
     GuidanceScale,
+    ForeignKeys,
     /// A mistake that a replay has tried, by the name that it gives.
     #[serde(untagged)]
     Cause(String),

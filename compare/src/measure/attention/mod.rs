@@ -4,10 +4,12 @@
 //! no weights, so a dump of tensors holds all that it takes. The form is learnt from the golden run.
 
 mod fit;
+mod foreign;
 mod kernel;
 mod lanes;
 mod learn;
 mod noise;
+mod overwrites;
 mod proposals;
 mod recomputer;
 mod run;
@@ -23,7 +25,8 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 pub use fit::Misfit;
-pub use recomputer::Recomputer;
+pub use foreign::ForeignKeys;
+pub use recomputer::{Recomputer, Sites};
 
 use super::metrics::Basis;
 use super::step::MeasuredStep;

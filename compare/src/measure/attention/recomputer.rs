@@ -69,9 +69,9 @@ impl Recomputer {
 /// The sites that can be computed again.
 pub struct Sites {
     /// An index into the target's ranks.
-    rank: usize,
-    runs: Both<RunAttention>,
-    kernels: FxHashMap<Key, (Both<Kernel>, Roundings)>,
+    pub(super) rank: usize,
+    pub(super) runs: Both<RunAttention>,
+    pub(super) kernels: FxHashMap<Key, (Both<Kernel>, Roundings)>,
     is_replay: bool,
 }
 
@@ -92,7 +92,7 @@ fn has_work(step: &MeasuredStep) -> bool {
 }
 
 impl Sites {
-    fn learn(
+    pub fn learn(
         ranks: Both<&[Rank]>,
         models: &Both<Arc<Model>>,
         indexes: Both<usize>,
