@@ -53,10 +53,21 @@ struct Sightings<'a> {
     error: f32,
 }
 
+/// An engine hands on a part of a fused product, which the reference has made by itself. If that product is at fault,
+/// the part is wrong too.
+fn hands_on_a_fault(view: StepView<'_>, finding: &Finding) -> bool {
+    let pair_of = |finding: &Finding| finding.pair.map(|pair| &view.measured.pairs[pair]);
+    let Some(handed) = pair_of(finding).filter(|pair| !pair.is_output && pair.golden_maker.is_some()) else {
+        return false;
+    };
+    let mut earlier = view.judged.findings.iter().filter(|other| other.pair < finding.pair).filter_map(pair_of);
+    earlier.any(|result| result.is_output && result.golden_maker == handed.golden_maker)
+}
+
 pub fn of_replay(alignment: &Alignment, ranks: &[JudgedRank], redact: bool) -> Result<Vec<Fault>> {
     let (mut all, mut places) = (Vec::<Sightings<'_>>::new(), FxHashMap::default());
     for view in notable_steps(ranks).filter(|view| view.rank.is_replay) {
-        for finding in &view.judged.findings {
+        for finding in view.judged.findings.iter().filter(|finding| !hands_on_a_fault(view, finding)) {
             let call = finding.culprit();
             let culprit =
                 (view.measured.module_of(call).map(|module| &module.name), &view.measured.calls[call as usize].name);
