@@ -21,6 +21,9 @@ pub struct Arguments {
     /// A Transformers model. Without it, the dump's operators are run again one by one
     #[arg(long, value_name = "NAME_OR_DIR")]
     model: Option<String>,
+    /// The LoRA adapter that the target ran with, as PEFT saves it; or `none`
+    #[arg(long, requires = "model", value_name = "NAME_OR_DIR")]
+    adapter: Option<String>,
     /// Only these layers of the model, as in 3,10-12
     #[arg(long, requires = "model", value_delimiter = ',', value_parser = crate::selection::range)]
     layers: Vec<(u64, u64)>,
@@ -46,7 +49,7 @@ pub struct Arguments {
 }
 
 pub fn run(
-    Arguments { dump, model, layers, request, device, harm, dump_path, python, judging, results }: Arguments,
+    Arguments { dump, model, adapter, layers, request, device, harm, dump_path, python, judging, results }: Arguments,
     own_python: Option<OsString>,
     console: Console<'_>,
 ) -> Result<Exit> {
@@ -55,7 +58,9 @@ pub fn run(
     let python = python.or(own_python).unwrap_or_else(|| "python3".into());
     let flags = dump_path.is_some().then(|| judging.words());
     let (wanted, answer) = (dump_path.unwrap_or(scratch.path().join("replay")), scratch.path().join("answer"));
-    let job = serde_json::json!({"steps": judging.step, "layers": layers, "requests": request, "device": device, "harm": harm});
+    let job = serde_json::json!({
+        "steps": judging.step, "layers": layers, "requests": request, "device": device, "harm": harm, "adapter": adapter
+    });
     let mut command = Command::new(&python);
     command
         .args(["-m", "precision_probe._replay"])

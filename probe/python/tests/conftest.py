@@ -12,6 +12,9 @@ from playwright.sync_api import sync_playwright
 CHROMIUM_FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 SLOW = {
+    "test_adapters.py::test_a_run_of_pefts_is_replayed_only_with_its_adapter",
+    "test_adapters.py::test_a_server_whose_requests_have_different_adapters_is_not_replayed_whole",
+    "test_adapters.py::test_an_engines_adapter_is_replayed",
     "test_attention.py::test_a_replay_is_as_sharp_and_lists_a_page_once",
     "test_candle.py",
     "test_devices.py::test_a_real_model_decodes_in_a_graph_under_probe_run",

@@ -3,9 +3,12 @@
 import peft
 import pytest
 import torch
-from precision_probe import compare
+from precision_probe import compare, replay
+from precision_probe._recording.config import ConfigError
+from precision_probe._replay import adapters
 from test_alignment import PROMPTS, culprit, generate
 from test_attention import BF16, IDS, build
+from test_engines import VLLM_WORKER, launch
 from torch import nn
 from toy_engine import HEAD, KV_HEADS, llama, serve
 from toys import change_output, run
@@ -144,3 +147,53 @@ def test_what_a_layer_hands_on_is_not_paired_with_a_base_layer(tmp_path, probe):
     ran = probe("compare", tmp_path / "target", golden, "--write-mapping", tmp_path / "mapping.yaml")
     assert ran.json["verdict"] == "diverged"
     assert "base_layer" not in (tmp_path / "mapping.yaml").read_text()
+
+
+@pytest.fixture
+def checkpoints(tmp_path):
+    model = tuned()
+    model.save_pretrained(tmp_path / "adapter")
+    llama().save_pretrained(tmp_path / "model")
+    return model
+
+
+@pytest.mark.parametrize("lacking", [None, 2])
+def test_an_engines_adapter_is_replayed(tmp_path, checkpoints, lacking):
+    def plant(engine, _rank):
+        adapt(engine, checkpoints, lacking)
+
+    serve(tmp_path / "target", PROMPTS, dtype=BF16, new=2, plant=plant)
+    report = replay(tmp_path / "target", tmp_path / "model", adapter=tmp_path / "adapter")
+    faults = [fault["module"] for fault in report.to_dict()["faults"]]
+    assert (report.verdict, faults) == (("diverged", ["blocks.2.mixer.fused"]) if lacking else ("match", [])), report
+
+
+def test_a_run_of_pefts_is_replayed_only_with_its_adapter(tmp_path, checkpoints, probe):
+    arguments = ["replay", generate(tmp_path / "target", checkpoints, new=1), "--model", tmp_path / "model"]
+    refused = probe(*arguments)
+    assert refused.status == 2 and "it ran with a LoRA adapter (default)" in refused.err
+    assert probe(*arguments, "--adapter", tmp_path / "adapter").status == 0
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "words"),
+    [
+        ("adapter_config.json", b'"use_dora": false', b'"use_dora": true', "use_dora cannot be replayed"),
+        ("adapter_config.json", b'"lora_alpha"', b'"alpha"', "it is no LoRA"),
+        ("adapter_config.json", b"{", b"", "its adapter_config.json cannot be read"),
+        ("adapter_model.safetensors", b"layers.3", b"layers.9", "it is of another model"),
+        ("adapter_model.safetensors", b"lora_B", b"lora_C", "only the two matrices"),
+    ],
+)
+def test_an_adapter_that_cannot_be_applied_is_refused(tmp_path, checkpoints, file, old, new, words):
+    path = tmp_path / "adapter" / file
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(ConfigError, match=words):
+        adapters.add(llama(), str(path.parent), "cpu")
+
+
+def test_a_server_whose_requests_have_different_adapters_is_not_replayed_whole(tmp_path, probe):
+    named = 'num_computed_tokens=0, lora_request=SimpleNamespace(lora_name="sql") if name == "a" else None)'
+    launch(tmp_path, VLLM_WORKER.format(finished=["a", "b"], next_requests=[]).replace("num_computed_tokens=0)", named))
+    refused = probe("replay", "dump", "--model", "model")
+    assert refused.status == 2 and "different adapters (none, sql)" in refused.err

@@ -18,6 +18,7 @@ from .._recording.config import ConfigError
 from .._recording.session import Session
 from .._recording.steps import Rows
 from . import load_config, new_session
+from .adapters import AdapterList
 from .meshes import mesh_of_vllm, state_mesh
 from .vllm_cache import CacheRecorder
 from .vllm_sampler import SamplerRecorder
@@ -66,6 +67,7 @@ class _Worker:
         self._worker = worker
         self._session = session
         self._requests: dict[str, _Request] = {}
+        self._adapters = AdapterList()
         self._is_warming_up = self._in_step = False
         self._cache = CacheRecorder(worker, session) if session.config.kv_cache else None
         self._sampler: SamplerRecorder | None = None
@@ -199,6 +201,8 @@ class _Worker:
             tokens = getattr(new, "prefill_token_ids", None) or new.prompt_token_ids or ()
             request = _Request(list(tokens), new.num_computed_tokens, settings=getattr(new, "sampling_params", None))
             self._requests[new.req_id] = request
+            if tap := self._session.tap:
+                self._adapters.note(tap, getattr(getattr(new, "lora_request", None), "lora_name", None))
             if self._session.steps.golden and request.settings is not None:
                 try:
                     request.golden_tokens = dict(

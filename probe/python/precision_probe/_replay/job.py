@@ -20,6 +20,7 @@ class Job:
     requests: list[str]
     device: str
     harm: bool
+    adapter: str | None = None
 
     @classmethod
     def of(cls, dump: str, out: str, scratch: str, options: str, model: str | None = None) -> Job:

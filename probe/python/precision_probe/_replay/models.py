@@ -19,7 +19,7 @@ from .._native import CHOSEN_REQUESTS, Feed, OpenDump
 from .._recording.config import Config, ConfigError, selects
 from .._recording.hooks import Models
 from .._recording.session import Session
-from . import checkpoint, diffusion, inputs, layers
+from . import adapters, checkpoint, diffusion, inputs, layers
 from .causes import Causes
 from .harm import Harm
 from .inputs import Pass
@@ -30,10 +30,13 @@ _LAYERS_TO_LEARN_FROM = 4
 
 
 def replay(target: OpenDump, config: Config, job: Job, name: str) -> Path:
+    adapters.check(target, job)
     if described := diffusion.description(name):
         return _replay_diffusion(diffusion.load(name, described, target, job.device), target, config, job, name)
     model = checkpoint.load(name, target, job.device)
     checkpoint.check(model, name, target, job.dump)
+    if job.adapter:
+        adapters.add(model, job.adapter, job.device)
     chosen = _chosen_layers(model, job, name)
     config = dataclasses.replace(config, modules=tuple(chosen))
     causes, harm = Causes(model), Harm(model, job.scratch)
@@ -56,8 +59,8 @@ def replay(target: OpenDump, config: Config, job: Job, name: str) -> Path:
 
 
 def _replay_diffusion(models: Models, target: OpenDump, config: Config, job: Job, name: str) -> Path:
-    if job.layers or job.harm:
-        raise ConfigError(f"{name}: --layers and --harm are for language models; choose steps with --step")
+    if job.layers or job.harm or job.adapter:
+        raise ConfigError(f"{name}: --layers, --harm and --adapter are for language models")
     checkpoint.check(models[""], name, target, job.dump)
     return _run(models, _recorded_calls(models, target, job), Session(config, target=target), job, "replaying")
 
