@@ -35,6 +35,8 @@ FIELD_CASES = [
 ]
 NINE = ["llama", "qwen3", "gemma2", "gpt_neox", "bloom", "phi3", "olmo2", "mamba", "qwen3_moe"]
 SMALL_MODELS = ["--workload", "bert", "--workload", "gpt2"]
+QUICK_MEDIA = ["resnet-50", "dinov2-small", "swin", "convnext", "hubert", "stable-diffusion-unet", "sd3", "vae"]
+"""The lab's other models take minutes each in bfloat16 on a processor that lacks it."""
 COMMANDS = {
     "field": ["field", *FIELD_CASES],
     "zoo": ["zoo"],
@@ -46,9 +48,8 @@ COMMANDS = {
     # Mixtral's routing flips with this seed, which leaves the gradients of its parameters undecided.
     "gradients": ["gradients", *NINE, "gpt2"],
     "attention": ["attention"],
-    "media": ["media"],
-    "media in summaries": ["media", "--task", "statistics"],
-    "media with a decoder": ["media", "whisper-tiny"],
+    "media": ["media", *QUICK_MEDIA],
+    "media in summaries": ["media", *QUICK_MEDIA, "--task", "statistics"],
     "port": ["port"],
     "ports": ["ports"],
     "faults": ["faults", *SMALL_MODELS],
