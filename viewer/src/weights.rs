@@ -34,7 +34,7 @@ impl Weights {
             rank.weights.iter().map(|weight| (weight.module.clone(), weight.name.clone())).zip(0..).collect()
         };
         let indexes: Vec<_> = ranks.iter().map(index_of).collect();
-        for pair in pairs {
+        for pair in pairs.iter().take_while(|pair| pair.update.replaces.is_none()) {
             let modules = [Some(pair.module.clone()), pair.golden_module.clone()];
             let sides =
                 indexes.iter().zip(modules).map(|(index, module)| index.get(&(module?, pair.name.clone())).copied());

@@ -44,7 +44,7 @@ use crate::semantics::callee::{Address, Block};
 use crate::semantics::listing::Lister;
 use crate::semantics::model::Model;
 use crate::semantics::tokens::{StepRows, Tokens, Unit};
-use crate::semantics::{history, runs};
+use crate::semantics::{engines, history, runs};
 use gather::Runs;
 use rearrange::Recipes;
 use recipe::Mapping;
@@ -132,6 +132,10 @@ fn narrow(dump: &mut Dump, steps: &[(u64, u64)]) -> Result<()> {
 impl Alignment {
     pub(crate) fn new(mut dumps: Both<Dump>, options: Options<'_>, lister: &dyn Lister) -> Result<Self> {
         let given = options.mapping.map(Mapping::read).transpose()?;
+        if !options.within_one_run {
+            engines::split_twins(&mut dumps.target, Some(&dumps.golden))?;
+            engines::split_twins(&mut dumps.golden, Some(&dumps.target))?;
+        }
         let mut tokens = dumps.as_ref().map(|dump| history::tokens_of(dump, lister)).transpose()?;
         if tokens.as_ref().all(|tokens| tokens.steps.is_empty()) && !options.within_one_run {
             tokens = samples::as_tokens(dumps.as_ref(), &|_, _| true)?.unwrap_or(tokens);

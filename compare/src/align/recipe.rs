@@ -95,14 +95,6 @@ impl Recipe {
         }
     }
 
-    /// The golden value, if the recipe takes one as it is.
-    pub fn lone_term(&self) -> Option<&LayerPattern> {
-        match &self.terms[..] {
-            [term] if *self == Self::of(vec![term.clone()]) => Some(term),
-            _ => None,
-        }
-    }
-
     fn parse(text: &str) -> Option<Self> {
         if text.trim() == NOTHING {
             return Some(Self::of(Vec::new()));

@@ -74,7 +74,9 @@ impl Pairing {
             None => (0..self.tokens.golden.requests.len() as u32).collect(),
         };
         if self.is_within_one_run {
-            alike.retain(|&other| (other as usize) < index);
+            alike.retain(|&other| {
+                (other as usize) < index && self.tokens.golden.requests[other as usize].adapter == request.adapter
+            });
         }
         alike
     }
@@ -92,7 +94,12 @@ impl Pairing {
             let has_same_prompt = common > 0
                 && ours.source == theirs.source
                 && fork.is_none_or(|at| is_past(|request| request.generated_from, at));
-            let rank = (common, ours.tokens.len() == theirs.tokens.len(), request as usize == index);
+            let rank = (
+                ours.adapter == theirs.adapter,
+                common,
+                ours.tokens.len() == theirs.tokens.len(),
+                request as usize == index,
+            );
             let position = |at: usize| at as u32;
             let partner = Partner { request, fork: fork.map(position), parts_at: parts_at.map(position) };
             has_same_prompt.then_some((rank, partner))
@@ -118,7 +125,8 @@ impl Pairing {
             let prefix = ours.tokens.get(..=position as usize).filter(|prefix| !prefix.contains(&UNKNOWN))?;
             let shares_it = |other: &u32| {
                 let theirs = &self.tokens.golden.requests[*other as usize];
-                theirs.source == ours.source && theirs.tokens.starts_with(prefix)
+                let adapter = &self.tokens.golden.requests[partner.request as usize].adapter;
+                theirs.source == ours.source && theirs.adapter == *adapter && theirs.tokens.starts_with(prefix)
             };
             self.starting_alike(request as usize).into_iter().filter(shares_it).find_map(row)
         };

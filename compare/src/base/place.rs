@@ -36,7 +36,11 @@ impl Place {
 
     /// An engine's sampler, which need not be a call of the dump.
     pub(crate) fn of_sampler(step: u64, rank: u32) -> Self {
-        Self { step, rank, module: None, golden_module: None, op: "sampler".into(), slot: None, phase: Phase::Forward }
+        Self::outside_the_model(step, rank, "sampler")
+    }
+
+    pub(crate) fn outside_the_model(step: u64, rank: u32, what: &str) -> Self {
+        Self { step, rank, module: None, golden_module: None, op: what.into(), slot: None, phase: Phase::Forward }
     }
 }
 

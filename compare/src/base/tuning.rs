@@ -120,6 +120,13 @@ pub const LAYERS_THAT_CALIBRATE: usize = 3;
 pub const CAST_ROUNDINGS: f64 = 4.0;
 /// A weight that is this far off, and has the same statistics, may be the same one in another order.
 pub const REARRANGED_WEIGHT: f64 = 0.5;
+/// An error is that of a missing adapter if this share of it lies along the adapter's effect.
+pub const ALONG_AN_ADAPTER: f32 = 0.7;
+/// The sums and norms of the same weights, cut up in two ways, differ by at most this, and by so many roundings of a cast.
+pub const SAME_TOTALS: f64 = 1e-4;
+pub const TOTALS_ROUNDINGS: f64 = 6.0;
+/// Two runs train apart, and are not synced, if more than one in this many of the weights that they changed differ.
+pub const DRIFTED_WEIGHTS: usize = 10;
 /// A cast has flattened a router's weight if its error is this many roundings of the spread of the elements.
 pub const FLATTENED_ROUNDINGS: f64 = 36.0;
 /// A value has passed through a narrow type if it fits that type, and is off by this share of the type's rounding.

@@ -18,7 +18,7 @@ use crate::measure::metrics::Basis;
 use crate::measure::pictures;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
-use crate::measure::weights::WeightPair;
+use crate::measure::weights::{Update, WeightPair};
 use crate::semantics::callee::{Block, Purpose};
 use crate::semantics::findings::{Cause, Findings};
 use crate::semantics::roles::Role;
@@ -111,7 +111,7 @@ pub fn explain(alignment: &Alignment, view: StepView<'_>, finding: &Finding, red
     if may_be_of_a_cache && is_recomputed {
         // A replay explains each of its faults, and has causes of its own for a cache.
         let foreign = if view.rank.is_replay { None } else { case.foreign_keys()? };
-        of_cache = format!("; {}", foreign.as_ref().map_or("its kernel or its KV cache is wrong", |found| &found.text));
+        of_cache = format!("; {}", foreign.as_ref().map_or(super::state::KERNEL_OR_CACHE, |found| &found.text));
         looks_like = foreign.or(looks_like);
     }
     // No op is to blame for an input, so what it looks like is the answer.
@@ -273,7 +273,8 @@ impl Case<'_> {
         let subject = self.named(self.finding.culprit());
         let Some(pair) = self.finding.pair else { return self.of_exception(&subject) };
         if let Some(weight) = self.finding.weight.map(|index| &self.view.rank.weights[index]) {
-            return format!("{subject} has other weights: {} {}", weight.path(), weight_difference(weight));
+            return format!("{subject} has other weights: {} {}", weight.path(), weight_difference(weight))
+                + &weight_history(weight);
         }
         let slot = &self.step.pairs[pair].slot;
         let how = self.how_it_differs(pair);
@@ -457,7 +458,29 @@ fn two_digits(value: f32) -> u64 {
     format!("{value:.1e}").parse::<f64>().map_or(0, |rounded| rounded.round() as u64)
 }
 
+fn weight_history(weight: &WeightPair) -> String {
+    let Update { since, stale, may_be_unseen, .. } = weight.update;
+    match (stale, since.target, since.golden) {
+        (Some(run), ..) => {
+            let kept = since[run].map_or("that it began with".into(), |step| format!("of its step {step}"));
+            let changed = since[run.other()].map(|step| format!(" before its step {step}")).unwrap_or_default();
+            let keeps = if may_be_unseen { "was not seen to change" } else { "still has" };
+            format!("; {} changed them{changed}, and {run} {keeps} those {kept}", run.other())
+        }
+        (None, Some(step), Some(_)) => format!("; both runs changed them, the target before step {step}"),
+        (None, ..) => String::new(),
+    }
+}
+
 fn weight_difference(weight: &WeightPair) -> String {
+    if weight.is_of_parts() {
+        return "has another sum or norm than the golden weights that it is made of".into();
+    }
+    if let Some((totals, metrics)) = weight.totals.zip(weight.difference.metrics())
+        && totals.distance > 2.0 * metrics.relative_l2
+    {
+        return "has another sum or norm".into();
+    }
     match (&weight.difference, weight.layouts.as_ref().map(Option::as_ref).complete()) {
         (Difference::Shape, Some(Both { target, golden })) => format!("is {target}, where the golden run has {golden}"),
         (Difference::Floats(metrics), _) if metrics.special_mismatches > 0 => {

@@ -10,6 +10,7 @@ pub mod inspect;
 mod notes;
 pub(crate) mod pooled;
 pub(crate) mod sampler;
+pub(crate) mod state;
 pub(crate) mod summary;
 pub(crate) mod symptom;
 mod zoom;

@@ -5,7 +5,7 @@ use crate::base::words::{counted, number, rounded, share};
 use crate::judge::Kind;
 use crate::measure::sampler::{Breach, SamplerFault};
 
-pub fn clause(token: usize, breach: Breach, redact: bool) -> String {
+pub fn clause(token: usize, breach: Breach, is_draft: bool, redact: bool) -> String {
     let token = if redact { "a token".into() } else { format!("token {token}") };
     let why = match breach {
         Breach::Masked => "which is masked".into(),
@@ -26,10 +26,13 @@ pub fn clause(token: usize, breach: Breach, redact: bool) -> String {
             );
         }
     };
-    format!("the sampler takes {token}, {why}")
+    match is_draft {
+        true => format!("the sampler takes {token} where it verifies a draft, {why}"),
+        false => format!("the sampler takes {token}, {why}"),
+    }
 }
 
 pub fn explain(fault: &SamplerFault, redact: bool) -> Explanation {
-    let sentence = clause(fault.token, fault.breach, redact);
+    let sentence = clause(fault.token, fault.breach, fault.is_draft, redact);
     Explanation::plain(sentence, fault.place.clone(), Kind::Sampler, fault.position.clone())
 }

@@ -146,12 +146,27 @@ impl Copy<'_> {
         Ok(tensor)
     }
 
+    fn weights(&mut self, weights: &[Weight]) -> Result<()> {
+        for weight in weights {
+            let tensor = self.tensor(weight.tensor.clone())?;
+            self.writer.run_record(RunRecord::Weight(Weight { tensor, ..weight.clone() }))?;
+        }
+        Ok(())
+    }
+
     /// Gaps and a lost tail carry over, so that the copy never looks more whole than its source.
     fn finish(mut self, steps: &[(u64, u64)]) -> Result<usize> {
         let (rank, tensors) = (self.rank, self.tensors);
-        for weight in &rank.weights {
-            let tensor = self.tensor(weight.tensor.clone())?;
-            self.writer.run_record(RunRecord::Weight(Weight { tensor, ..weight.clone() }))?;
+        self.weights(&rank.weights)?;
+        for update in &rank.updates {
+            self.writer.run_record(RunRecord::WeightsFrom { step: update.step })?;
+            self.weights(&update.weights)?;
+        }
+        for alarm in &rank.watch.alarms {
+            self.writer.run_record(RunRecord::Alarm(alarm.clone().into()))?;
+        }
+        if rank.watch.tally != Default::default() {
+            self.writer.run_record(RunRecord::Watched(rank.watch.tally))?;
         }
         for table in &rank.tables {
             self.writer.run_record(RunRecord::Table(table.clone()))?;

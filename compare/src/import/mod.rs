@@ -101,6 +101,8 @@ fn new_rank(origin: &str, folder: PathBuf, number: u32, steps: Vec<u64>, source:
         steps,
         weights: vec![],
         tables: vec![],
+        updates: Vec::new(),
+        watch: Default::default(),
         class_roles: Default::default(),
         mesh: None,
         gaps: vec![],

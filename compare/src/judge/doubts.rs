@@ -21,6 +21,7 @@ use crate::base::{Both, Run, median};
 use crate::measure::attention::Obstacle;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
+use crate::measure::weights::WeightPair;
 use crate::semantics::callee::Purpose;
 use crate::semantics::runs;
 
@@ -40,6 +41,7 @@ pub enum DoubtKind {
     ResultNotCompared,
     NotLinedUp,
     NotReplayed,
+    UnseenUpdate,
     Fork,
     TooNoisy,
     OutputMoved,
@@ -88,6 +90,7 @@ pub(super) fn gather(facts: &Facts<'_>) -> Vec<Doubt> {
     let sources = [
         later_runs,
         other_tasks,
+        only_watched,
         losses,
         guessed_warm_up,
         fusions_off,
@@ -97,6 +100,7 @@ pub(super) fn gather(facts: &Facts<'_>) -> Vec<Doubt> {
         unchecked_result,
         unseen_layers,
         not_replayed,
+        unseen_update,
         forks,
         too_noisy,
         moved_output,
@@ -326,7 +330,33 @@ fn not_replayed(facts: &Facts<'_>) -> Vec<Doubt> {
     clause.map(|clause| doubt(DoubtKind::NotReplayed, clause, next)).into_iter().collect()
 }
 
+fn only_watched(facts: &Facts<'_>) -> Vec<Doubt> {
+    let watched = Run::BOTH.into_iter().filter(|&run| runs::was_only_watched(facts.alignment.dumps()[run]));
+    let of_run = |run| {
+        let next = NextStep::by_hand("record it without `--watch`, or run `probe check` on it");
+        doubt(DoubtKind::MissingWork, format!("{run} was only watched, and holds no value of the model"), next)
+    };
+    watched.map(of_run).collect()
+}
+
+fn unseen_update(facts: &Facts<'_>) -> Vec<Doubt> {
+    let weights = facts.ranks.iter().flat_map(|rank| &rank.weights);
+    let mut unseen =
+        weights.filter(|it| it.update.may_be_unseen && !it.difference.is_identical() && !facts.has_finding);
+    let of_weight = |weight: &WeightPair| {
+        let run = weight.update.stale?;
+        let (other, step) = (run.other(), weight.update.since[run.other()]?);
+        let clause = format!("{other} changed {} before its step {step}, and {run} was not seen to", weight.path());
+        let next = format!("check that {run} syncs its weights; a write through `.data` is seen only inside a load");
+        Some(doubt(DoubtKind::UnseenUpdate, clause, NextStep::by_hand(next)))
+    };
+    unseen.find_map(of_weight).into_iter().collect()
+}
+
 fn forks(facts: &Facts<'_>) -> Vec<Doubt> {
+    // Neither drafts nor beams can be made to follow.
+    let requests = &facts.alignment.pairing().tokens.target.requests;
+    let can_follow = !requests.iter().any(|request| request.speculates || request.beams.is_some());
     let follow = record(Runs::Target, Recording::Follow { golden: facts.alignment.dumps().golden.path.clone() });
     let of_fork = |fork: &Fork| {
         if let (ForkCause::WideMargin, Some(margins)) = (fork.cause, fork.margins) {
@@ -344,11 +374,11 @@ fn forks(facts: &Facts<'_>) -> Vec<Doubt> {
         };
         let otherwise =
             if fork.cause == ForkCause::Unknown { "record both with task=\"tensor\"" } else { "decode greedily" };
-        doubt(
-            DoubtKind::Fork,
-            format!("{}, {why}", fork.beginning()),
-            follow.clone().worded(|step| format!("{step}, or {otherwise}")),
-        )
+        let next = match can_follow {
+            true => follow.clone().worded(|step| format!("{step}, or {otherwise}")),
+            false => NextStep::by_hand(otherwise).into(),
+        };
+        doubt(DoubtKind::Fork, format!("{}, {why}", fork.beginning()), next)
     };
     let of_cause = |cause| facts.forks.iter().filter(move |fork| fork.cause == cause).take(MOST_FORKS_TOLD);
     [ForkCause::WideMargin, ForkCause::NotGreedy, ForkCause::Unknown]

@@ -1,5 +1,7 @@
 //! Holds each value of a step against what went into it. What this leaves is small, so the step's rows can then go.
 
+use std::sync::Arc;
+
 use std::ops::Range;
 
 use probe_core::dump::Phase;
@@ -15,6 +17,7 @@ use super::reading::{
 };
 use super::recomputed::Recomputed;
 use super::walk::Walk;
+use super::weights::Owned;
 use super::{Signal, classes, near_misses, regions, sum};
 use crate::base::median;
 use crate::base::precision::Precision;
@@ -22,7 +25,7 @@ use crate::base::tuning::{ENOUGH_ROWS, REPEATS_COUNTED, ROWS_OF_A_GRADIENT, SAME
 use crate::measure::attention::Obstacle;
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::step::MeasuredStep;
-use crate::semantics::callee::Key;
+use crate::semantics::callee::{Address, Key};
 use crate::semantics::kinds::Kind;
 
 /// What one float value shows.
@@ -64,6 +67,7 @@ pub(super) struct StepEvidence {
     pub is_mispaired: Vec<bool>,
     /// By call: it was handed floats that could not be lined up.
     pub has_unseen_inputs: Vec<bool>,
+    pub weights: Arc<FxHashMap<Address, Owned>>,
     /// Each with its pair.
     pub effects: Vec<(usize, Effect)>,
     /// The same for steps that were given the same tokens.

@@ -113,6 +113,8 @@ pub enum Kind {
     Bits,
     /// No op is at fault, and the output moves further than `--max-kl` allows.
     Impact,
+    /// A cache does not hold what was written to it, by the ledger.
+    State,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -75,7 +75,7 @@ impl<'a> RankJudge<'a> {
     pub fn add(&mut self, mut step: MeasuredStep) -> Result<()> {
         self.owned_weights.meet(&step, &self.rank.weights, self.settings);
         let mut walk = Walk::new(&step);
-        let mut found = StepEvidence::default();
+        let mut found = StepEvidence { weights: self.owned_weights.by_module.clone(), ..StepEvidence::default() };
         for group in step.groups() {
             self.weigh_group(&mut walk, group, &mut found);
         }

@@ -4,7 +4,7 @@ use super::allowance::{Allowance, RowAllowance};
 use super::limits::Limits;
 use super::signals::{Figure, SIGNALS, Signal, adapter};
 use crate::base::median;
-use crate::base::tuning::{ENOUGH_ROWS, LONE_REQUEST_LEAD, MIXING_LIMIT, STEPS_POOLED};
+use crate::base::tuning::{ALONG_AN_ADAPTER, ENOUGH_ROWS, LONE_REQUEST_LEAD, MIXING_LIMIT, STEPS_POOLED};
 use crate::measure::metrics::Metrics;
 use crate::measure::pictures::Region;
 use crate::measure::step::MeasuredStep;
@@ -77,6 +77,13 @@ impl Reading {
     pub fn or(self, other: Self) -> Self {
         if self.is_over() || self.excess >= other.excess { self } else { other }
     }
+
+    /// An error that lies mostly along the golden run's adapter is better named as the lack of that.
+    fn or_its_cause(self, of_adapter: Self) -> Self {
+        let is_error = [Signal::ERROR, Signal::REQUEST_ERROR].contains(&self.signal);
+        let is_explained = of_adapter.is_over() && of_adapter.observed >= ALONG_AN_ADAPTER * self.observed;
+        if is_error && self.is_over() && is_explained { Self { signal: Signal::ADAPTER, ..self } } else { self }
+    }
 }
 
 impl Readings {
@@ -89,7 +96,8 @@ impl Readings {
             let read = |&signal: &&'static Signal| {
                 (signal.read)(metrics, limits).map(|it| Reading::new(signal, it.observed, it.excess))
             };
-            SIGNALS.iter().filter_map(read).fold(Reading::new(Signal::ERROR, 0.0, 0.0), Reading::or)
+            let first = SIGNALS.iter().filter_map(read).fold(Reading::new(Signal::ERROR, 0.0, 0.0), Reading::or);
+            read(&Signal::ADAPTER).map_or(first, |of_adapter| first.or_its_cause(of_adapter))
         })
     }
 
@@ -128,7 +136,7 @@ pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_
             );
             let Figure { observed, excess } = adapter::figure(rows, limits);
             let of_adapter = Reading::new(Signal::ADAPTER, observed, excess);
-            Reading { token: Some(worst.index as u32), ..error.or(gain).or(of_adapter) }
+            Reading { token: Some(worst.index as u32), ..error.or(gain).or(of_adapter).or_its_cause(of_adapter) }
         };
         let limits = if rows.len() == 1 { of_one_row } else { StepLimits::new(allowance, rows.len().min(most_rows)) };
         let readings = Readings::by(limits, read);

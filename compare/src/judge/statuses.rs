@@ -159,7 +159,7 @@ impl Statuses {
     ) -> Option<usize> {
         let step = current.step;
         let owner = step.owner_of(pairs.start).filter(|_| step.call_of(pairs.start).phase == Phase::Forward)?;
-        let owned: &Owned = current.judge.owned_weights.get(&step.module_of(owner)?.address)?;
+        let owned: &Owned = current.evidence.weights.get(&step.module_of(owner)?.address)?;
         let ends_module = step.pairs[pairs.start].is_output && step.calls[owner as usize].kind == CallKind::Module;
         let flipped = |pair: usize| current.evidence.flips.get(&pair).is_some_and(|flips| flips.replaced > 0.0);
         let is_explained = |it: &Assessment| {

@@ -11,6 +11,7 @@ use crate::align::Alignment;
 use crate::base::losses;
 use crate::measure::forks::MeasuredFork;
 use crate::measure::sampler::SamplerFault;
+use crate::semantics::alarms::RankAlarm;
 use crate::semantics::runs;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -27,6 +28,8 @@ pub enum Cause<'a> {
     /// An index into the forks: one that comes before any finding, and that no near-tie explains.
     Fork(usize),
     Sampler(SamplerFault),
+    /// The ledger has objected before any op showed an error.
+    State(&'a RankAlarm),
     Pooled(&'a PooledFault),
     /// The mean KL is over this limit.
     Impact(f64),
@@ -41,6 +44,7 @@ pub struct Ruling<'a> {
     pub power: Option<Power>,
     pub impact: Option<Impact>,
     pub counts: Counts,
+    pub objections: &'a [RankAlarm],
     /// Clauses on what a filter has left out.
     pub filtered: Vec<String>,
 }
@@ -50,11 +54,15 @@ pub fn rule<'a>(
     ranks: &'a [JudgedRank],
     forks: Vec<MeasuredFork>,
     sampler: Option<SamplerFault>,
+    objections: &'a [RankAlarm],
     settings: &Settings,
 ) -> Ruling<'a> {
     let finding = first_finding(ranks);
     let sampler = sampler.filter(|fault| finding.is_none_or(|(view, _)| fault.place.step < view.measured.step));
     let diverged_at = sampler.as_ref().map(|fault| fault.place.step).or(finding.map(|(view, _)| view.measured.step));
+    let objection = objections.first().filter(|it| diverged_at.is_none_or(|step| it.alarm.step < step));
+    // The ledger may come upon a wrong page only when its request ends, so any fork before that is its doing too.
+    let diverged_at = if objection.is_some() { Some(0) } else { diverged_at };
     // A replay goes on from the target's values, so its logits say nothing of the error before them.
     let impact = Impact::of(alignment, ranks).filter(|_| !ranks.iter().any(|rank| rank.is_replay));
     let over_limit = settings.max_kl.filter(|&limit| impact.iter().filter_map(|it| it.kl_mean).any(|kl| kl.0 > limit));
@@ -68,6 +76,7 @@ pub fn rule<'a>(
         .iter()
         .position(is_faulty)
         .map(Cause::Fork)
+        .or(objection.map(Cause::State))
         .or(sampler.map(Cause::Sampler))
         .or(finding.map(|(view, finding)| Cause::Finding(view, finding)))
         .or(pooled.map(Cause::Pooled))
@@ -100,5 +109,5 @@ pub fn rule<'a>(
     } else {
         Verdict::Inconclusive
     };
-    Ruling { verdict, cause, doubts, forks, power, impact, counts, filtered: absences.filtered }
+    Ruling { verdict, cause, doubts, forks, power, impact, counts, objections, filtered: absences.filtered }
 }

@@ -1,16 +1,20 @@
 //! Which differences between weights matter, and to which module.
 
+use std::sync::Arc;
+
 use probe_core::format::record::CallKind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Settings;
 use crate::base::Both;
 use crate::base::precision::Precision;
-use crate::base::tuning::{CAST_ROUNDINGS, FLATTENED_ROUNDINGS, REARRANGED_WEIGHT};
+use crate::base::tuning::{
+    CAST_ROUNDINGS, DRIFTED_WEIGHTS, FLATTENED_ROUNDINGS, REARRANGED_WEIGHT, SAME_TOTALS, TOTALS_ROUNDINGS,
+};
 use crate::measure::metrics::Metrics;
 use crate::measure::step::{MeasuredStep, Pair};
 use crate::measure::values::Difference;
-use crate::measure::weights::WeightPair;
+use crate::measure::weights::{Totals, WeightPair};
 use crate::semantics::callee::Address;
 
 /// Below this, float16 keeps too few bits for a relative error to mean anything.
@@ -47,6 +51,9 @@ pub(super) fn listed_weight_differs(pair: &Pair, difference: &Difference, settin
 }
 
 pub fn weight_status(weight: &WeightPair, settings: &Settings) -> WeightStatus {
+    let have_other_totals = weight.totals.is_some_and(|Totals { distance, cast }| {
+        distance > SAME_TOTALS + TOTALS_ROUNDINGS * cast.max(settings.precision).map_or(0.0, Precision::rounding)
+    });
     let Both { target, golden } = precisions(weight);
     if target != golden && target.max(golden).is_some_and(Precision::is_quantized) {
         return WeightStatus::Unknown;
@@ -55,13 +62,17 @@ pub fn weight_status(weight: &WeightPair, settings: &Settings) -> WeightStatus {
     let stated = settings.precision.filter(|&stated| stated > stored);
     let threshold = settings.thresholds.iter().rfind(|threshold| threshold.covers_path(&weight.module));
     let differs = match (&weight.difference, threshold) {
+        (_, Some(_)) if weight.is_of_parts() => return WeightStatus::Unknown,
+        (_, None) if weight.is_of_parts() => have_other_totals,
         (Difference::Skipped(_), _) => return WeightStatus::Unknown,
         (Difference::Shape, _) => return WeightStatus::Suspect,
         (Difference::Floats(metrics), _) if metrics.special_mismatches > 0 => true,
         (Difference::Floats(metrics), Some(threshold)) => metrics.relative_l2 > threshold.limit,
         (Difference::Floats(metrics), None) => {
             // Each device computes its own buffers, but parameters of one dtype come from one file.
-            is_beyond_a_cast(metrics, stored, stated) || (weight.bits_differ && !weight.buffer && stated.is_none())
+            is_beyond_a_cast(metrics, stored, stated)
+                || have_other_totals
+                || (weight.bits_differ && !weight.buffer && stated.is_none())
         }
         (difference, _) => !difference.is_identical(),
     };
@@ -69,7 +80,7 @@ pub fn weight_status(weight: &WeightPair, settings: &Settings) -> WeightStatus {
         weight.same_statistics && weight.difference.metrics().is_some_and(|m| m.relative_l2 > REARRANGED_WEIGHT);
     match differs {
         false => WeightStatus::Same,
-        true if weight.buffer || rearranged => WeightStatus::Suspect,
+        true if weight.buffer || rearranged || weight.update.may_be_unseen => WeightStatus::Suspect,
         true => WeightStatus::Different,
     }
 }
@@ -88,7 +99,12 @@ pub(super) struct Owned {
 #[derive(Default)]
 pub(super) struct OwnedWeights {
     ran: FxHashSet<Address>,
-    by_module: FxHashMap<Address, Owned>,
+    /// A step's statuses are assigned later, and need it as it was in that step.
+    pub by_module: Arc<FxHashMap<Address, Owned>>,
+    /// For each weight, the index of its pair for the current step.
+    current: Vec<usize>,
+    /// How many pairs have been taken into that.
+    taken: usize,
 }
 
 impl OwnedWeights {
@@ -101,31 +117,59 @@ impl OwnedWeights {
         let known = self.ran.len();
         self.ran
             .extend(step.calls.iter().filter(|call| call.kind == CallKind::Module).map(|call| call.address.clone()));
-        if self.ran.len() == known {
+        let taken = self.taken;
+        while let Some(weight) = weights.get(self.taken) {
+            match weight.update.replaces {
+                None => self.current.push(self.taken),
+                Some((first, from)) if from <= step.step => self.current[first] = self.taken,
+                Some(_) => break,
+            }
+            self.taken += 1;
+        }
+        if self.ran.len() == known && self.taken == taken {
             return;
         }
-        self.by_module.clear();
-        for (index, weight) in weights.iter().enumerate() {
+        let mut by_module = FxHashMap::<Address, Owned>::default();
+        let have_drifted = have_drifted(self.current.iter().map(|&index| &weights[index]), settings);
+        for (index, weight) in self.current.iter().map(|&index| (index, &weights[index])) {
             let Some(owner) = weight.address.outwards().find(|address| self.ran.contains(address)) else { continue };
             let is_own = owner == weight.address;
-            let owned = self.by_module.entry(owner).or_default();
+            let owned = by_module.entry(owner).or_default();
             if is_own && weight.is_from_checkpoint {
                 owned.precision = precisions(weight).into_iter().flatten().fold(owned.precision, Precision::max);
             }
             if is_own && is_flattened(weight) {
                 owned.flattened = Some(index);
             }
-            let weight_status = weight_status(weight, settings).min(if is_own {
-                WeightStatus::Different
-            } else {
-                WeightStatus::Suspect
-            });
+            let weight_status =
+                weight_status(weight, settings).min(if is_own && !(have_drifted && is_updated(weight)) {
+                    WeightStatus::Different
+                } else {
+                    WeightStatus::Suspect
+                });
             if weight_status >= WeightStatus::Suspect && owned.differing.is_none_or(|(worst, _)| weight_status > worst)
             {
                 owned.differing = Some((weight_status, index));
             }
         }
+        self.by_module = Arc::new(by_module);
     }
+}
+
+fn is_updated(weight: &WeightPair) -> bool {
+    weight.update.since.any(|since| since.is_some())
+}
+
+/// Two trainers take slightly other steps, so that most of their weights differ. A sync gives both runs the same.
+fn have_drifted<'a>(weights: impl Iterator<Item = &'a WeightPair>, settings: &Settings) -> bool {
+    let (mut updated, mut drifted) = (0, 0);
+    for weight in weights.filter(|weight| is_updated(weight)) {
+        let is_cast = !precisions(weight).are_equal() || weight.totals.is_some_and(|it| it.cast.is_some());
+        let differs = weight_status(weight, settings) >= WeightStatus::Suspect || is_cast;
+        updated += 1;
+        drifted += usize::from(differs && weight.update.stale.is_none());
+    }
+    drifted * DRIFTED_WEIGHTS > updated
 }
 
 /// Against the spread of its elements, its cast is more error than a router's choices may bear.

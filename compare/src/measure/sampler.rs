@@ -46,6 +46,7 @@ pub struct SamplerFault {
     pub position: Option<(Name, u32)>,
     pub token: usize,
     pub breach: Breach,
+    pub is_draft: bool,
 }
 
 fn row_of(rank: &Rank, tensor: &Tensor, row: usize) -> Result<Option<Vec<f64>>> {
@@ -104,6 +105,9 @@ struct Processing {
 impl Processing {
     fn of(rank: &Rank, step: &Step, rows: &StepRows, token: Token) -> Result<Option<Self>> {
         let Some(sampler) = Sampler::of(step).filter(|sampler| sampler.are_processed) else { return Ok(None) };
+        if !sampler.draft_rows(rank)?.is_empty() {
+            return Ok(None);
+        }
         let results =
             step.calls.iter().enumerate().flat_map(|(call, own)| own.outputs.iter().map(move |it| (call, it)));
         let mut logits = results.filter(|&(call, slot)| are_logits(step, call, slot, rank.vocabulary()));
@@ -162,14 +166,20 @@ fn fault_in(alignment: &Alignment, id: StepId, rows: &StepRows) -> Result<Option
     let pairing = alignment.pairing();
     let Some((rank, step)) = sampling_step(alignment, Run::Target, id)? else { return Ok(None) };
     let Some(sampler) = Sampler::of(&step) else { return Ok(None) };
+    let draft_rows = sampler.draft_rows(rank)?;
     let fault = |before: Option<Token>, token, breach| SamplerFault {
         place: Place::of_sampler(id.number, rank.number()),
         position: before.map(|it| (pairing.tokens.target.requests[it.request as usize].name.clone(), it.position + 1)),
         token,
         breach,
+        is_draft: !draft_rows.is_empty(),
     };
     if let Some((row, token, breach)) = first_breach(rank, &sampler)? {
-        return Ok(Some(fault(rows.token_at(&sampler.logits.layout, row), token, breach)));
+        let before = match draft_rows.get(row) {
+            Some(&row) => rows.rows(Unit::Token).get(row).copied().flatten(),
+            None => rows.token_at(&sampler.logits.layout, row),
+        };
+        return Ok(Some(fault(before, token, breach)));
     }
     for &before in rows.rows(Unit::Request).iter().flatten() {
         let Some((theirs, row)) = pairing.golden(before) else { continue };

@@ -5,7 +5,7 @@ mod schedule;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use probe_core::dump::Dump;
+use probe_core::dump::{Dump, Rank};
 use rayon::prelude::*;
 
 use crate::align::{self, Alignment, RankPair};
@@ -19,7 +19,7 @@ use crate::measure::{forks, sampler};
 use crate::remote::OnTheirNodes;
 use crate::report::{Comparison, Report};
 use crate::semantics::borrowed::Borrowed;
-use crate::semantics::{findings, keys, runs};
+use crate::semantics::{alarms, engines, findings, keys, runs};
 use crate::{import, replay};
 use schedule::Schedule;
 
@@ -85,7 +85,8 @@ pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>)
     replay::check_model_and_inputs(alignment.dumps(), &ranks, &settings)?;
     let last_step = judge::last_step(&ranks);
     let sampler = sampler::first_fault(&alignment, last_step)?;
-    let ruling = judge::rule(&alignment, &ranks, forks::find(&alignment)?, sampler, &settings);
+    let objections = alarms::objections(alignment.dumps(), &alignment.pairing().tokens)?;
+    let ruling = judge::rule(&alignment, &ranks, forks::find(&alignment)?, sampler, &objections, &settings);
     if options.max_kl.is_some()
         && ruling.cause.is_none()
         && ruling.impact.as_ref().is_none_or(|it| it.kl_mean.is_none())
@@ -150,6 +151,22 @@ pub fn open(path: &Path, redact: bool) -> Result<Dump> {
         keys::hide(&mut dump);
     }
     Ok(dump)
+}
+
+/// Adds the dumps of further engines that served the same requests, such as a decode engine's to a prefill engine's.
+pub fn add_engines(dump: &mut Dump, paths: &[PathBuf], redact: bool) -> Result<()> {
+    for path in paths {
+        let other = open(path, redact)?;
+        let is_known = |rank: &Rank| rank.manifest.run == other.ranks[0].manifest.run;
+        if dump.ranks.iter().any(is_known) {
+            return Err(Error::Request(format!("{}: it is a part of {} already", path.display(), dump.path.display())));
+        }
+        if let Some(rank) = other.missing_ranks().first() {
+            return Err(Error::Request(format!("{}: it lacks rank {rank}", path.display())));
+        }
+        engines::join(dump, other);
+    }
+    Ok(())
 }
 
 /// How a second healthy run differs from the golden one.

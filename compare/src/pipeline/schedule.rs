@@ -46,10 +46,11 @@ impl<'a> Schedule<'a> {
 
     pub fn measure_weights(&self, pair: &RankPair) -> Result<Vec<WeightPair>> {
         let (ranks, models) = (self.alignment.ranks_of(pair), self.alignment.models());
+        let points = align::weights::turning_points(self.alignment, pair);
         Ok(match (pair.golden, Holders::of_both(ranks)) {
-            (Some(_), Some(holders)) => holders.ask(Question::MeasureWeights(self.borrowed()))?,
-            (Some(_), None) => weights::measure(ranks, models, align::weights::by_name(ranks, models))?,
-            (None, _) => weights::measure(ranks, models, align::weights::by_recipe(self.alignment, pair)?)?,
+            (Some(_), Some(holders)) => holders.ask(Question::MeasureWeights(self.borrowed(), points))?,
+            (Some(_), None) => weights::measure(models, align::weights::by_name(ranks, models), &points)?,
+            (None, _) => weights::measure(models, align::weights::by_recipe(self.alignment, pair)?, &points)?,
         })
     }
 

@@ -46,7 +46,7 @@ pub(crate) enum Question {
     Listings,
     Samples(Vec<u64>),
     /// This and the next are about a rank of each side.
-    MeasureWeights(Box<Both<Borrowed>>),
+    MeasureWeights(Box<Both<Borrowed>>, Vec<Both<u64>>),
     MeasureSteps(Box<Both<Borrowed>>, Vec<(u64, StepTokens)>),
 }
 

@@ -83,10 +83,10 @@ fn work_on((whereabouts, question): Message) -> Result<(Vec<u8>, Vec<Vec<PathBuf
         }
         (Question::Listings, [rank]) => encoded(listing::listings(rank)?),
         (Question::Samples(steps), [rank]) => encoded(listing::samples(rank, steps)?),
-        (Question::MeasureWeights(borrowed), [target, golden]) => {
+        (Question::MeasureWeights(borrowed, points), [target, golden]) => {
             let ranks = Both { target, golden };
             let models = Model::of_both(ranks.map(std::slice::from_ref), *borrowed)?;
-            encoded(weights::measure(ranks, &models, align::weights::by_name(ranks, &models))?)
+            encoded(weights::measure(&models, align::weights::by_name(ranks, &models), &points)?)
         }
         (Question::MeasureSteps(borrowed, steps), [target, golden]) => {
             let ranks = Both { target, golden };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use probe_core::dump::{Dump, Ending, Mesh, Rank, StatedRole};
+use probe_core::dump::{Dump, Ending, Mesh, Rank, StatedRole, Watch, WeightUpdate};
 use probe_core::error::{Error, Result};
 use probe_core::format::manifest::Manifest;
 use probe_core::format::record::{Gap, Table, Weight};
@@ -22,6 +22,8 @@ pub(crate) struct Header {
     manifest: String,
     steps: Vec<u64>,
     weights: Vec<Weight>,
+    updates: Vec<WeightUpdate>,
+    watch: Watch,
     tables: Vec<Table>,
     class_roles: BTreeMap<Name, StatedRole>,
     mesh: Option<Mesh>,
@@ -31,10 +33,10 @@ pub(crate) struct Header {
 
 impl Header {
     pub fn of(
-        Rank { folder, manifest, steps, weights, tables, class_roles, mesh, gaps, ending, .. }: Rank,
+        Rank { folder, manifest, steps, weights, updates, watch, tables, class_roles, mesh, gaps, ending, .. }: Rank,
     ) -> Result<Self> {
         let manifest = serde_json::to_string(&manifest).map_err(|cause| Error::refused(&folder, cause))?;
-        Ok(Self { folder, manifest, steps, weights, tables, class_roles, mesh, gaps, ending })
+        Ok(Self { folder, manifest, steps, weights, updates, watch, tables, class_roles, mesh, gaps, ending })
     }
 }
 
@@ -65,7 +67,7 @@ pub fn open(cluster: &Arc<dyn Cluster>, path: &Path) -> Result<Dump> {
         return Err(Error::Remote(format!("{}: no node has a dump there", whole_path.display())));
     }
     let rank = |(header, manifest, nodes): (Header, Manifest, _)| {
-        let Header { folder, steps, weights, tables, class_roles, mesh, gaps, ending, .. } = header;
+        let Header { folder, steps, weights, updates, watch, tables, class_roles, mesh, gaps, ending, .. } = header;
         let is_imported = manifest.settings.contains_key(import::ORIGIN);
         let source = Remote {
             cluster: cluster.clone(),
@@ -74,7 +76,20 @@ pub fn open(cluster: &Arc<dyn Cluster>, path: &Path) -> Result<Dump> {
             steps_of_blobs: is_imported.then(Default::default),
             short_files: Default::default(),
         };
-        Rank { folder, manifest, steps, weights, tables, class_roles, mesh, gaps, ending, source: Arc::new(source) }
+        Rank {
+            folder,
+            manifest,
+            steps,
+            weights,
+            updates,
+            watch,
+            tables,
+            class_roles,
+            mesh,
+            gaps,
+            ending,
+            source: Arc::new(source),
+        }
     };
     let ranks = found.into_values().map(rank).collect();
     Ok(Dump { path: whole_path, ranks })

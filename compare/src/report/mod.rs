@@ -113,10 +113,13 @@ impl Report {
         let (explanation, finding) = match ruling.cause {
             Some(Cause::Finding(view, finding)) => {
                 let explanation = explain::explain(alignment, view, finding, redact)?;
+                let layer = view.measured.calls[finding.culprit() as usize].block.as_ref().map(|block| block.number);
+                let explanation = explanation.with_objections(ruling.objections, layer);
                 (Some(explanation.among_requests(alignment, ranks, view, finding)), Some((view, finding)))
             }
             Some(Cause::Fork(fork)) => (Some(explain::forks::explain(&ruling.forks[fork])), None),
             Some(Cause::Sampler(ref fault)) => (Some(explain::sampler::explain(fault, redact)), None),
+            Some(Cause::State(found)) => (Some(explain::state::explain(alignment, found)?), None),
             Some(Cause::Pooled(fault)) => (Some(explain::pooled::explain(alignment, fault)), None),
             Some(Cause::Impact(limit)) => {
                 (ruling.impact.as_ref().and_then(|it| explain::impact::explain(it, limit)), None)

@@ -30,10 +30,10 @@ pub enum PrefixCopy {
 }
 
 /// For each of a request's first tokens, a hash of the text up to it.
-fn prefix_hashes(tokens: &Tokens, request: usize, replica: usize) -> impl Iterator<Item = u64> + '_ {
+fn prefix_hashes(tokens: &Tokens, request: usize) -> impl Iterator<Item = u64> + '_ {
     let request = &tokens.requests[request];
     let known = request.tokens.iter().take_while(|&&token| token != UNKNOWN);
-    known.scan(FxBuildHasher.hash_one((request.source, replica)), |hash, token| {
+    known.scan(FxBuildHasher.hash_one((request.source, &request.adapter)), |hash, token| {
         *hash = FxBuildHasher.hash_one((*hash, token));
         Some(*hash)
     })
@@ -60,15 +60,12 @@ impl Contexts {
     }
 
     fn find_copies(&mut self, tokens: &Tokens) {
-        let hashes = |request: usize, own: &[Stretch]| -> Vec<u64> {
-            own.first()
-                .map_or_else(Vec::new, |first| prefix_hashes(tokens, request, first.first.step.replica).collect())
-        };
+        let hashes = |request: usize| -> Vec<u64> { prefix_hashes(tokens, request).collect() };
         for (request, own) in self.stretches.iter().enumerate() {
             let mut end = tokens.requests[request].branch.map_or(0, |branch| branch.position as usize);
             for Stretch { positions, .. } in own {
                 if end < positions.start {
-                    let borrowed = hashes(request, own).into_iter().take(positions.start).skip(end);
+                    let borrowed = hashes(request).into_iter().take(positions.start).skip(end);
                     self.copies.extend(borrowed.map(|hash| (hash, Vec::new())));
                 }
                 end = end.max(positions.end);
@@ -78,7 +75,7 @@ impl Contexts {
             return;
         }
         for (request, own) in self.stretches.iter().enumerate() {
-            let hashes = hashes(request, own);
+            let hashes = hashes(request);
             for stretch in own {
                 for position in stretch.positions.clone() {
                     if let Some(rows) = hashes.get(position).and_then(|hash| self.copies.get_mut(hash)) {
@@ -118,11 +115,16 @@ impl Contexts {
             (owner, end) = (branch.request as usize, end.min(branch.position as usize));
         }
         let borrowed_up_to = rows.iter().rposition(Option::is_none).map_or(0, |last| last + 1);
-        let hashes = prefix_hashes(tokens, request as usize, step.replica).take(borrowed_up_to);
+        let hashes = prefix_hashes(tokens, request as usize).take(borrowed_up_to);
         for (row, hash) in rows.iter_mut().zip(hashes).filter(|(row, _)| row.is_none()) {
             let copies = self.copies.get(&hash)?;
-            let in_time = &copies[..copies.partition_point(|row| row.step <= step)];
+            let own_from = copies.partition_point(|row| row.step.replica < step.replica);
+            let in_time = &copies[own_from..copies.partition_point(|row| row.step <= step)];
+            let mut of_senders =
+                copies.iter().filter(|row| row.step.replica != step.replica && tokens.may_be_handed_over);
             *row = match copy {
+                PrefixCopy::Earliest if in_time.is_empty() => of_senders.next().copied(),
+                PrefixCopy::Latest if in_time.is_empty() => of_senders.next_back().copied(),
                 PrefixCopy::Earliest => in_time.first().copied(),
                 // Another request may compute the prefix again later, and that changes no page that this one holds.
                 PrefixCopy::Latest => {
@@ -153,7 +155,7 @@ mod tests {
             ..StepRows::default()
         };
         let ids = (0..).map(|number| StepId { replica: 0, number });
-        Tokens { requests, steps: ids.zip(steps.iter().map(rows)).collect(), replicas: vec![0] }
+        Tokens { requests, steps: ids.zip(steps.iter().map(rows)).collect(), replicas: vec![0], ..Tokens::default() }
     }
 
     fn steps_read(tokens: &Tokens, request: u32, number: u64, copy: PrefixCopy) -> Option<Vec<u64>> {

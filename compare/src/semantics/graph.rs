@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use probe_core::dump::{Phase, Side, Step};
 use probe_core::format::record::CallKind;
 use probe_core::format::stated::Axis;
-use probe_core::value::{Slot, Tensor};
+use probe_core::value::{Name, Slot, Tensor};
 use rustc_hash::FxHashMap;
 
 use super::attention::{self, Site};
@@ -127,6 +127,14 @@ impl Graph {
 
     pub fn block_of(&self, op: usize) -> Option<&Block> {
         self.module_of(op)?.block.as_ref()
+    }
+
+    /// The module that reads a layer's cache: its attention, or else the layer as a whole.
+    pub fn reader_of_state(&self, layer: u64) -> Option<&Name> {
+        let site = self.attention().iter().find(|site| site.layer.map(u64::from) == Some(layer));
+        let mut blocks = self.ops.iter().filter_map(|op| op.block.as_ref());
+        let of_site = site.and_then(|site| Some(&self.module_of(site.op)?.name));
+        of_site.or_else(|| Some(&blocks.find(|block| u64::from(block.number) == layer)?.name))
     }
 
     /// The op whose code made a value. An input is the work of the parent, or of nothing that was recorded.

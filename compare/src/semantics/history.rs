@@ -9,8 +9,8 @@ use probe_core::value::Name;
 use rustc_hash::{FxHashMap, FxHashSet, FxHasher};
 
 use super::listing::{Lister, Listing, UNKNOWN};
-use super::replicas;
 use super::tokens::{Request, StepId, StepRows, Token, Tokens};
+use super::{engines, replicas};
 
 pub fn tokens_of(dump: &Dump, lister: &dyn Lister) -> Result<Tokens> {
     let mut tokens = Tokens { replicas: replicas::of_ranks(dump, lister)?, ..Tokens::default() };
@@ -24,6 +24,13 @@ pub fn tokens_of(dump: &Dump, lister: &dyn Lister) -> Result<Tokens> {
             history.add_step(StepId { replica, number }, listing);
         }
         history.strike_rejected_drafts();
+    }
+    // A recording that began late lacks the start of its texts, and no other engine need have computed that.
+    let is_from_the_start =
+        dump.ranks.iter().any(|rank| rank.steps.first() == Some(&0) && rank.manifest.steps.is_empty());
+    tokens.may_be_handed_over = is_from_the_start && tokens.replicas.iter().any(|&replica| replica > 0);
+    if tokens.may_be_handed_over {
+        engines::hand_over(&mut tokens);
     }
     Ok(tokens)
 }
@@ -44,20 +51,12 @@ struct Fed {
     tokens: Vec<i64>,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Progress {
-    /// Where its latest run of rows began.
-    latest_start: usize,
-    /// Up to where the engine has said which tokens it took.
-    sampled_to: Option<usize>,
-    speculates: bool,
-}
-
 struct History<'a> {
     tokens: &'a mut Tokens,
     /// The request that last went by each key.
     latest: FxHashMap<Key, usize>,
-    progress: FxHashMap<usize, Progress>,
+    /// For each request, where its latest run of rows began.
+    latest_starts: FxHashMap<usize, usize>,
     /// For each place in the next step, the place in this one that its beam comes from.
     beam_parents: Vec<usize>,
     may_hold_drafts: Vec<Fed>,
@@ -67,8 +66,15 @@ struct History<'a> {
 
 impl<'a> History<'a> {
     fn new(tokens: &'a mut Tokens) -> Self {
-        let (latest, progress) = (FxHashMap::default(), FxHashMap::default());
-        Self { tokens, latest, progress, beam_parents: Vec::new(), may_hold_drafts: Vec::new(), integers: Vec::new() }
+        let (latest, latest_starts) = (FxHashMap::default(), FxHashMap::default());
+        Self {
+            tokens,
+            latest,
+            latest_starts,
+            beam_parents: Vec::new(),
+            may_hold_drafts: Vec::new(),
+            integers: Vec::new(),
+        }
     }
 
     fn add_step(&mut self, step: StepId, listing: Listing) {
@@ -91,6 +97,9 @@ impl<'a> History<'a> {
                 None => self.begin(name, listing.sources.get(place).copied().unwrap_or(0)),
             };
             served.push((key, index));
+            if let Some(adapter) = listing.adapters.get(name) {
+                self.tokens.requests[index].adapter = Some(adapter.clone());
+            }
             self.feed(index, first, run, &listing, place);
 
             let request = &self.tokens.requests[index];
@@ -126,7 +135,7 @@ impl<'a> History<'a> {
         let listed = run.first_position.unwrap_or(0) as usize;
         let parent = self.beam_parents.get(place).map(|&parent| Key::Place(parent));
         let Some(&index) = self.latest.get(parent.as_ref().unwrap_or(key)) else { return (None, listed) };
-        let (request, latest_start) = (&self.tokens.requests[index], self.progress[&index].latest_start);
+        let (request, latest_start) = (&self.tokens.requests[index], self.latest_starts[&index]);
         // A scheduler that runs ahead takes all drafts to have been accepted, and the model is told the truth.
         let told = listing.first_positions_told.get(place).copied().flatten();
         // Reference code is handed the position at which its tokens start, as a plain integer.
@@ -158,7 +167,8 @@ impl<'a> History<'a> {
     /// A second beam that goes on from `parent`, which has been fed the first one's token by now.
     fn branch(&mut self, parent: usize, first: usize) -> usize {
         let branch = Some(Token { request: parent as u32, position: first as u32 });
-        let mut beam = Request { fed: first, branch, ..self.tokens.requests[parent].clone() };
+        let mut beam =
+            Request { fed: first, branch, sampled_to: None, speculates: false, ..self.tokens.requests[parent].clone() };
         beam.tokens.truncate(first);
         self.tokens.requests.push(beam);
         self.tokens.requests.len() - 1
@@ -166,15 +176,15 @@ impl<'a> History<'a> {
 
     fn feed(&mut self, index: usize, first: usize, run: &RowRun, listing: &Listing, place: usize) {
         let sampled = listing.sampled.get(place).map_or(&[][..], Vec::as_slice);
-        let (request, progress) = (&mut self.tokens.requests[index], self.progress.entry(index).or_default());
+        let request = &mut self.tokens.requests[index];
         let end = first + run.rows as usize;
         // A chat's next turn also goes on from the sampled token. But drafts need logits, and a turn needs only its last.
         let may_be_drafts = listing.logits_kept != 1;
-        let drafts_begin = progress.sampled_to.filter(|from| may_be_drafts && (first + 1..end).contains(from));
+        let drafts_begin = request.sampled_to.filter(|from| may_be_drafts && (first + 1..end).contains(from));
         let is_taken_back = 0 < first && first < request.fed;
-        progress.speculates |= is_taken_back || drafts_begin.is_some();
+        request.speculates |= is_taken_back || drafts_begin.is_some();
         if is_taken_back {
-            request.tokens.truncate(progress.sampled_to.unwrap_or(0).max(first));
+            request.tokens.truncate(request.sampled_to.unwrap_or(0).max(first));
         }
         note(request, 0, &run.earlier_tokens);
         note(request, first, &run.tokens);
@@ -183,25 +193,25 @@ impl<'a> History<'a> {
         if !sampled.is_empty() {
             request.tokens.truncate(sampled_from);
             note(request, sampled_from, sampled);
-            progress.sampled_to = Some(sampled_from + sampled.len());
+            request.sampled_to = Some(sampled_from + sampled.len());
         }
 
-        if first > 0 && (run.rows == 1 || progress.speculates) {
+        if first > 0 && (run.rows == 1 || request.speculates) {
             request.generated_from.get_or_insert(first);
         } else if first == 0 && request.fed > 0 {
             request.generated_from.get_or_insert(request.fed);
         } else {
             request.generated_from = (!sampled.is_empty()).then_some(end);
         }
-        request.drafts_from = (progress.speculates && sampled.is_empty()).then_some(first + 1);
+        request.drafts_from = (request.speculates && sampled.is_empty()).then_some(first + 1);
         request.fed = end;
-        progress.latest_start = first;
+        self.latest_starts.insert(index, first);
     }
 
     /// A row is none of its request's if it, or one before it, was fed a token that the request did not keep.
     fn strike_rejected_drafts(&mut self) {
         for Fed { step, first_row, first, tokens } in &self.may_hold_drafts {
-            if !self.progress[&(first.request as usize)].speculates {
+            if !self.tokens.requests[first.request as usize].speculates {
                 continue;
             }
             let request = &mut self.tokens.requests[first.request as usize];

@@ -9,7 +9,7 @@ use probe_core::error::Result;
 use probe_core::value::{Blob, Name};
 
 /// What the fields of models and engines are made of. A slot's meaning is read from these, so they must stay.
-const FIELD_WORDS: &str = "all allowed attention attentions attn audio block blocks cache chosen cos decoder embedding \
+const FIELD_WORDS: &str = "all allowed attention attentions attn audio block blocks cache chosen cos decoder draft rows verified embedding \
     embeddings embeds encoder expert features greedy hidden id ids image index indices input inputs k key kv labels \
     last len lens loc logits logprobs loss mapping mask max metadata min next no num out output outputs p past \
     penalties pooler pos position positions query req router sampled sampling scale seq sentence sin slot start state \

@@ -1,11 +1,13 @@
 //! What each step of a rank says about its rows: by the engine's word, or else by the model's inputs.
 
+use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
 use probe_core::dump::{Call, Rank, Step};
 use probe_core::error::Result;
 use probe_core::format::record::{CallKind, RowRun};
 use probe_core::value::{Name, Slot, Tensor, Value};
+use probe_core::watch::note::{self, Note};
 use rayon::prelude::*;
 use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
@@ -44,6 +46,8 @@ pub struct Listing {
     pub shows_sampler: bool,
     /// Under `follow`, how many of its own choices gave way to the golden run's.
     pub overruled: usize,
+    /// For the requests that begin in this step and have one.
+    pub adapters: BTreeMap<Name, Name>,
 }
 
 /// Reads a rank's steps for their rows, wherever the rank lies.
@@ -101,6 +105,14 @@ fn overruled(rank: &Rank, step: &Step) -> Result<usize> {
     let Some(own) = integers(rank, sampling::own_choices(step))? else { return Ok(0) };
     let taken = integers(rank, sampling::taken(step))?.unwrap_or_default();
     Ok(own.into_iter().zip(taken).filter(|&(own, taken)| own != taken && taken != UNKNOWN).count())
+}
+
+fn adapters(rank: &Rank, step: &Step) -> Result<BTreeMap<Name, Name>> {
+    let Some(noted) = step.notes.iter().find(|it| it.site.name.as_str() == note::ADAPTERS) else {
+        return Ok(BTreeMap::new());
+    };
+    let pairs = |note: &Note<'_>| Some(note.names("requests")?.into_iter().zip(note.names("adapters")?).collect());
+    Ok(rank.read_note(noted, pairs)?.unwrap_or_default())
 }
 
 /// The call that is given the step's tokens, and those.
@@ -215,6 +227,7 @@ fn listing(rank: &Rank, step: &Step) -> Result<Option<Listing>> {
         sampled: sampled(rank, step)?,
         shows_sampler: Sampler::of(step).is_some_and(|it| it.logits.content.has_elements()),
         overruled: overruled(rank, step)?,
+        adapters: adapters(rank, step)?,
         is_the_engines: !step.rows.is_empty(),
         runs,
         length,
@@ -223,12 +236,14 @@ fn listing(rank: &Rank, step: &Step) -> Result<Option<Listing>> {
     }))
 }
 
-/// Trainers pack several texts into one row, and each begins at position 0 again.
+/// Trainers pack several texts into one row, and each begins at position 0 again. A context-parallel rank may hold
+/// two parts of a text, with a gap between them.
 fn unpacked(name: &Name, first: i64, ids: &[i64], positions: &[i64]) -> Vec<RowRun> {
-    let begins_anew = |&at: &usize| positions.len() == ids.len() && positions[at] == 0 && positions[at - 1] > 0;
+    let is_break = |before: i64, now: i64| (now == 0 && before > 0) || now > before.saturating_add(1);
+    let begins_anew = |&at: &usize| positions.len() == ids.len() && is_break(positions[at - 1], positions[at]);
     let ends: Vec<usize> = (1..ids.len()).filter(begins_anew).chain([ids.len()]).collect();
     let mut runs = vec![run(name.clone(), first, &ids[..ends[0]])];
-    runs.extend(ends.windows(2).map(|ends| run(Name::default(), 0, &ids[ends[0]..ends[1]])));
+    runs.extend(ends.windows(2).map(|ends| run(Name::default(), positions[ends[0]], &ids[ends[0]..ends[1]])));
     runs
 }
 

@@ -1,12 +1,14 @@
 //! The only reader of names. It turns a step into a [`graph::Graph`], and says which rows are which tokens.
 
 mod adapters;
+pub(crate) mod alarms;
 pub(crate) mod attention;
 pub(crate) mod axes;
 pub mod borrowed;
 pub mod callee;
 pub(crate) mod context;
 pub mod denoising;
+pub(crate) mod engines;
 pub(crate) mod findings;
 pub mod fused;
 pub(crate) mod gradients;
@@ -35,4 +37,5 @@ pub(crate) mod scratch;
 pub(crate) mod slots;
 pub(crate) mod tokens;
 mod towers;
+pub(crate) mod updates;
 pub mod vocabulary;

@@ -50,7 +50,12 @@ fn by_requests(dump: &Dump, lister: &dyn Lister) -> Result<Vec<usize>> {
         let replica = if first_steps.is_empty() && !rank.steps.is_empty() {
             replicas.last().copied()
         } else {
-            known.iter().position(|other| serve_the_same(other, &first_steps))
+            // A prefill engine and a decode engine give a request the same name, and both hold the same shard.
+            let has_its_place = |replica: usize| {
+                let mut members = dump.ranks.iter().zip(&replicas).filter(|(_, own)| **own == replica);
+                rank.mesh.is_some() && members.any(|(member, _)| member.mesh == rank.mesh)
+            };
+            (0..known.len()).find(|&replica| serve_the_same(&known[replica], &first_steps) && !has_its_place(replica))
         };
         replicas.push(replica.unwrap_or(known.len()));
         if replica.is_none() {
@@ -63,7 +68,8 @@ fn by_requests(dump: &Dump, lister: &dyn Lister) -> Result<Vec<usize>> {
 fn serve_the_same(one: &Listings, other: &Listings) -> bool {
     let is_same_run = |(one, other): (&RowRun, &RowRun)| {
         let is_named = one.request.as_ref().is_some_and(|name| !name.is_empty());
-        one.request == other.request && (is_named || one.tokens == other.tokens)
+        (&one.request, one.first_position) == (&other.request, other.first_position)
+            && (is_named || one.tokens == other.tokens)
     };
     let in_step = |(number, one): &(u64, Listing)| {
         let (_, other) = other.iter().find(|(step, _)| step == number)?;

@@ -86,7 +86,7 @@ pub(super) fn assign(graph: &mut Graph) {
             op.children.iter().any(|&child| holds_attention[child] || graph.ops[child].role == Role::Attention);
         let stated = graph.step.calls[index].stated.as_ref().and_then(|stated| stated.role);
         graph.ops[index].role = stated.map(Role::from).unwrap_or_else(|| match op.kind {
-            CallKind::Saved => Role::Unknown,
+            CallKind::Saved | CallKind::Note => Role::Unknown,
             CallKind::Operator => op.suggested_role.unwrap_or_default(),
             CallKind::Module if op.is_leaf() => of_leaf(graph, index),
             CallKind::Module => of_parent(graph, index, holds_attention[index]),
@@ -116,7 +116,7 @@ fn by_name(name: &str) -> Option<Role> {
 
 pub(super) fn suggested(kind: CallKind, Spelling { path, class, model_class }: Spelling<'_>) -> Option<Role> {
     match kind {
-        CallKind::Saved => None,
+        CallKind::Saved | CallKind::Note => None,
         CallKind::Operator => match paths::last_part(path).trim_matches('_') {
             "add" | "sub" | "rsub" | "sum" | "mean" => Some(Role::Sum),
             "mm" => Some(Role::Contraction),

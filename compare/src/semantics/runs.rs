@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use probe_core::dump::{Dump, Rank};
 use probe_core::format::manifest::{
     BACKWARD_LEFT_OUT, BYPASSED, FOLLOWS, FUSIONS_OFF, GUESSED_WARM_UP, HOOKED, LAYERS_ONLY, LOST_BECAUSE, NOT_HOOKED,
-    REPLAY_OF, WORKER,
+    NOT_IN_LEDGER, REPLAY_OF, WORKER,
 };
 use probe_core::format::record::Weight;
 
+use super::engines::SECOND_ENGINE;
 use crate::base::Both;
 use crate::base::next_step::Replay;
 use crate::base::precision::Precision;
@@ -154,6 +155,26 @@ pub fn has_unordered_workers(dump: &Dump) -> bool {
     dump.ranks.len() > 1 && any_rank_has(dump, WORKER)
 }
 
+pub fn was_only_watched(dump: &Dump) -> bool {
+    dump.ranks[0].manifest.watch && dump.ranks[0].manifest.level == "debug"
+}
+
+/// Whether the recorder would have read a weight again after a load or an optimiser's step.
+pub fn follows_updates(rank: &Rank) -> bool {
+    let is_hooked = setting(rank, HOOKED).is_some_and(|hooks| hooks.contains("Optimizer.step"));
+    is_hooked && rank.manifest.keep_last.is_none() && !is_rank_of_a_replay(rank)
+}
+
+/// The model of a script that this rank stands for.
+pub fn second_engine(rank: &Rank) -> Option<&str> {
+    setting(rank, SECOND_ENGINE)
+}
+
+/// The state that the ledger does not cover, in words.
+pub fn not_in_ledger(dump: &Dump) -> Option<&str> {
+    dump.ranks.iter().find_map(|rank| setting(rank, NOT_IN_LEDGER))
+}
+
 /// Settings that say what a dump lacks or where its weights lay, and nothing about how its model ran.
 pub fn is_about_the_recording(setting: &str) -> bool {
     [
@@ -167,6 +188,8 @@ pub fn is_about_the_recording(setting: &str) -> bool {
         LOST_BECAUSE,
         LAYERS_ONLY,
         NOT_HOOKED,
+        NOT_IN_LEDGER,
+        SECOND_ENGINE,
         WORKER,
     ]
     .contains(&setting)

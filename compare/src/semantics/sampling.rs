@@ -103,8 +103,13 @@ impl<'a> Sampler<'a> {
     fn as_noted(step: &'a Step) -> Option<Self> {
         let call = step.calls.iter().rposition(|call| is_saved_as(call, SAMPLING))?;
         let own = &step.calls[call];
-        let chosen =
-            [saved(step, OWN_TOKENS), named(own, "chosen"), saved(step, "sampled_token_ids"), named(own, "taken")];
+        let chosen = [
+            named(own, "verified"),
+            saved(step, OWN_TOKENS),
+            named(own, "chosen"),
+            saved(step, "sampled_token_ids"),
+            named(own, "taken"),
+        ];
         let logits = saved(step, PROCESSED_LOGITS)?.tensor()?;
         Some(Self { call, logits, are_processed: true, mask: None, own, chosen: chosen.into_iter().flatten().next()? })
     }
@@ -132,7 +137,12 @@ impl<'a> Sampler<'a> {
         })
     }
 
-    /// For each row of the logits, its token and its settings. Empty if there are not as many tokens, as with drafts.
+    /// Where the logits decide on drafts: for each of their rows, the row of the step that gave it. Otherwise empty.
+    pub fn draft_rows(&self, rank: &Rank) -> Result<Vec<usize>> {
+        Ok(numbers(rank, named(self.own, "draft_rows"))?.into_iter().map(|row| row as usize).collect())
+    }
+
+    /// For each row of the logits, its token and its settings. Empty if there are not as many tokens.
     pub fn rows(&self, rank: &Rank) -> Result<Vec<(i64, Settings)>> {
         let chosen = numbers(rank, Some(self.chosen))?;
         if chosen.len() != self.logits.layout.rows() {

@@ -39,10 +39,16 @@ pub struct Request {
     pub source: u64,
     /// Where the tokens begin that were fed one at a time, or sampled.
     pub generated_from: Option<usize>,
+    /// Up to where the sampler is seen to have chosen its tokens. Any further ones may be padding.
+    pub sampled_to: Option<usize>,
+    /// The LoRA adapter that it has asked an engine for.
+    pub adapter: Option<Name>,
     /// How many have been fed.
     pub fed: usize,
     /// Where drafts begin of which the dump does not show whether they were accepted.
     pub drafts_from: Option<usize>,
+    /// It was fed drafts.
+    pub speculates: bool,
     /// If it is a beam, how many were searched side by side.
     pub beams: Option<usize>,
     /// The first token that is a beam's own, as one of the request from which it branched.
@@ -190,6 +196,8 @@ pub struct Tokens {
     pub steps: BTreeMap<StepId, StepRows>,
     /// For each rank, by its index. The ranks of one replica serve the same tokens.
     pub(super) replicas: Vec<usize>,
+    /// A request may go on from keys and values that another replica has computed.
+    pub may_be_handed_over: bool,
 }
 
 impl Tokens {

@@ -17,13 +17,20 @@ const MOST_SHOWN: usize = 4;
 pub struct Arguments {
     /// The dump's folder
     dump: PathBuf,
+    /// A further engine that was recorded by itself, such as the decode engine. May be repeated
+    #[arg(long, value_name = "DUMP")]
+    engine: Vec<PathBuf>,
     #[command(flatten)]
     reports: files::Reports,
 }
 
-pub fn run(Arguments { dump, reports }: Arguments, console: Console<'_>) -> Result<Exit> {
-    files::check(&[&reports.json, &reports.html], &[&dump])?;
-    let dump = probe_compare::open(&dump, reports.redact)?;
+pub fn run(Arguments { dump, engine, reports }: Arguments, console: Console<'_>) -> Result<Exit> {
+    files::check(
+        &[&reports.json, &reports.html],
+        &Vec::from_iter([&dump].into_iter().chain(&engine).map(PathBuf::as_path)),
+    )?;
+    let mut dump = probe_compare::open(&dump, reports.redact)?;
+    probe_compare::add_engines(&mut dump, &engine, reports.redact)?;
     let checkup = terminal::with_progress("checking", |progress| check(&dump, reports.redact, progress))?;
     console.show(&page(&checkup, &dump.path.display().to_string()), &checkup)?;
     files::write_json(reports.json.as_ref(), &checkup)?;

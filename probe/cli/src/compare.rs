@@ -76,6 +76,9 @@ pub(crate) struct Judging {
     /// A YAML file that says which golden values a target's value is compared with. It wins over what is inferred
     #[arg(long, value_name = "FILE")]
     mapping: Option<PathBuf>,
+    /// A further engine of the target that was recorded by itself, such as its decode engine. May be repeated
+    #[arg(long, value_name = "DUMP")]
+    engine: Vec<PathBuf>,
     /// Stop soon after the first divergence
     #[arg(long)]
     first: bool,
@@ -106,14 +109,17 @@ impl Judging {
         ];
         let thresholds = self.threshold.iter().map(|it| format!("--threshold={}={}", it.pattern(), it.limit));
         let steps = self.step.iter().map(|(first, last)| format!("--step={first}-{last}"));
-        single.into_iter().flatten().chain(thresholds).chain(steps).collect()
+        let engines = self.engine.iter().map(|path| format!("--engine={}", path.display()));
+        single.into_iter().flatten().chain(thresholds).chain(steps).chain(engines).collect()
     }
 
     pub fn inputs(&self) -> Vec<&Path> {
-        [&self.noise, &self.mapping].into_iter().filter_map(Option::as_deref).collect()
+        [&self.noise, &self.mapping].into_iter().flatten().chain(&self.engine).map(PathBuf::as_path).collect()
     }
 
-    pub fn compare(self, dumps: Both<Dump>, options: Options) -> Result<Comparison> {
+    pub fn compare(self, mut dumps: Both<Dump>, options: Options) -> Result<Comparison> {
+        // The comparison redacts all of the target's ranks itself.
+        probe_compare::add_engines(&mut dumps.target, &self.engine, false)?;
         let options = Options {
             precision: self.precision,
             thresholds: self.threshold,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use probe_compare::base::losses;
-use probe_compare::base::words::{numbered, sentence};
+use probe_compare::base::words::{counted, numbered, sentence};
 use probe_core::dump::{Dump, Ending};
 use probe_core::format::folder::{self, IfExists};
 use probe_core::recorder::say;
@@ -75,6 +75,9 @@ pub struct Arguments {
     /// Hold this many steps in memory, and write them only when something fails
     #[arg(long, value_name = "STEPS")]
     keep_last: Option<std::num::NonZeroU64>,
+    /// Watch a server for damaged caches, garbage and rejected drafts, and write only the evidence of those
+    #[arg(long)]
+    watch: bool,
     /// Wait for the device around each call, to pin an error on its op
     #[arg(long)]
     synchronous: bool,
@@ -223,6 +226,10 @@ fn tell(root: &Path, arguments: &Arguments, launched: &Launched) {
         }
         Err(error) => return say(&error.to_string()),
     };
+    if dump.ranks[0].manifest.watch {
+        let alarms = dump.ranks.iter().fold(0u64, |sum, rank| sum.saturating_add(rank.watch.tally.alarms));
+        return say(&format!("the watch raised {}; next: probe check {}", counted(alarms, "alarm"), root.display()));
+    }
     let steps: std::collections::BTreeSet<u64> = dump.ranks.iter().flat_map(|rank| &rank.steps).copied().collect();
     let is_flight_recorder = dump.ranks.iter().all(|rank| rank.manifest.keep_last.is_some());
     let steps = if !steps.is_empty() {

@@ -30,5 +30,7 @@ pub mod suspect;
 pub mod value;
 #[doc(hidden)]
 pub mod view;
+#[doc(hidden)]
+pub mod watch;
 
 pub mod engine;

@@ -35,6 +35,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<statements::Output>()?;
     module.add("HOOKED", probe_core::format::manifest::HOOKED)?;
     module.add("NOISE", probe_core::format::record::NOISE)?;
+    module.add("NOT_IN_LEDGER", probe_core::format::manifest::NOT_IN_LEDGER)?;
     module.add("NOT_HOOKED", probe_core::format::manifest::NOT_HOOKED)?;
     module.add_class::<unread::Unread>()?;
     module.add_class::<tap::Tap>()?;

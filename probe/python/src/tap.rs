@@ -239,6 +239,19 @@ impl Tap {
         self.may_wait(py, || self.with_thread(|thread| thread.track.exit(outcome, outputs)));
     }
 
+    fn save_as(&self, step: u64, site: &Site, value: &Bound<'_, PyAny>, keeps_elements: bool) -> PyResult<()> {
+        let py = value.py();
+        // A saved value may be the first thing in a graph.
+        self.with_thread(|thread| thread.capture.meet_call(&site.name, Nesting::Outside));
+        let mut walker = Walker::new(self, Origin::Saved, keeps_elements);
+        if self.shielded(py, Origin::Saved, || walker.outputs(value))?.is_some() {
+            let outputs = walker.finish();
+            self.may_wait(py, || self.with_thread(|thread| thread.track.enter_in(step, site, Slots::default())));
+            self.exit(py, Outcome::Returned, outputs);
+        }
+        Ok(())
+    }
+
     pub fn with_thread<T: Default>(&self, work: impl FnOnce(&mut Thread) -> T) -> T {
         let found = THREADS.try_with(|threads| {
             let mut threads = threads.borrow_mut();
@@ -458,17 +471,16 @@ impl Tap {
 
     #[pyo3(signature = (step, name, value, *, keeps_elements = false))]
     fn save(&self, step: u64, name: &str, value: &Bound<'_, PyAny>, keeps_elements: bool) -> PyResult<()> {
-        let py = value.py();
-        let site = Site::new(CallKind::Saved, name, "");
-        // A saved value may be the first thing in a graph.
-        self.with_thread(|thread| thread.capture.meet_call(&site.name, Nesting::Outside));
-        let mut walker = Walker::new(self, Origin::Saved, keeps_elements);
-        if self.shielded(py, Origin::Saved, || walker.outputs(value))?.is_some() {
-            let outputs = walker.finish();
-            self.may_wait(py, || self.with_thread(|thread| thread.track.enter_in(step, &site, Slots::default())));
-            self.exit(py, Outcome::Returned, outputs);
-        }
-        Ok(())
+        self.save_as(step, &Site::new(CallKind::Saved, name, ""), value, keeps_elements)
+    }
+
+    /// For the watch.
+    fn note(&self, step: u64, name: &str, fields: &Bound<'_, PyDict>) -> PyResult<()> {
+        self.save_as(step, &Site::new(CallKind::Note, name, ""), fields, true)
+    }
+
+    fn weights_from(&self, step: u64) {
+        self.recorder.weights_from(step);
     }
 
     fn setting(&self, name: &str, value: &str) {

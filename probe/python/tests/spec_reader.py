@@ -106,6 +106,26 @@ class Records:
         access, name, request = ["read", "written"][self.uint()], self.text(), self.optional(self.text)
         return access, name, request, self.optional(self.pair), self.optional(self.uint), self.uint()
 
+    def origin(self):
+        return self.uint(), self.uint(), self.text(), self.uint()
+
+    def objection(self):
+        where = self.uint(), self.list(self.pair), self.list(self.pair), self.uint(), self.optional(self.origin)
+        return *where, self.variant(Unknown=str, Zeros=str, Foreign=lambda: (self.origin(), self.pair(), self.uint()))
+
+    def cause(self):
+        return self.variant(
+            State=self.objection,
+            Nonsense=self.pair,
+            Loop=lambda: (*self.pair(), self.uint()),
+            NanLogits=self.uint,
+            UnlikelyPrompt=lambda: (self.float(), self.float()),
+            DraftsRejected=lambda: (self.float(), self.float()),
+        )
+
+    def story(self):
+        return *self.pair(), self.optional(self.text), self.list(self.int), self.list(self.int), *self.pair()
+
     def step_record(self):
         return self.variant(
             Enter=lambda: (self.uint(), self.optional(self.uint), self.uint(), self.site(), self.slots()),
@@ -127,6 +147,9 @@ class Records:
             Idle=self.uint,
             ClassRole=lambda: (self.text(), self.role()),
             Mesh=lambda: {kind: self.pair() for kind in PARALLELISM},
+            WeightsFrom=self.uint,
+            Alarm=lambda: (self.uint(), self.optional(self.text), self.cause(), self.optional(self.story)),
+            Watched=lambda: [self.uint() for _ in range(6)],
         )
 
 

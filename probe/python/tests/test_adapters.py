@@ -56,6 +56,7 @@ def test_a_product_that_lacks_its_adapter_is_not_paired_with_the_base_layer(tmp_
             getattr(ours.self_attn, part).weight += delta(theirs.self_attn, part)
     report = compare(generate(tmp_path, model, new=1), golden)
     assert culprit(report) == f"model.layers.{lacking[0]}.self_attn.v_proj" if lacking else report, report
+    assert not lacking or "lacks its adapter" in report.summary, report
 
 
 def test_an_adapter_against_a_golden_run_that_has_merged_it(tmp_path, golden):

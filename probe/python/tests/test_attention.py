@@ -116,7 +116,7 @@ def test_one_overwritten_key_is_named_with_its_request(tmp_path, level):
     assert (culprit(report), found["step"]) == ("model.layers.1.self_attn", 1), report
     if level == "L0":
         assert (found["request"], found["position"], found["alone_among"]) == ("1", PREFILL, 2)
-        assert "KV cache is wrong; of 2 requests, that one alone" in report.summary
+        assert "wrote for itself at position 3; of 2 requests, that one alone" in report.summary
 
 
 def test_a_window_that_only_decoding_reaches_is_learnt(tmp_path):

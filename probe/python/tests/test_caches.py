@@ -1,20 +1,25 @@
 """What a KV cache holds in the place of a request's own keys and values."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import transformers
-from precision_probe import compare, record
+from precision_probe import check, compare, record
 from test_attention import BF16, FORMS, build, decode, was_recomputed
 
 IDS = torch.randint(1, 100, (3, 84), generator=torch.Generator().manual_seed(0))
 PREFILL = 80
 
 
-def copying(to, source, *, request=0, first_layer=0):
+def copying(to, source, *, request=0, first_layer=0, past_the_ledger=True):
+    """A write through `.data` moves no version counter, so the ledger does not look, and only the tensors show it."""
+
     def overwrite(cache):
         for layer in cache.layers[first_layer:]:
             for stored in (layer.keys, layer.values):
-                stored[2, :, to] = stored[request, :, source]
+                (stored.data if past_the_ledger else stored)[2, :, to] = stored[request, :, source]
 
     return overwrite
 
@@ -61,7 +66,7 @@ def test_requests_that_begin_alike_are_no_rivals(tmp_path):
 def test_keys_that_the_dump_does_not_hold_are_nobodys(tmp_path):
     def scramble(cache):
         for stored in (cache.layers[0].keys, cache.layers[0].values):
-            stored[2, :, 16:32] = stored[2, :, 16:32].flip(-1)
+            stored.data[2, :, 16:32] = stored[2, :, 16:32].flip(-1)
 
     assert "its kernel or its KV cache is wrong" in compared(tmp_path, scramble).summary
 
@@ -88,3 +93,102 @@ def test_a_chats_next_turn_is_no_rejected_draft(tmp_path):
 
     report = compare(chat("target", build(attention="sdpa")), chat("golden", build()))
     assert report and was_recomputed(report), report
+
+
+def findings_after(tmp_path, change, *, ids=IDS, mode=torch.no_grad, **options):
+    """What `check` finds in a dump of summaries, if the cache is changed between a prompt and the next token."""
+    model = build()
+    cache = transformers.DynamicCache(config=model.config)
+    with mode(), record(model, tmp_path / "dump", task="statistics", **options):
+        model(ids[:, :PREFILL], past_key_values=cache)
+        cache = change(cache) or cache
+        model(ids[: len(cache.layers[0].keys), PREFILL : PREFILL + 1], past_key_values=cache)
+    return [(finding["request"], finding["message"]) for finding in check(tmp_path / "dump").to_dict()["findings"]]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_ledger_names_foreign_pages_with_no_golden_run_and_no_tensors(tmp_path, mode):
+    ((request, said),) = findings_after(
+        tmp_path, copying(slice(32, 64), slice(0, 32), first_layer=1, past_the_ledger=False), mode=mode
+    )
+    assert request == "2"
+    assert said.endswith(
+        "32-63 is not what step 0 wrote, in layer 1: it holds what step 0 wrote for request 0 at positions 0-31"
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        copy.deepcopy,
+        lambda cache: pickle.loads(pickle.dumps(cache)),
+        lambda cache: cache.reorder_cache(torch.tensor([2, 0, 1])),
+        lambda cache: cache.batch_select_indices(torch.tensor([2, 0])),
+        lambda cache: cache.crop(-5),
+    ],
+    ids=["copied", "pickled", "reordered", "narrowed", "cropped"],
+)
+def test_what_healthy_programs_do_to_a_cache_is_no_finding(tmp_path, change):
+    assert findings_after(tmp_path, change) == []
+
+
+def test_an_overwritten_position_that_no_query_heeds_is_no_match(tmp_path):
+    def nudge(cache):
+        cache.layers[1].values[2, 0, 40, 0] *= 1.02
+
+    report = compared(tmp_path, nudge)
+    assert (report.first_divergence["kind"], report.first_divergence["module"]) == ("state", "model.layers.1.self_attn")
+    assert "its KV cache at position 40 is not what step 0 wrote, in layer 1" in report.summary
+
+
+def test_a_cache_that_both_runs_edit_is_a_match(tmp_path):
+    golden = decode(
+        tmp_path / "golden", build(), IDS, PREFILL, copying(slice(16, 32), slice(16, 32), past_the_ledger=False)
+    )
+    target = decode(
+        tmp_path / "target", build(), IDS, PREFILL, copying(slice(16, 32), slice(16, 32), past_the_ledger=False)
+    )
+    assert compare(target, golden)
+
+
+def test_the_ledgers_word_takes_the_place_of_the_best_fit(tmp_path):
+    report = compared(tmp_path, copying(slice(19, 45), slice(19, 45), past_the_ledger=False))
+    assert (
+        "the limit; its KV cache at positions 19-44 is not what step 0 wrote, in layers 0-1: it holds" in report.summary
+    )
+    assert report.first_divergence["looks_like"]["kind"] == "foreign_keys" and "it reads" not in str(report)
+
+
+def mamba():
+    torch.manual_seed(0)
+    config = transformers.MambaConfig(vocab_size=100, hidden_size=32, num_hidden_layers=3, eos_token_id=None)
+    return transformers.MambaForCausalLM(config).eval()
+
+
+def test_the_ledger_names_recurrent_state_that_is_another_requests(tmp_path):
+    model = mamba()
+    cache = transformers.DynamicCache(config=model.config)
+    with record(model, tmp_path / "dump", task="statistics"):
+        model(IDS[:, :9], cache_params=cache, use_cache=True)
+        for state in (*cache.layers[1].conv_states.values(), *cache.layers[1].recurrent_states.values()):
+            state[2] = state[0]
+        model(IDS[:, 9:10], cache_params=cache, use_cache=True)
+    (finding,) = check(tmp_path / "dump").findings
+    assert finding["request"] == "2"
+    assert finding["message"].endswith(
+        "state is not what step 0 wrote, in layer 1: it holds what step 0 wrote for request 0"
+    )
+
+
+def test_recurrent_state_that_is_rolled_back_for_a_draft_is_no_finding(tmp_path):
+    model = mamba()
+    with record(model, tmp_path / "dump", task="statistics"):
+        model.generate(IDS[:1, :9].repeat(1, 2), max_new_tokens=6, do_sample=False, prompt_lookup_num_tokens=2)
+    assert check(tmp_path / "dump")
+
+
+def test_recurrent_state_that_an_unrecorded_pass_has_moved_on_is_no_finding(tmp_path):
+    model = mamba()
+    with record(model, tmp_path / "dump", task="statistics", step=[0, 3]):
+        model.generate(IDS[:1, :9], max_new_tokens=5, do_sample=False)
+    assert check(tmp_path / "dump")

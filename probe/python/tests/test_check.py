@@ -1,8 +1,8 @@
 import pytest
 import torch
-from precision_probe import PrecisionDebugger, compare, open_dump, record
+from precision_probe import PrecisionDebugger, check, compare, open_dump, record
 from torch import nn
-from toys import IDS, Function, Stack, change_output, run, saved
+from toys import IDS, Function, Stack, change_output, run, saved, tiny_llama
 
 
 def root_cause(probe, dump):
@@ -155,3 +155,29 @@ def test_a_sentinel_and_arithmetic_on_a_floats_bits_are_no_findings(tmp_path, pr
         return rounded, torch.tensor([3, 5, -(2**30)], dtype=torch.int32)
 
     assert probe("check", run(Function(forward), tmp_path / "dump", torch.randn(8, 64), level="mix")).status == 0
+
+
+def generated(path, new=60, **options):
+    model = tiny_llama()
+    with record(model, path, **options):
+        model.generate(IDS[:1], max_new_tokens=new, do_sample=False, eos_token_id=None)
+    return check(path).findings
+
+
+@pytest.mark.parametrize("options", [{}, {"task": "statistics"}, {"watch": True}], ids=str)
+def test_garbage_is_flagged_in_any_dump(tmp_path, options):
+    """A model with random weights is unsure of every token."""
+    assert not generated(tmp_path / "short", new=12, **options)
+    (finding,) = generated(tmp_path / "long", **options)
+    assert finding["kind"] == "garbage" and finding["story"]["prompt"] == IDS[0].tolist()
+
+
+@pytest.mark.parametrize("is_greedy", [True, False])
+def test_tokens_that_a_program_feeds_by_itself_are_not_the_models_garbage(tmp_path, is_greedy):
+    model = tiny_llama()
+    with record(model, tmp_path / "dump", task="statistics"):
+        result = model(IDS[:1], use_cache=True)
+        for _ in range(55):
+            token = result.logits[:, -1:].argmax(-1) if is_greedy else IDS[:1, :1]
+            result = model(token, past_key_values=result.past_key_values)
+    assert [finding["kind"] for finding in check(tmp_path / "dump").findings] == ["garbage"] * is_greedy

@@ -72,7 +72,7 @@ def test_each_flag_of_probe_run_sets_its_option(tmp_path, probe):
     values = {"task": "statistics", "level": "mix", "on_full": "block", "request": "7", "modules": "head"}
     values |= {"step": "4-6", "rank": 2, "keep_last": 3, "follow": other}
     values |= {"max_bytes": 1 << 20, "queue_bytes": 2 << 20, "arena_bytes": 3 << 20}
-    switches = ["layers_only", "synchronous", "keep_weights", "kv_cache", "backward", "skip_compiled"]
+    switches = ["watch", "layers_only", "synchronous", "keep_weights", "kv_cache", "backward", "skip_compiled"]
     conflicting = ["inside_fusions", "replay"]
     of_the_launcher = ["dump_path", "config", "off", "if_exists", "as_msprobe", "help"]
     flags = re.findall(r"^ +(?:-\w, )?--([\w-]+)", probe("run", "--help").out, re.MULTILINE)

@@ -50,6 +50,7 @@ COMMANDS = {
     "attention": ["attention"],
     "media": ["media", *QUICK_MEDIA],
     "media in summaries": ["media", *QUICK_MEDIA, "--task", "statistics"],
+    "texts": ["texts", "--healthy", "16", "--tokens", "48", "--dtype", "float32"],
     "port": ["port"],
     "ports": ["ports"],
     "faults": ["faults", *SMALL_MODELS],

@@ -1,14 +1,17 @@
 //! What is wrong in one dump, with no golden run to hold it against.
 
+mod alarms;
 mod buffers;
 mod failures;
 mod integers;
 pub(super) mod non_finite;
 mod replicas;
 mod sampler;
+mod texts;
 mod views;
 
 use probe_core::dump::{Dump, Rank, Step};
+use probe_core::format::alarm::Story;
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 use serde::Serialize;
@@ -34,6 +37,9 @@ pub enum Kind {
     NeverReturned,
     ReplicasDisagree,
     Sampler,
+    Cache,
+    Garbage,
+    Drafts,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -47,6 +53,9 @@ pub struct Finding {
     pub request: Option<String>,
     /// What to do next.
     pub advice: Option<String>,
+    /// What that request had been through, where the watch has seen it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub story: Option<Story>,
     /// The first few.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub consequences: Vec<Finding>,
@@ -61,8 +70,18 @@ pub struct Finding {
 
 impl Finding {
     fn new(spot: Spot, kind: Kind, position: usize, message: String) -> Self {
-        let (request, advice, consequences) = (None, None, Vec::new());
-        Self { spot, kind, message, request, advice, consequences, consequence_count: 0, position, is_received: false }
+        Self {
+            spot,
+            kind,
+            message,
+            request: None,
+            advice: None,
+            story: None,
+            consequences: Vec::new(),
+            consequence_count: 0,
+            position,
+            is_received: false,
+        }
     }
 
     /// "At step 3 (request r7), …."
@@ -75,6 +94,7 @@ impl Finding {
     pub fn evidence(&self, has_ranks: bool, dump: &str) -> Vec<(&'static str, String)> {
         let mut lines =
             Vec::from_iter((!self.spot.source.is_empty()).then(|| ("source", self.spot.source.to_string())));
+        lines.extend(self.story.iter().flat_map(alarms::story_lines));
         let shown = self.consequences.iter().take(CONSEQUENCES_IN_EVIDENCE);
         lines.extend(shown.map(|consequence| ("then", consequence.sentence(has_ranks))));
         if let more @ 1.. = self.consequence_count.saturating_sub(CONSEQUENCES_IN_EVIDENCE) {
@@ -92,12 +112,14 @@ impl Finding {
             Kind::NonFinite => "is the first to hold NaN or infinity",
             Kind::Raised => "raised an error",
             Kind::Sampler => "holds a token that the settings rule out",
-            Kind::ChangedBuffer | Kind::NeverReturned | Kind::ReplicasDisagree => "",
+            Kind::Cache => "of a request does not hold what was written to it",
+            Kind::ChangedBuffer | Kind::NeverReturned | Kind::ReplicasDisagree | Kind::Garbage | Kind::Drafts => "",
         };
         if !what.is_empty() {
             self.message = format!("{} {what}", self.spot);
         }
-        self.request = None;
+        (self.request, self.story) = (None, None);
+        self.consequences.iter_mut().for_each(Self::redact);
         self.advice.take_if(|_| self.kind == Kind::ReinterpretedBits);
     }
 }
@@ -188,8 +210,10 @@ pub fn check(dump: &Dump, redact: bool, progress: Progress<'_>) -> Result<Checku
     }
     all.findings.extend(failures::never_returned(dump));
     all.findings.extend(replicas::disagreements(dump)?);
+    let watched = alarms::examine(dump)?;
+    let mut of_requests = watched.findings;
     if redact {
-        all.findings.iter_mut().for_each(Finding::redact);
+        all.findings.iter_mut().chain(&mut of_requests).for_each(Finding::redact);
         all.notes.iter_mut().for_each(|note| note.detail = format!("in {}", note.spot));
     }
 
@@ -198,7 +222,10 @@ pub fn check(dump: &Dump, redact: bool, progress: Progress<'_>) -> Result<Checku
     doubts.extend(losses::lost(dump, "the dump", all.gaps - all.reduced));
     doubts.extend(losses::later_run(dump, &[]).map(|later| losses::later_run_clause(dump, &later)));
     let mut findings = fold(all.findings);
-    let mut notes = Vec::new();
+    findings.extend(of_requests);
+    // Garbage is a symptom, and whatever else was found may be its cause.
+    findings.sort_by_key(|finding| (finding.kind == Kind::Garbage, finding.spot.place.step));
+    let mut notes = watched.notes;
     if findings.len() > MOST_FINDINGS {
         notes.push(format!("Only the first {MOST_FINDINGS} of {} are listed.", counted(findings.len(), "finding")));
         findings.truncate(MOST_FINDINGS);
@@ -207,6 +234,10 @@ pub fn check(dump: &Dump, redact: bool, progress: Progress<'_>) -> Result<Checku
     let summary = match findings.first() {
         Some(root) => root.sentence(has_ranks),
         None if complete => clean_sentence(dump, all.calls),
+        None if dump.ranks[0].manifest.watch && dump.ranks[0].is_being_written() => {
+            doubts.clear();
+            "Nothing wrong so far: the watch is still running, and has raised no alarm.".into()
+        }
         None => format!("Inconclusive: nothing is wrong in what is there, but {}.", doubts.remove(0)),
     };
     notes.extend(doubts.iter().map(|clause| sentence(clause)));
@@ -218,6 +249,9 @@ pub fn check(dump: &Dump, redact: bool, progress: Progress<'_>) -> Result<Checku
 
 fn clean_sentence(dump: &Dump, calls: usize) -> String {
     let steps: std::collections::BTreeSet<u64> = dump.ranks.iter().flat_map(|rank| &rank.steps).copied().collect();
+    if dump.ranks.iter().any(|rank| rank.manifest.watch && rank.watch.tally.requests > 0) {
+        return alarms::clean_sentence(dump);
+    }
     if steps.is_empty() {
         return "Nothing wrong: the flight recorder saw no failure, and so wrote no step.".into();
     }

@@ -22,10 +22,16 @@ pub(super) fn examine(rank: &Rank, step: &Step, seen: &mut Observations) -> Resu
     if let Some((row, token, breach)) = first_breach(rank, &sampler)? {
         let spot =
             Spot { place: Place::of_sampler(step.number, rank.number()), ..Spot::new(rank, step, sampler.call, None) };
-        let request = step.rows.iter().filter_map(|run| run.request.as_ref()).nth(row).map(ToString::to_string);
+        let draft_row = sampler.draft_rows(rank)?.get(row).copied();
+        let request = match draft_row {
+            Some(row) => step.rows.iter().flat_map(|run| (0..run.rows).map(move |_| run)).nth(row),
+            None => step.rows.iter().filter(|run| run.request.is_some()).nth(row),
+        };
+        let request = request.and_then(|run| run.request.as_ref()).map(ToString::to_string);
         let advice = (!sampler.are_processed)
             .then(|| "Rule out a logit bias or the like, which this dump does not show.".into());
-        let finding = Finding::new(spot, Kind::Sampler, step.timeline.len(), clause(token, breach, false));
+        let finding =
+            Finding::new(spot, Kind::Sampler, step.timeline.len(), clause(token, breach, draft_row.is_some(), false));
         seen.findings.push(Finding { request, advice, ..finding });
     }
     Ok(())

@@ -20,6 +20,10 @@ pub fn remarks(alignment: &Alignment, ruling: &Ruling<'_>) -> Vec<String> {
         let dump = alignment.dumps()[run];
         clauses.extend(losses::reduced(dump, run, ruling.counts.gaps[run].reduced));
         clauses.extend(losses::layers_only(dump, run));
+        for (rank, model) in dump.ranks.iter().filter_map(|rank| Some((rank.number(), runs::second_engine(rank)?))) {
+            clauses
+                .push(format!("in {run}, {model} is a second engine with the same weights, and counts as rank {rank}"));
+        }
         if runs::follows(dump) && denoising::has_noise(&dump.ranks[0]).is_ok_and(|has_noise| has_noise) {
             clauses.push(format!("{run} was given another run's noise"));
         } else if runs::follows(dump) {

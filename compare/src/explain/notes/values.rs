@@ -78,10 +78,13 @@ fn weights(ranks: &[JudgedRank], settings: &Settings, is_reshaped: bool) -> Vec<
         let all = ranks
             .iter()
             .flat_map(|rank| &rank.weights)
-            .filter(|weight| !is_reshaped || weight.layouts.golden.is_some())
+            .filter(|weight| !is_reshaped || weight.layouts.golden.is_some() || weight.totals.is_some())
             .filter(|weight| !ranks[0].is_replay || weight_status(weight, settings) != WeightStatus::Unknown);
+        let mut seen = FxHashSet::default();
         let names = some_of(
-            all.filter(|weight| wanted.contains(&weight_status(weight, settings))).map(|weight| weight.path()),
+            all.filter(|weight| wanted.contains(&weight_status(weight, settings)))
+                .map(|weight| weight.path())
+                .filter(|path| seen.insert(path.clone())),
             3,
         );
         (!names.is_empty()).then(|| format!("Weights or buffers that {what}: {names}."))

@@ -54,7 +54,7 @@ fn call_name(Site { kind, name, class, .. }: &Site, repeat: usize) -> String {
     match kind {
         CallKind::Module => format!("Module.{name}.{class}.forward.{repeat}").replace("..", "."),
         CallKind::Operator => format!("{name}.{repeat}.forward"),
-        CallKind::Saved => format!("{name}.{repeat}.debug"),
+        CallKind::Saved | CallKind::Note => format!("{name}.{repeat}.debug"),
     }
 }
 

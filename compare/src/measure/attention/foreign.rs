@@ -84,11 +84,15 @@ impl Sites {
     /// The request's own comes first, and then those that were served last.
     fn recent_contexts(&self, tokens: &Tokens, step: StepId, request: u32) -> Vec<Context> {
         let contexts = &self.runs.target.contexts;
-        let last_step = |other: u32| contexts.last_step(other).filter(|it| it.replica == step.replica);
+        let last_step = |other: u32| {
+            let last = contexts.last_step(other)?;
+            if last.replica == step.replica { Some(last.min(step)) } else { tokens.may_be_handed_over.then_some(last) }
+        };
         let mut requests: Vec<u32> = (0..tokens.requests.len() as u32).filter(|&it| last_step(it).is_some()).collect();
-        requests.sort_by_key(|&other| (other != request, Reverse(last_step(other).min(Some(step)))));
-        let context =
-            |request| Some(Context { request, rows: contexts.rows(tokens, request, step, PrefixCopy::Earliest)? });
+        requests.sort_by_key(|&other| (other != request, Reverse(last_step(other))));
+        let context = |request| {
+            Some(Context { request, rows: contexts.rows(tokens, request, last_step(request)?, PrefixCopy::Earliest)? })
+        };
         let mut positions = 0;
         let fits = |context: &Context| {
             positions += context.rows.len();
@@ -111,7 +115,7 @@ impl Search<'_> {
         let Some((kernels, _)) = self.sites.kernels.get(&result.site) else { return Ok(None) };
         let Some(operands) = self.read(&kernels.target, self.own, &self.queries)? else { return Ok(None) };
         let ranking = Ranking::new(&operands, &kernels.target.form);
-        let cached = self.own.rows.iter().take_while(|row| row.step < self.step).count();
+        let cached = self.own.rows.iter().take_while(|row| row.step != self.step).count();
         let (mut guesses, mut room) = (Vec::new(), MOST_GUESSES);
         for source in sources {
             let overwrites: Vec<Overwrite> = Overwrite::all(cached, source.rows.len()).take(room).collect();

@@ -23,7 +23,7 @@ use crate::semantics::callee::Key;
 use crate::semantics::context::{Contexts, PrefixCopy};
 use crate::semantics::graph::Graph;
 use crate::semantics::model::Model;
-use crate::semantics::tokens::{Row, Tokens};
+use crate::semantics::tokens::Tokens;
 
 /// Layers that are built alike mostly fail alike, and a search takes long.
 const MOST_FAILURES: usize = 2;
@@ -66,7 +66,10 @@ impl Survey {
             contexts.rows(tokens, request, last, PrefixCopy::Earliest)
         };
         let Some(context) = requests.into_iter().find_map(context_of) else { return Ok(None) };
-        let Row { step: first, .. } = context[0];
+        // Another engine may have computed the first rows.
+        let Some(first) = context.iter().map(|row| row.step).find(|step| step.replica == replica) else {
+            return Ok(None);
+        };
         let graph = Graph::new(rank.step(first.number)?, model.clone());
         let batch = batch_of(&graph, tokens, first);
         let sites =

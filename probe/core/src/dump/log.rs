@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::bytes::{Bytes, read_at};
 use super::segments::{Segments, open_regular};
-use super::{Ending, Rank, Source, Step, Unverified, statements, version1};
+use super::{Call, Ending, Rank, Source, Step, Unverified, Watch, WeightUpdate, statements, updates, version1};
 use crate::error::{Error, Result};
 use crate::format::frame::{HEADER_BYTES, Header};
 use crate::format::manifest::Manifest;
@@ -45,6 +45,7 @@ pub fn open(folder: &Path) -> Result<Rank> {
     let (mut steps, mut weights, mut gaps) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), Vec::new());
     let (mut tables, mut ending) = (Vec::new(), None);
     let (mut class_roles, mut mesh, mut idle_step) = (BTreeMap::new(), None, None);
+    let (mut updates, mut watch) = (Vec::<WeightUpdate>::new(), Watch::default());
     for frame in whole_frames(&file, &index)? {
         if let Some(step) = frame.header.step {
             steps.entry(step).or_default().push(frame);
@@ -52,7 +53,10 @@ pub fn open(folder: &Path) -> Result<Rank> {
         }
         for record in frame.records::<wire::RunRecord>(&file, &index)? {
             match RunRecord::from(record) {
-                RunRecord::Weight(weight) => weights.push(weight),
+                RunRecord::Weight(weight) => updates.last_mut().map_or(&mut weights, |it| &mut it.weights).push(weight),
+                RunRecord::WeightsFrom { step } => updates.push(WeightUpdate { step, weights: Vec::new() }),
+                RunRecord::Alarm(alarm) => watch.alarms.push(*alarm),
+                RunRecord::Watched(tally) => watch.tally = tally,
                 RunRecord::Gap(gap) => gaps.push(gap),
                 RunRecord::Table(table) => tables.push(table),
                 RunRecord::Discard { step } => drop(steps.remove(&step)),
@@ -85,7 +89,8 @@ pub fn open(folder: &Path) -> Result<Rank> {
     // A job may have a thousand ranks, and all are open at once.
     weights.shrink_to_fit();
     tables.shrink_to_fit();
-    for weight in &mut weights {
+    let mut updates = updates::only_changes(&mut weights, updates);
+    for weight in weights.iter_mut().chain(updates.iter_mut().flat_map(|update| &mut update.weights)) {
         log.check(&mut weight.tensor)?;
     }
     Ok(Rank {
@@ -93,6 +98,8 @@ pub fn open(folder: &Path) -> Result<Rank> {
         manifest,
         steps: log.steps.keys().copied().collect(),
         weights,
+        updates,
+        watch,
         tables,
         class_roles,
         mesh,
@@ -189,7 +196,7 @@ impl Source for Log {
             records.extend(frame.records::<wire::StepRecord>(&file, &self.index)?.into_iter().map(StepRecord::from));
         }
         let mut step = Step::from_records(number, records).map_err(|reason| Error::damaged(&self.index, reason))?;
-        for slot in step.calls.iter_mut().flat_map(|call| call.inputs.iter_mut().chain(&mut call.outputs)) {
+        for slot in step.calls.iter_mut().chain(&mut step.notes).flat_map(Call::slots_mut) {
             if let Value::Tensor(tensor) = &mut slot.value {
                 self.check(tensor)?;
             }

@@ -6,6 +6,7 @@ mod segments;
 mod statements;
 mod step;
 mod unverified;
+mod updates;
 mod version1;
 
 use std::any::Any;
@@ -20,16 +21,19 @@ pub use bytes::{Bytes, read_at};
 pub use segments::open_regular;
 pub use step::{Call, Phase, Side, Step};
 pub use unverified::Unverified;
+pub use updates::WeightUpdate;
 
 pub use crate::format::stated::{Access, Axis, Coordinate, Edge, Mesh, State, Stated, StatedAxes, StatedRole};
 
 use crate::error::{Error, Result};
 use crate::format::MANIFEST;
+use crate::format::alarm::{Alarm, Tally};
 use crate::format::breadcrumb::Trail;
 use crate::format::manifest::{Manifest, selects};
 use crate::format::record::{Gap, Table, Weight};
 use crate::summary::{self, Sketch};
-use crate::value::{Blob, Content, Name, Tensor};
+use crate::value::{Blob, Content, Name, Slot, Tensor};
+use crate::watch::note::Note;
 
 /// Where a rank's steps and payloads come from. Steps are read on demand, so a dump may be larger than memory.
 pub trait Source: Any + Send + Sync {
@@ -53,6 +57,13 @@ pub enum Ending {
     Torn(Vec<Trail>),
 }
 
+/// What the watch found while the engine ran.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Watch {
+    pub alarms: Vec<Alarm>,
+    pub tally: Tally,
+}
+
 /// What one process recorded.
 #[derive(Clone)]
 pub struct Rank {
@@ -60,7 +71,11 @@ pub struct Rank {
     pub manifest: Manifest,
     /// In ascending order.
     pub steps: Vec<u64>,
+    /// As they were first read.
     pub weights: Vec<Weight>,
+    /// In ascending order of their steps.
+    pub updates: Vec<WeightUpdate>,
+    pub watch: Watch,
     pub tables: Vec<Table>,
     /// The roles that the recorder states for every call of a class, by the name of the class.
     pub class_roles: BTreeMap<Name, StatedRole>,
@@ -87,6 +102,8 @@ impl Rank {
             manifest: self.manifest.clone(),
             steps: self.steps.last().copied().into_iter().collect(),
             weights: Vec::new(),
+            updates: Vec::new(),
+            watch: Watch::default(),
             tables: Vec::new(),
             class_roles: self.class_roles.clone(),
             mesh: self.mesh,
@@ -136,6 +153,17 @@ impl Rank {
             Content::Elements(blob) => self.source.bytes(blob).map(Some),
             _ => Ok(None),
         }
+    }
+
+    /// Shows `reader` one of a step's notes.
+    pub fn read_note<T>(&self, note: &Call, reader: impl FnOnce(&Note<'_>) -> T) -> Result<T> {
+        let load = |slot: &Slot| slot.value.tensor().map_or(Ok(None), |tensor| self.elements(tensor));
+        let loaded = note.outputs.iter().map(load).collect::<Result<Vec<_>>>()?;
+        let slots = note.outputs.iter().zip(&loaded).filter_map(|(slot, bytes)| {
+            let value = slot.value.as_ref().try_map(|it| bytes.as_deref().map(|bytes| (&it.layout, bytes)).ok_or(()));
+            Some((&slot.name, value.ok()?))
+        });
+        Ok(reader(&Note { name: &note.site.name, slots: slots.collect() }))
     }
 
     /// A sketch of at most `max_groups` groups, unless it was stored folded into more.

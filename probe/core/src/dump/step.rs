@@ -103,6 +103,8 @@ pub struct Step {
     pub key: Option<f64>,
     /// In the order in which they were read and written.
     pub states: Vec<State>,
+    /// What the recorder has noted for the watch, in that order.
+    pub notes: Vec<Call>,
 }
 
 impl Step {
@@ -110,8 +112,15 @@ impl Step {
     pub(super) fn from_records(number: u64, records: impl IntoIterator<Item = StepRecord>) -> Result<Self, String> {
         let mut step = Self { number, ..Self::default() };
         let (mut indexes, mut depths) = (FxHashMap::default(), Vec::new());
+        let mut open_notes = FxHashMap::default();
         for record in records {
             match record {
+                StepRecord::Enter { call, site, .. } if site.kind == CallKind::Note => {
+                    open_notes.insert(call, site);
+                }
+                StepRecord::Exit { call, outputs, .. } if open_notes.contains_key(&call) => {
+                    step.notes.extend(open_notes.remove(&call).map(|site| Call::returned(site, None, vec![], outputs)));
+                }
                 StepRecord::Enter { call, parent, thread, site, inputs } => {
                     // A parent that was entered in an earlier step is not in this tree.
                     let parent = parent.and_then(|parent| indexes.get(&parent).copied());

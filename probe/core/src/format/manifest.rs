@@ -34,6 +34,8 @@ pub const WORKER: &str = "worker";
 /// The settings that list what the recorder patched in the program's libraries, and what it looked for in vain.
 pub const HOOKED: &str = "hooked";
 pub const NOT_HOOKED: &str = "not hooked";
+/// The setting that says which state of the model the ledger does not cover.
+pub const NOT_IN_LEDGER: &str = "not in the ledger";
 const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,6 +65,8 @@ pub struct Manifest {
     pub modules: Vec<String>,
     /// A flight recorder holds this many steps, and writes them only when something fails.
     pub keep_last: Option<usize>,
+    /// Each alarm was said on standard error, and each request's text was judged as it came.
+    pub watch: bool,
     pub command: Vec<String>,
     /// Versions, devices and what else bears on numerics.
     pub settings: BTreeMap<String, String>,

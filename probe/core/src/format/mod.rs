@@ -1,5 +1,6 @@
 //! The files of a dump. `docs/format.md` is their specification.
 
+pub mod alarm;
 pub mod breadcrumb;
 pub mod folder;
 pub mod frame;

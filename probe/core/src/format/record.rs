@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::alarm::{Alarm, Tally};
 use super::stated::{Mesh, State, Stated, StatedRole};
 use crate::value::{Name, Slot, Tensor};
 
@@ -11,6 +12,8 @@ pub enum CallKind {
     Operator,
     /// A value handed to `save()`.
     Saved,
+    /// What the recorder has noted for the watch. Readers keep these apart from the step's calls.
+    Note,
 }
 
 /// What is being called.
@@ -157,6 +160,13 @@ pub enum RunRecord<T = Tensor> {
         role: StatedRole,
     },
     Mesh(Mesh),
+    /// The weights that follow were read again, and hold from this step on.
+    WeightsFrom {
+        step: u64,
+    },
+    Alarm(Box<Alarm>),
+    /// It takes the place of the one before.
+    Watched(Tally),
 }
 
 /// The name under which the noise that a diffusion program draws is saved.

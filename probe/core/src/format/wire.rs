@@ -5,6 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::alarm::{Alarm, Tally};
 use super::record::{self, CallKind, Collective, Gap, Outcome, RowRun, Table, Weight};
 use super::stated::{Mesh, State, Stated, StatedRole};
 use crate::value::{self, Content, Layout, Name, Slot, Stats};
@@ -31,6 +32,9 @@ pub(crate) enum RunRecord {
     Idle { step: u64 },
     ClassRole { class: Name, role: StatedRole },
     Mesh(Mesh),
+    WeightsFrom { step: u64 },
+    Alarm(Box<Alarm>),
+    Watched(Tally),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -113,6 +117,9 @@ macro_rules! convert_records {
                     $from::RunRecord::Idle { step } => Self::Idle { step },
                     $from::RunRecord::ClassRole { class, role } => Self::ClassRole { class, role },
                     $from::RunRecord::Mesh(mesh) => Self::Mesh(mesh),
+                    $from::RunRecord::WeightsFrom { step } => Self::WeightsFrom { step },
+                    $from::RunRecord::Alarm(alarm) => Self::Alarm(alarm),
+                    $from::RunRecord::Watched(tally) => Self::Watched(tally),
                 }
             }
         }

@@ -63,6 +63,9 @@ impl Encoder {
             RunRecord::Idle { step } => RunRecord::Idle { step },
             RunRecord::ClassRole { class, role } => RunRecord::ClassRole { class, role },
             RunRecord::Mesh(mesh) => RunRecord::Mesh(mesh),
+            RunRecord::WeightsFrom { step } => RunRecord::WeightsFrom { step },
+            RunRecord::Alarm(alarm) => RunRecord::Alarm(alarm),
+            RunRecord::Watched(tally) => RunRecord::Watched(tally),
         };
         self.writer.run_record(record)
     }

@@ -15,6 +15,8 @@ use crate::{summary, suspect};
 /// and this many such runs. The first is on disk by then.
 const MOST_IN_A_ROW: u64 = 3;
 const MOST_INCIDENTS: u64 = 8;
+/// The first gaps already say that the dump is not whole.
+const MOST_GAPS: u64 = 1024;
 
 pub struct Flight {
     keep: usize,
@@ -27,6 +29,7 @@ pub struct Flight {
     last_failing: Option<u64>,
     in_a_row: u64,
     incidents: u64,
+    gaps: u64,
 }
 
 impl Flight {
@@ -40,6 +43,7 @@ impl Flight {
             last_failing: None,
             in_a_row: 0,
             incidents: 0,
+            gaps: 0,
         }
     }
 
@@ -49,12 +53,22 @@ impl Flight {
             Entry::Step(step, record) => (*step, record),
             Entry::Flush => return self.release(),
             Entry::Batch(_) => return Vec::new(),
+            Entry::Run(RunRecord::Alarm(alarm)) => {
+                let mut written = if self.is_worth_writing(alarm.step) { self.release() } else { Vec::new() };
+                written.push(queued);
+                return written;
+            }
+            // An engine falls idle again and again, and that says nothing of steps that were not written.
+            Entry::Run(RunRecord::Idle { step }) if self.passing != Some(*step) => return Vec::new(),
             Entry::Run(record) => {
                 if let RunRecord::Table(table) = record {
                     self.table_rows.insert(table.module.clone(), table.rows);
                 }
                 if let RunRecord::Discard { step } = record {
                     self.held.retain(|(number, _)| number != step);
+                    if self.passing.is_none_or(|passing| passing < *step) {
+                        return Vec::new();
+                    }
                 }
                 return vec![queued];
             }
@@ -72,6 +86,11 @@ impl Flight {
             self.held.pop_front();
         }
         if fails && self.is_worth_writing(step) { self.release() } else { Vec::new() }
+    }
+
+    pub fn has_room_for_a_gap(&mut self) -> bool {
+        self.gaps += 1;
+        self.gaps <= MOST_GAPS
     }
 
     pub fn release(&mut self) -> Vec<Queued> {
@@ -99,7 +118,8 @@ impl Flight {
             StepRecord::Exit { call, outcome, outputs, .. } => {
                 let Some((kind, is_outermost)) = self.open.remove(call) else { return false };
                 (is_outermost && *outcome != Outcome::Returned)
-                    || (kind != CallKind::Operator && outputs.iter().any(|slot| is_bad(slot, None)))
+                    || (matches!(kind, CallKind::Module | CallKind::Saved)
+                        && outputs.iter().any(|slot| is_bad(slot, None)))
             }
             _ => false,
         }

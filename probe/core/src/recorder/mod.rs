@@ -17,6 +17,7 @@ mod snapshot;
 mod statement;
 mod tape;
 mod track;
+mod watching;
 mod worker;
 
 use std::io::Write;
@@ -307,6 +308,11 @@ impl Recorder {
 
     pub fn weight(&self, weight: Weight<Snapshot>) {
         self.push_run_record(RunRecord::Weight(weight));
+    }
+
+    /// The weights that are recorded after this have been read again.
+    pub fn weights_from(&self, step: u64) {
+        self.push_run_record(RunRecord::WeightsFrom { step });
     }
 
     pub fn table(&self, table: Table) {

@@ -8,7 +8,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use super::budget::Budget;
 use super::digest::Digest;
 use super::snapshot::{Held, Keep, Snapshot};
-use crate::format::record::StepRecord;
+use crate::format::record::{CallKind, StepRecord};
 use crate::value::{Layout, Name, Slot, Value};
 use crate::view::View;
 
@@ -29,6 +29,7 @@ pub struct Batch {
 pub(super) struct Trimmer {
     batch: Option<Batch>,
     open: FxHashMap<u64, Name>,
+    notes: FxHashSet<u64>,
     /// Hashes of the slots and shapes that have been seen in a batch whose size they do not have. Such a shape, as of
     /// a count for each expert, fits another batch's size only by chance.
     unrelated: FxHashSet<u64>,
@@ -42,6 +43,12 @@ impl Trimmer {
     pub fn trim(&mut self, step: u64, record: &mut StepRecord<Snapshot>, budget: &Arc<Budget>) {
         let Some(batch) = self.batch else { return };
         let (op, slots) = match record {
+            // A note's rows are pages or requests, whatever their number.
+            StepRecord::Enter { call, site, .. } if site.kind == CallKind::Note => {
+                self.notes.insert(*call);
+                return;
+            }
+            StepRecord::Exit { call, .. } if self.notes.remove(call) => return,
             StepRecord::Enter { call, site, inputs, .. } => {
                 self.open.insert(*call, site.name.clone());
                 (site.name.clone(), inputs)

@@ -12,6 +12,7 @@ use super::padding::Trimmer;
 use super::page::Page;
 use super::queue::{Entry, Parcel, Queue, Queued, room_for};
 use super::snapshot::Snapshot;
+use super::watching::Watching;
 use super::{Options, Phase, Shared, locked, say};
 use crate::error::Result;
 use crate::format::breadcrumb::Breadcrumb;
@@ -57,6 +58,7 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
     let mut flight = manifest.keep_last.map(Flight::new);
     // Only a flight recorder holds on to unpacked records, so only there do they count.
     let charged = flight.is_some().then_some(&shared.budget);
+    let mut watching = Watching::new(&manifest, claim.root.clone());
     let mut trimmer = Trimmer::default();
     // Under a filter, operators are few, and their rows may be paired with those of another batch.
     let mut head_folder = manifest.modules.is_empty().then(HeadFolder::default);
@@ -72,7 +74,9 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
         pause = if idle { (pause + BUSY_POLL / 8).min(IDLE_POLL) } else { BUSY_POLL };
         // Gaps go first: were the process to die in this batch, they must not be what is lost.
         for gap in batch.gaps.drain(..) {
-            encoder.run_record(RunRecord::Gap(gap))?;
+            if flight.as_mut().is_none_or(Flight::has_room_for_a_gap) {
+                encoder.run_record(RunRecord::Gap(gap))?;
+            }
         }
         for mut queued in batch.entries.drain(..).flat_map(|parcel| unpack(parcel, charged)) {
             if let Some(quota) = max_bytes.filter(|&quota| encoder.writer.bytes_written() >= quota) {
@@ -83,9 +87,12 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
             if let (Some(folder), Entry::Step(_, record)) = (&mut head_folder, &mut queued.entry) {
                 folder.fold(record);
             }
-            match &mut flight {
-                Some(flight) => write(&mut encoder, flight.admit(queued, &shared.budget))?,
-                None => write(&mut encoder, [queued])?,
+            let raised = watching.see(&queued.entry);
+            for queued in [queued].into_iter().chain(raised.into_iter().map(|entry| Queued { entry, _room: None })) {
+                match &mut flight {
+                    Some(flight) => write(&mut encoder, flight.admit(queued, &shared.budget))?,
+                    None => write(&mut encoder, [queued])?,
+                }
             }
             shared.budget.note_progress();
         }
@@ -98,6 +105,9 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
     // The recording may have failed because a device did.
     if let Some(flight) = flight.as_mut().filter(|_| shared.failure.get().is_some()) {
         write(&mut encoder, flight.release())?;
+    }
+    if let Some(tally) = watching.tally() {
+        encoder.run_record(tally)?;
     }
     encoder.run_record(RunRecord::End { failure: shared.failure.get().map(Into::into) })?;
     encoder.writer.flush()

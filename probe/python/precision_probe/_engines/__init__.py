@@ -56,12 +56,12 @@ def load_config() -> Config:
     return load(os.environ.get("PROBE_CONFIG") or None, from_environment(), TENSORS_OF_MODULES)
 
 
-def new_session(driver: Driver = Driver.ENGINE) -> Session | None:
+def new_session(driver: Driver = Driver.ENGINE, *, keeps_ledger: bool = False) -> Session | None:
     try:
         config = load_config()
         if config.custom_api:
             say("custom_api has no effect here; it is for a program that makes a PrecisionDebugger")
-        return Session(config, driver)
+        return Session(config, driver, keeps_ledger=keeps_ledger)
     except Exception as error:
         say(f"nothing is recorded, and the model runs on: {error}")
         return None

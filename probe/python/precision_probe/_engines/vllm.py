@@ -6,7 +6,6 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -17,10 +16,15 @@ from .._recording import patches
 from .._recording.config import ConfigError
 from .._recording.session import Session
 from .._recording.steps import Rows
+from .._torch import updates
 from . import load_config, new_session
 from .adapters import AdapterList
+from .ledgers import Keeper
 from .meshes import mesh_of_vllm, state_mesh
 from .vllm_cache import CacheRecorder
+from .vllm_choices import ChoiceRecorder
+from .vllm_ledger import VllmLedger
+from .vllm_requests import Request
 from .vllm_sampler import SamplerRecorder
 from .vllm_variables import set_vllm_variables
 
@@ -35,26 +39,16 @@ def hook(worker_base: ModuleType) -> None:
     @functools.wraps(construct)
     def __init__(worker: Any, *args: Any, **kwargs: Any) -> None:
         construct(worker, *args, **kwargs)
-        if session := new_session():
+        if session := new_session(keeps_ledger=True):
             _Worker(worker, session)
 
     patches.replace(worker_base.WorkerBase, "__init__", __init__)
-    set_vllm_variables(skips_compiled=load_config().skip_compiled)
+    config = load_config()
+    set_vllm_variables(skips_compiled=config.skip_compiled or config.only_watches)
     # Ray's actors are given only the variables that vLLM lists as its own.
     listed = getattr(sys.modules.get("vllm.envs"), "environment_variables", {})
     ours = {name: functools.partial(os.getenv, name) for name in os.environ if name.startswith("PROBE_")}
     patches.replace_entries(listed, ours, "vllm.envs.environment_variables")
-
-
-@dataclass
-class _Request:
-    tokens: list[int]
-    computed: int
-    listed: int = 0
-    """Up to where the dump has its tokens."""
-    settings: Any = None
-    golden_tokens: dict[int, int] = field(default_factory=dict)
-    """Those that it is to take, by their positions."""
 
 
 def _around(wrapper: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,7 +60,10 @@ class _Worker:
     def __init__(self, worker: Any, session: Session) -> None:
         self._worker = worker
         self._session = session
-        self._requests: dict[str, _Request] = {}
+        self._requests: dict[str, Request] = {}
+        self._passes = 0
+        self._ledger = Keeper(session, functools.partial(VllmLedger, worker))
+        self._choices: ChoiceRecorder | None = None
         self._adapters = AdapterList()
         self._is_warming_up = self._in_step = False
         self._cache = CacheRecorder(worker, session) if session.config.kv_cache else None
@@ -95,13 +92,21 @@ class _Worker:
             cache_dtype = getattr(getattr(self._worker, "cache_config", None), "cache_dtype", "auto")
             if session.tap and cache_dtype != "auto":
                 session.tap.setting("kv_cache_dtype", str(cache_dtype))
-            self._sampler = SamplerRecorder(self._worker.model_runner, self._worker.get_model(), session)
-            _record_routing(self._worker.get_model(), session)
+            if not session.config.only_watches:
+                self._sampler = SamplerRecorder(self._worker.model_runner, self._worker.get_model(), session)
+                _record_routing(self._worker.get_model(), session)
+                updates.watch_engines_model(self._worker.get_model())
+            # Every rank of the last stage samples the same tokens.
+            if session.config.watch and getattr(self._worker, "rank", 0) % self._parallel_size("tensor") == 0:
+                self._choices = ChoiceRecorder(self._worker.model_runner, session)
             session.steps.before_pass = self._cache.note_pass if self._cache else None
             # vLLM sizes its cache by what the model took while it was loaded.
             if hasattr(self._worker.model_runner, "model_memory_usage"):
                 self._worker.model_runner.model_memory_usage += session.device_bytes()
         return result
+
+    def _parallel_size(self, kind: str) -> int:
+        return getattr(self._worker.vllm_config.parallel_config, f"{kind}_parallel_size", 1)
 
     def _rank(self) -> tuple[int, int] | None:
         """The data-parallel replicas of a dense model know nothing of each other, and each counts its ranks from 0."""
@@ -123,6 +128,7 @@ class _Worker:
         with session.shielded():
             self._end_step()
             if not self._is_warming_up:
+                self._release_pages(scheduled)
                 self._follow_requests(scheduled)
                 self._in_step = scheduled.total_num_scheduled_tokens > 0
             if self._in_step:
@@ -135,12 +141,8 @@ class _Worker:
             result = method(scheduled, *args, **kwargs)
         finally:
             with session.shielded():
-                if self._in_step and session.recording:
-                    session.rows(self._rows(scheduled.num_scheduled_tokens))
-                    if self._cache:
-                        self._cache.save()
-                if self._in_step and (session.recording or session.steps.golden):
-                    self._prepare_sampler(scheduled)
+                if self._in_step:
+                    self._after_pass(scheduled.num_scheduled_tokens, has_raised=sys.exc_info()[0] is not None)
                 # None means that the tokens are sampled by a second call.
                 if result is not None or sys.exc_info()[0]:
                     self._end_step(result)
@@ -194,36 +196,63 @@ class _Worker:
             if len(shapes) == 1 and len(shapes.pop()) == 1:
                 self._session.tap.save(step, "sentence_embedding", torch.stack(list(pooled)))
 
+    def _release_pages(self, scheduled: Any) -> None:
+        ended = [*scheduled.finished_req_ids, *(getattr(scheduled, "preempted_req_ids", None) or ())]
+        if not ended or (step := self._ledger.last_step) is None:
+            return
+        # A pipeline serves several batches in turn, and the scheduler may be one step ahead.
+        lately = self._passes - self._parallel_size("pipeline")
+        running = [name for name in ended if name in self._requests and self._requests[name].last_pass >= lately]
+        self._ledger.use(lambda ledger: ledger.release(step, running, were_running=True))
+        self._ledger.use(lambda ledger: ledger.release(step, ended, were_running=False))
+        self._session.steps.ship()
+
     def _follow_requests(self, scheduled: Any) -> None:
         for name in scheduled.finished_req_ids:
             self._requests.pop(name, None)
         for new in scheduled.scheduled_new_reqs:
-            tokens = getattr(new, "prefill_token_ids", None) or new.prompt_token_ids or ()
-            request = _Request(list(tokens), new.num_computed_tokens, settings=getattr(new, "sampling_params", None))
-            self._requests[new.req_id] = request
-            if tap := self._session.tap:
-                self._adapters.note(tap, getattr(getattr(new, "lora_request", None), "lora_name", None))
+            request = self._requests[new.req_id] = Request.of_message(new)
             if self._session.steps.golden and request.settings is not None:
                 try:
-                    request.golden_tokens = dict(
-                        enumerate(self._session.steps.golden.continuation(tokens), len(tokens))
-                    )
+                    golden_tokens = self._session.steps.golden.continuation(request.tokens)
+                    request.golden_tokens = dict(enumerate(golden_tokens, len(request.tokens)))
                 except ConfigError as error:
                     say(f"request {new.req_id} takes its own tokens. {error}")
         cached = scheduled.scheduled_cached_reqs
+        new_pages = dict(zip(cached.req_ids, getattr(cached, "new_block_ids", ())))
         for name, computed in zip(cached.req_ids, cached.num_computed_tokens):
             if known := self._requests.get(name):
                 known.computed = computed
+                is_resumed = name in getattr(cached, "resumed_req_ids", ())
+                known.add_pages(new_pages.get(name), is_resumed=is_resumed)
+                # The scheduler may have thrown away a token that was on its way when it preempted the request.
+                if is_resumed and name in getattr(cached, "all_token_ids", ()):
+                    known.tokens = list(cached.all_token_ids[name])
+        drafts = getattr(scheduled, "scheduled_spec_decode_tokens", None) or {}
+        self._passes += bool(scheduled.num_scheduled_tokens)
+        for name, count in scheduled.num_scheduled_tokens.items():
+            known = self._requests.setdefault(name, Request())
+            known.scheduled, known.drafts, known.last_pass = count, len(drafts.get(name, ())), self._passes
 
-    def _prepare_sampler(self, scheduled: Any) -> None:
-        counts = scheduled.num_scheduled_tokens
-        requests = [(self._requests.get(name) or _Request([], 0), counts[name]) for name in self._order(counts)]
-        if self._sampler:
-            self._sampler.begin_step(
-                [request.settings for request, _ in requests],
-                [request.golden_tokens.get(request.computed + count) for request, count in requests],
-                has_drafts=bool(getattr(scheduled, "scheduled_spec_decode_tokens", None)),
-            )
+    def _after_pass(self, counts: dict[str, int], *, has_raised: bool) -> None:
+        session, step = self._session, self._session.steps.number
+        if session.recording or session.steps.golden:
+            requests = {name: self._requests[name] for name in self._order(counts)}
+            if session.recording and session.tap:
+                new = {name: request.adapter for name, request in requests.items() if not request.listed}
+                session.rows([_rows(name, request) for name, request in requests.items()])
+                self._adapters.note(session.tap, step, new)
+                if self._cache:
+                    self._cache.save()
+                if not has_raised:
+                    self._ledger.use(lambda ledger: ledger.after_pass(step, requests))
+            if self._sampler:
+                self._sampler.begin_step(requests)
+            if self._choices:
+                self._choices.begin_step(requests)
+        if not session.recording and self._ledger.last_step is not None:
+            self._ledger.use(VllmLedger.forget)
+        self._ledger.last_step = step if session.recording else None
 
     def _order(self, counts: dict[str, int]) -> list[str]:
         """The scheduler's order is not that of the rows."""
@@ -233,17 +262,14 @@ class _Worker:
         )
         return [name for name in batch.req_ids if name in counts] if batch else []
 
-    def _rows(self, counts: dict[str, int]) -> list[Rows]:
-        rows = []
-        for name in self._order(counts):
-            request = self._requests.get(name) or _Request([], 0)
-            first, end = request.computed, request.computed + counts[name]
-            # Tokens that have yet to come from the device are read from the model's input instead.
-            tokens = request.tokens[first:end] if end <= len(request.tokens) else []
-            earlier = request.tokens[:first] if request.listed < first else []
-            rows.append(Rows(name, counts[name], first, tokens, earlier))
-            request.listed = end
-        return rows
+
+def _rows(name: str, request: Request) -> Rows:
+    first, end = request.computed, request.computed + request.scheduled
+    # Tokens that have yet to come from the device are read from the model's input instead.
+    tokens = request.tokens[first:end] if end <= len(request.tokens) else []
+    earlier = request.tokens[:first] if request.listed < first else []
+    request.listed = end
+    return Rows(name, request.scheduled, first, tokens, earlier)
 
 
 def _record_routing(model: torch.nn.Module, session: Session) -> None:

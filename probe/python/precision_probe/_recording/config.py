@@ -21,6 +21,8 @@ _Value = TypeVar("_Value")
 
 TENSORS_OF_MODULES = {"task": "tensor", "level": "L0"}
 """The defaults of `record` and `probe run`. Those of `Config` are msprobe's."""
+_WATCHING = {"task": "statistics", "level": "debug", "keep_last": 256, "arena_bytes": 32 << 20}
+"""The defaults under `watch`, which records no module unless it is asked to."""
 
 
 class ConfigError(ValueError):
@@ -46,6 +48,7 @@ class Config:
     arena_bytes: int | None = _option(parsers.size, None)
     layers_only: bool = _option(parsers.flag, False)
     keep_last: int | None = _option(parsers.count, None)
+    watch: bool = _option(parsers.flag, False)
     synchronous: bool = _option(parsers.flag, False)
     max_bytes: int | None = _option(parsers.size, None)
     request: str | None = _option(parsers.text, None)
@@ -66,6 +69,10 @@ class Config:
     switch_file: Path | None = None
     """The config file, if it has `dump_enable`, which is then read again when the file changes."""
 
+    @property
+    def only_watches(self) -> bool:
+        return self.watch and self.level == "debug"
+
     def keeps(self, direction: str, side: str) -> bool:
         """Whether `data_mode` lets through the "input" or the "output" of a "forward" or a "backward" call."""
         return not self.data_mode or (direction in self.data_mode and side in self.data_mode)
@@ -83,7 +90,8 @@ def load(
     config_path: str | os.PathLike[str] | None, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
 ) -> Config:
     """Arguments that are not None win over the file."""
-    options, given = dict(defaults or {}), _checked(arguments, "")
+    options: dict[str, Any] = {}
+    given = _checked(arguments, "")
     if config_path is not None:
         path = Path(config_path)
         in_file, idle = msprobe_keys.translate(read_file(path), given.get("task"))
@@ -93,6 +101,7 @@ def load(
         if "dump_enable" in in_file:
             options["switch_file"] = path.absolute()
     options.update(given)
+    options = {**(defaults or {}), **(_WATCHING if options.get("watch") else {}), **options}
     # Made absolute now, since the engine may change directory before the first step.
     options["dump_path"] = options.get("dump_path", Config.dump_path).absolute()
     if "replay" in options:

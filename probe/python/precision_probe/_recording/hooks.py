@@ -156,6 +156,13 @@ class Hooks:
         """For an outermost call, which a method of the model may have made. The result is to be called after it."""
         return None
 
+    def follow_state(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], None] | None:
+        """For an outermost call, which uses weights and perhaps a cache. The result is to be called after it."""
+        return None
+
+    def use_idle_time(self) -> None:
+        """The engine has no request to serve."""
+
     def save_tokens(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """For a model that the filter leaves out: without its tokens, no row could be paired with another run's."""
 

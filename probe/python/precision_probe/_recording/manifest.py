@@ -30,6 +30,7 @@ def describe(config: Config, steps: Steps, target: Target | None, rank: int, wor
         "ranks": config.rank,
         "modules": config.modules or config.list or config.scope,
         "keep_last": config.keep_last,
+        "watch": config.watch,
         "command": process.command_line([str(word) for word in sys.argv]),
         "settings": settings,
     }

@@ -64,6 +64,11 @@ def replace_entries(table: MutableMapping[str, Any], entries: Mapping[str, Any],
     _count(label, 1)
 
 
+def note_hook(label: str) -> None:
+    """For a hook that was added in the library's own way."""
+    _count(label, 1)
+
+
 def note_missing(label: str) -> None:
     """For something that we looked for and could not patch."""
     _missing.add(label)

@@ -51,8 +51,14 @@ class Session:
         *,
         target: OpenDump | Feed | None = None,
         observers: Sequence[Observer] = (),
+        keeps_ledger: bool = False,
     ) -> None:
-        """`target` is replayed in the place of the dump that the config names. `observers` watch that replay."""
+        """`target` is replayed in the place of the dump that the config names. `observers` watch that replay.
+
+        `keeps_ledger` says that the driver makes the watch's notes. Otherwise the watch needs the model's calls.
+        """
+        if config.only_watches and not keeps_ledger:
+            config = dataclasses.replace(config, level="L0", layers_only=True)
         self.config = config
         self.rank: tuple[int, int] | None = None
         """With the world size, where the caller knows better than torch.distributed."""
@@ -126,6 +132,8 @@ class Session:
         """For an engine that has served every request, and may now be killed without being asked to close."""
         with self.shielded():
             self.steps.note_idle()
+            if self._hooks and self.steps.may_be_wanted_next():
+                self._hooks.use_idle_time()
 
     def save(self, value: Any, name: str) -> None:
         if self._state is _State.UNOPENED:

@@ -40,6 +40,14 @@ class Rows(NamedTuple):
     earlier_tokens: Sequence[int] = ()
 
 
+def _both(first: Callable[[], None], second: Callable[[], None]) -> Callable[[], None]:
+    def call() -> None:
+        first()
+        second()
+
+    return call
+
+
 class _StepState(enum.Enum):
     NOT_RECORDED = enum.auto()
     RECORDED = enum.auto()
@@ -165,9 +173,11 @@ class Steps:
             self.begin_pass(forward)
         if self._config.modules and tap.recording:
             hooks.save_tokens(module, args, kwargs or {})
-        if self._saves_methods and tap.recording and not tap.capturing:
-            return hooks.follow_method(module)
-        return leave_capture
+        if not tap.recording or tap.capturing:
+            return leave_capture
+        after_pass = hooks.follow_state(module, args, kwargs or {})
+        after_method = hooks.follow_method(module) if self._saves_methods else None
+        return _both(after_pass, after_method) if after_pass and after_method else after_pass or after_method
 
     def begin_pass(self, forward: ForwardPass) -> None:
         """A forward pass ends when an outermost module is called again, or replayed in a graph.
@@ -206,6 +216,11 @@ class Steps:
     def is_wanted(self) -> bool:
         """Whether the switch and the step filter let the current step through."""
         return self._switch.allows(self.number, self._requests) and selects(self._config.step, self.number)
+
+    def may_be_wanted_next(self) -> bool:
+        """A guess that leaves the switch alone: whether recording goes on."""
+        is_selected = selects(self._config.step, self.number) or selects(self._config.step, self.number + 1)
+        return is_selected and (self._state is not _StepState.NOT_RECORDED or self._last_recorded == self.number - 1)
 
     def update(self) -> None:
         """Turns the hooks on or off, as the step, the switch and a capture ask."""

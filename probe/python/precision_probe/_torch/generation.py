@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from .._native import Tap
 from .._recording import patches
 from .._recording.config import Config, ConfigError
 from .._recording.steps import Steps
+from .._watch import notes
+from .._watch.prompts import PromptReader
 
 _CUTS = ("TopK", "TopP", "TopH", "MinP", "Typical", "Epsilon", "Eta", "LogitNormalization")
 """How the classes begin that come after the processed logits. A near-tie may fall on either side of their cuts."""
@@ -29,6 +32,7 @@ class SamplerRecorder:
         self.tap = tap
         self.steps = steps
         self.records = records
+        self.watches = config.watch
         self.keeps_logits = config.task == "tensor" and not (config.modules or config.list or config.scope)
 
 
@@ -48,6 +52,23 @@ class _Generation:
             }
         self._logits: Tensor | None = None
         self._is_finished: Tensor | None = None
+        self._reader = PromptReader(model)
+        self._first_step: dict[SamplerRecorder, int] = {}
+        self._confidences: Tensor | None = None
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def see_own_logits(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """It is the first of the logits processors."""
+        for recorder in (recorder for recorder in self._recorders if recorder.tap.recording):
+            with recorder.steps.shielded(), torch._C.DisableTorchFunction():
+                step = self._first_step.setdefault(recorder, recorder.steps.number)
+                if fields := self._reader.fields(step, self._prompts, self._mask, scores):
+                    recorder.tap.note(step, "prompts", fields)
+                if recorder.watches:
+                    self._confidences = notes.confidences(scores)
+        return scores
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """It stands among the logits processors."""
@@ -81,12 +102,15 @@ class _Generation:
         for recorder in self._recorders:
             if recorder.tap.recording:
                 with recorder.steps.shielded():
-                    self._save(recorder, tokens)
+                    self._save(recorder, tokens, input_ids.shape[1] - 1)
 
-    def _save(self, recorder: SamplerRecorder, tokens: dict[str, Tensor]) -> None:
+    def _save(self, recorder: SamplerRecorder, tokens: dict[str, Tensor], column: int) -> None:
         # A text that has ended is given padding, which is no choice of the sampler's.
         if self._is_finished is not None:
             tokens = {name: ids.masked_fill(self._is_finished[:, None], _NONE) for name, ids in tokens.items()}
+        if recorder.watches and self._confidences is not None:
+            requests = [(name, column) for name in notes.row_names(self._first_step[recorder], len(self._prompts))]
+            notes.note_choices(recorder.tap, recorder.steps.number, requests, tokens["taken"], self._confidences)
         logits = {"probe.processed_logits": self._logits} if recorder.keeps_logits else {}
         recorder.steps.save_all({**logits, "probe.sampling": {**self._settings, **tokens}})
 
@@ -140,8 +164,12 @@ def _watching_the_sampler(sample: Callable[..., Any]) -> Callable[..., Any]:
             end = len(processors)
             while end and type(processors[end - 1]).__name__.startswith(_CUTS):
                 end -= 1
-            kwargs["logits_processor"] = type(processors)([*processors[:end], generation, *processors[end:]])
+            kwargs["logits_processor"] = type(processors)(
+                [generation.see_own_logits, *processors[:end], generation, *processors[end:]]
+            )
             kwargs["stopping_criteria"] = _watched_criteria(kwargs["stopping_criteria"], generation)
+            with contextlib.closing(generation):
+                return sample(model, input_ids, *args, **kwargs)
         return sample(model, input_ids, *args, **kwargs)
 
     return _sample

@@ -14,7 +14,10 @@ from torch import nn
 from .._messages import say
 from .._native import BACKWARD_LEFT_OUT, LAYERS_ONLY, WatchedClass
 from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
-from . import backward, beams, forward, generation, graphs, methods, noise, roles, schedulers, settings, tree
+from .._recording.steps import Driver
+from .._watch.ledger import Ledger
+from .._watch.transformers_cache import CacheLedger, cache_among, is_decoding
+from . import backward, beams, forward, generation, graphs, methods, noise, roles, schedulers, settings, tree, updates
 from .adapter import TorchAdapter
 from .backends import has_streams, is_capturing
 from .calls import interceptor
@@ -46,7 +49,7 @@ class TorchHooks(Hooks):
         config = opening.config
         self._mode = OperatorMode() if config.level in ("L1", "mix") else None
         self._torch_adapter = TorchAdapter(config)
-        super().__init__(opening, self._torch_adapter, interceptor, self._mode)
+        super().__init__(opening, self._torch_adapter, None if config.only_watches else interceptor, self._mode)
         if self._mode:
             self._mode.tap = self.tap
         self._replay = opening.target.replay if opening.target else None
@@ -78,6 +81,14 @@ class TorchHooks(Hooks):
         self._gradients = GradientRecorder(self.tap, config, opening.steps) if config.backward else None
         if self._gradients:
             backward.add_recorder(self._gradients)
+        self._cache = None if self._replay else CacheLedger(Ledger(self.tap, config.watch))
+        self._was_idle = True
+        self._updates = updates.UpdateRecorder(self.tap, opening.steps, self._is_capturing)
+        # A flight recorder must not write something at each of an optimiser's steps.
+        self._follows_updates = not (self._replay or config.keep_last)
+        if self._follows_updates:
+            updates.recorders.append(self._updates)
+            updates.watch()
         backward.watch()
         backward.listeners.append(self._backward_pass)
 
@@ -86,6 +97,10 @@ class TorchHooks(Hooks):
         if self.tap.take_strangers():
             self._look_for_new_modules()
         self._record_new_weights()
+        if self._was_idle:
+            self._was_idle = False
+            self._updates.look_for_writes()
+        self._updates.read_changed()
         schedulers.watch()
         noise.watch()
         self._note(settings.of_numerics({device.type for device in self._devices}))
@@ -130,6 +145,20 @@ class TorchHooks(Hooks):
         is_a_model = any(module is model for model in self._models.values())
         return None if is_a_model or is_in_backward_pass() else self._methods.around_this_call()
 
+    def follow_state(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], None] | None:
+        cache = cache_among((*args, *kwargs.values()))
+        if self._steps.driver is not Driver.ENGINE and not is_decoding(cache):
+            self._updates.look_for_writes()
+            self._updates.read_changed()
+        self._updates.note_pass(module)
+        if cache is None or not self._cache or self._expects_compilation or is_in_backward_pass():
+            return None
+        return self._cache.around_pass(self._steps.number, cache)
+
+    def use_idle_time(self) -> None:
+        self._was_idle = True
+        self._updates.read_changed()
+
     def save_tokens(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if module is self._models.get("") and "" not in self._selected and (tokens := forward.tokens(kwargs)):
             self._steps.save(tokens, "model_inputs")
@@ -147,6 +176,8 @@ class TorchHooks(Hooks):
         if self._sampler in generation.recorders:
             generation.recorders.remove(self._sampler)
             backward.listeners.remove(self._backward_pass)
+        if self._updates in updates.recorders:
+            updates.recorders.remove(self._updates)
         if self._noise in noise.recorders:
             noise.recorders.remove(self._noise)
         if self._scheduler in schedulers.recorders:
@@ -230,6 +261,9 @@ class TorchHooks(Hooks):
     def _accelerators(self) -> list[torch.device]:
         return [device for device in self._devices if has_streams(device)]
 
+    def _is_capturing(self) -> bool:
+        return any(map(is_capturing, self._accelerators()))
+
     def _begin_step(self, step: int) -> None:
         super()._begin_step(step)
         self._net.begin_step()
@@ -252,6 +286,8 @@ class TorchHooks(Hooks):
         # Buffers may hold running state, so they come first, and are read before the model runs.
         weights = survey.buffers + survey.parameters
         self._unweighed += weights if new is modules else [weight for weight in weights if weight[0] in new]
+        if self._follows_updates:
+            self._updates.follow(new)
         if self._gradients:
             self._gradients.follow(selected)
         layers = Layers(self._models)
@@ -293,7 +329,9 @@ class TorchHooks(Hooks):
 
     def _record_new_weights(self) -> None:
         # The ops that summarise a weight must not become a part of a graph.
-        if self._unweighed and not any(map(is_capturing, self._accelerators())):
+        if self._unweighed and not self._is_capturing():
             unweighed, self._unweighed = self._unweighed, []
+            if self._updates.has_recorded:
+                self.tap.weights_from(self._steps.number)
             with _without_garbage_collection():
                 record_weights(self.tap, unweighed)
