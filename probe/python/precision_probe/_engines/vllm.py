@@ -239,7 +239,7 @@ class _Worker:
         if session.recording or session.steps.golden:
             requests = {name: self._requests[name] for name in self._order(counts)}
             if session.recording and session.tap:
-                new = {name: request.adapter for name, request in requests.items() if not request.listed}
+                new = {name: self._requests[name].adapter for name in counts if not self._requests[name].listed}
                 session.rows([_rows(name, request) for name, request in requests.items()])
                 self._adapters.note(session.tap, step, new)
                 if self._cache:
