@@ -238,9 +238,8 @@ fn differing_settings(dumps: Both<&Dump>) -> Vec<SettingDifference> {
     if runs::is_replay(dumps.golden) {
         return Vec::new();
     }
-    let Both { target, golden } = dumps.map(|dump| &dump.ranks[0].manifest.settings);
-    let names: BTreeSet<&String> =
-        target.keys().chain(golden.keys()).filter(|name| !runs::is_about_the_recording(name)).collect();
+    let Both { target, golden } = runs::comparable_settings(dumps);
+    let names: BTreeSet<&String> = target.keys().chain(golden.keys()).collect();
     let describe = |name: &String| SettingDifference {
         name: name.clone(),
         target: target.get(name).cloned(),

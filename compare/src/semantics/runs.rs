@@ -20,6 +20,8 @@ pub const NOT_REPLAYED: &str = "not replayed";
 /// In a replay, the setting that names the only requests that were asked for.
 pub const CHOSEN_REQUESTS: &str = "chosen requests";
 const CHECKPOINT: &str = "checkpoint";
+const VARIABLES: &str = "variables";
+const OF_THE_ENGINE: &str = "engine.";
 
 fn setting<'a>(rank: &'a Rank, name: &str) -> Option<&'a str> {
     rank.manifest.settings.get(name).map(String::as_str)
@@ -175,8 +177,27 @@ pub fn not_in_ledger(dump: &Dump) -> Option<&str> {
     dump.ranks.iter().find_map(|rank| setting(rank, NOT_IN_LEDGER))
 }
 
+/// How each run was set up, with one entry for each variable. An engine's option or a variable counts only if both
+/// recorders have looked for it.
+pub fn comparable_settings(dumps: Both<&Dump>) -> Both<BTreeMap<String, String>> {
+    let all = dumps.map(|dump| &dump.ranks[0].manifest.settings);
+    all.map(|own| {
+        let mut settings = BTreeMap::new();
+        for (name, value) in own.iter().filter(|(name, _)| !is_about_the_recording(name)) {
+            let is_in_both = all.all(|settings| settings.contains_key(name));
+            if name == VARIABLES {
+                let variables = value.split("; ").filter_map(|variable| variable.split_once('='));
+                settings.extend(variables.filter(|_| is_in_both).map(|(name, value)| (name.into(), value.into())));
+            } else if is_in_both || !name.starts_with(OF_THE_ENGINE) {
+                settings.insert(name.clone(), value.clone());
+            }
+        }
+        settings
+    })
+}
+
 /// Settings that say what a dump lacks or where its weights lay, and nothing about how its model ran.
-pub fn is_about_the_recording(setting: &str) -> bool {
+fn is_about_the_recording(setting: &str) -> bool {
     [
         BACKWARD_LEFT_OUT,
         BYPASSED,

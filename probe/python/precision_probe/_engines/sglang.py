@@ -18,7 +18,7 @@ from .._recording.session import Session
 from .._recording.steps import Rows
 from .._torch import updates
 from .._watch import notes
-from . import new_session
+from . import new_session, options
 from .adapters import AdapterList
 from .ledgers import Keeper
 from .meshes import mesh_of_sglang, state_mesh
@@ -114,6 +114,7 @@ def _initialize(session: Session, runner: Any, initialize: Callable[[], Any], _:
         are_weights_loaded = getattr(runner, "startup_weight_load", None) is None
         session.attach({"": runner.model}, are_weights_loaded=are_weights_loaded)
         state_mesh(session.tap, mesh_of_sglang)
+        options.note(session.tap, options.OF_SGLANG, getattr(runner, "server_args", None))
         _ledgers[:] = [Keeper(session, functools.partial(SglangLedger, runner))]
         updates.watch_engines_model(runner.model)
         if not session.config.only_watches and getattr(

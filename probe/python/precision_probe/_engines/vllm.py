@@ -17,7 +17,7 @@ from .._recording.config import ConfigError
 from .._recording.session import Session
 from .._recording.steps import Rows
 from .._torch import updates
-from . import load_config, new_session
+from . import load_config, new_session, options
 from .adapters import AdapterList
 from .ledgers import Keeper
 from .meshes import mesh_of_vllm, state_mesh
@@ -89,6 +89,7 @@ class _Worker:
             samplers = {"sampler": sampler} if isinstance(sampler, torch.nn.Module) else {}
             session.attach({"": self._worker.get_model(), **samplers}, are_weights_loaded=are_weights_loaded)
             state_mesh(session.tap, lambda: mesh_of_vllm(self._worker))
+            options.note(session.tap, options.OF_VLLM, self._worker.vllm_config)
             cache_dtype = getattr(getattr(self._worker, "cache_config", None), "cache_dtype", "auto")
             if session.tap and cache_dtype != "auto":
                 session.tap.setting("kv_cache_dtype", str(cache_dtype))

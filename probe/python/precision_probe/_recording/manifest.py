@@ -7,14 +7,14 @@ import sys
 from typing import Any
 
 from .._native import FOLLOWS, REPLAY_OF, VERSION, WORKER
-from . import process
+from . import process, variables
 from .config import Config
 from .steps import Driver, Steps
 from .target import Target
 
 
 def describe(config: Config, steps: Steps, target: Target | None, rank: int, world_size: int) -> dict[str, Any]:
-    settings = {"probe": VERSION, "python": sys.version.split()[0]}
+    settings = {"probe": VERSION, "python": sys.version.split()[0], "variables": variables.as_setting()}
     if target:
         settings[REPLAY_OF] = target.run
     if steps.golden:
