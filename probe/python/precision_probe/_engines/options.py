@@ -1,4 +1,4 @@
-"""An engine's options as it has resolved them, however they were given. Both engines use the same names."""
+"""An engine's options, whether they were given as flags or in code. Both engines use the same names."""
 
 from __future__ import annotations
 
@@ -43,15 +43,15 @@ OF_VLLM: _Readers = {
 
 OF_SGLANG: _Readers = {
     "prefix_caching": lambda options: not options.disable_radix_cache,
-    "page_size": _at("page_size"),
+    "page_size": lambda options: options.page_size or "default",
     "overlapped_schedule": lambda options: not options.disable_overlap_schedule,
     "speculation": _sglang_speculation,
     "compilation": _at("enable_torch_compile"),
-    "attention_backend": _at("attention_backend"),
+    "attention_backend": lambda options: options.attention_backend or "default",
     "tensor_parallel": _at("tp_size"),
     "pipeline_parallel": _at("pp_size"),
 }
-"""Each reads a `ServerArgs`."""
+"""Each reads a `ServerArgs`, which holds None where SGLang is left to choose."""
 
 
 def note(tap: Tap | None, readers: _Readers, config: Any) -> None:
