@@ -65,6 +65,19 @@ impl Reading {
         }
     }
 
+    /// The median error of some rows or their median gain, under the signal that is given for each.
+    pub fn of_typical_row<'a>(
+        rows: impl Iterator<Item = &'a RowAllowance> + Clone,
+        limits: &Limits<'_>,
+        [of_error, of_gain]: [&'static Signal; 2],
+    ) -> Self {
+        let typical = |of: &dyn Fn(&RowAllowance) -> f32| median(rows.clone().map(of));
+        let error = Self::new(of_error, typical(&|row| row.observed), typical(&|row| row.observed / limits.error(row)));
+        let gain =
+            Self::new(of_gain, typical(&|row| row.own_gain).abs(), typical(&|row| row.own_gain / limits.gain(row)));
+        error.or(gain)
+    }
+
     pub fn is_over(&self) -> bool {
         self.excess > 1.0
     }
@@ -123,20 +136,10 @@ pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_
     let of_request = |(request, rows): (u32, &[RowAllowance])| {
         let worst = rows.iter().max_by(|a, b| a.observed.total_cmp(&b.observed))?;
         let read = |limits: &Limits<'_>| {
-            let typical = |of: &dyn Fn(&RowAllowance) -> f32| median(rows.iter().map(of));
-            let error = Reading::new(
-                Signal::REQUEST_ERROR,
-                typical(&|row| row.observed),
-                typical(&|row| row.observed / limits.error(row)),
-            );
-            let gain = Reading::new(
-                Signal::REQUEST_GAIN,
-                typical(&|row| row.own_gain).abs(),
-                typical(&|row| row.own_gain / limits.gain(row)),
-            );
+            let typical = Reading::of_typical_row(rows.iter(), limits, [Signal::REQUEST_ERROR, Signal::REQUEST_GAIN]);
             let Figure { observed, excess } = adapter::figure(rows, limits);
             let of_adapter = Reading::new(Signal::ADAPTER, observed, excess);
-            Reading { token: Some(worst.index as u32), ..error.or(gain).or(of_adapter).or_its_cause(of_adapter) }
+            Reading { token: Some(worst.index as u32), ..typical.or(of_adapter).or_its_cause(of_adapter) }
         };
         let limits = if rows.len() == 1 { of_one_row } else { StepLimits::new(allowance, rows.len().min(most_rows)) };
         let readings = Readings::by(limits, read);

@@ -6,7 +6,6 @@ use super::Signal;
 use super::allowance::{Allowance, RowAllowance};
 use super::limits::Limits;
 use super::reading::Reading;
-use crate::base::median;
 use crate::measure::metrics::Metrics;
 use crate::measure::pictures::Region;
 
@@ -28,18 +27,8 @@ fn of_each(metrics: &Metrics, allowance: &Allowance) -> Option<Vec<Reading>> {
     }
     let read = |(region, rows): (Region, Vec<&RowAllowance>)| {
         let limits = Limits::new(allowance, rows.len());
-        let typical = |of: &dyn Fn(&RowAllowance) -> f32| median(rows.iter().map(|row| of(row)));
-        let error = Reading::new(
-            Signal::REGION_ERROR,
-            typical(&|row| row.observed),
-            typical(&|row| row.observed / limits.error(row)),
-        );
-        let gain = Reading::new(
-            Signal::REGION_GAIN,
-            typical(&|row| row.own_gain).abs(),
-            typical(&|row| row.own_gain / limits.gain(row)),
-        );
-        Reading { region: Some(region), ..error.or(gain) }
+        let signals = [Signal::REGION_ERROR, Signal::REGION_GAIN];
+        Reading { region: Some(region), ..Reading::of_typical_row(rows.into_iter(), &limits, signals) }
     };
     Some(regions.into_iter().map(read).collect())
 }

@@ -219,12 +219,12 @@ def _with_tokens(run: Rows, lists_prompt: bool) -> Rows:
     `lists_prompt` is for a recording that lacks the model's inputs.
     """
     request = _scheduled.get(run.request)
-    if request is None or run.first_position is None:
+    if request is None or (first := run.first_position) is None:
         return run
-    if lists_prompt and run.first_position + run.rows <= len(request.origin_input_ids):
-        run = run._replace(tokens=list(request.origin_input_ids[run.first_position : run.first_position + run.rows]))
-    if request in _listed or run.first_position is None:
+    if lists_prompt and first + run.rows <= len(request.origin_input_ids):
+        run = run._replace(tokens=list(request.origin_input_ids[first : first + run.rows]))
+    if request in _listed:
         return run
     _listed.add(request)
     tokens = [*request.origin_input_ids, *request.output_ids]
-    return run._replace(earlier_tokens=tokens[: run.first_position]) if run.first_position <= len(tokens) else run
+    return run._replace(earlier_tokens=tokens[:first]) if first <= len(tokens) else run

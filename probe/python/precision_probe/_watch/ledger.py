@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -48,6 +48,14 @@ class Measured(NamedTuple):
 
     checksums: Tensor
     sums: Tensor
+
+
+def alike_layers(layers: Mapping[int, Sequence[Tensor]]) -> list[dict[int, Sequence[Tensor]]]:
+    """Groups of layers whose pages can be stacked."""
+    groups: dict[object, dict[int, Sequence[Tensor]]] = {}
+    for number, tensors in layers.items():
+        groups.setdefault(tuple((it.shape[1:], it.dtype) for it in tensors), {})[number] = tensors
+    return list(groups.values())
 
 
 def measure(count: int, page_bytes: int, pick: Callable[[slice], Sequence[Tensor]]) -> Measured:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import notes
-from .ledger import Access, Ledger, Measured, Pages, joined, measure
+from .ledger import Access, Ledger, Measured, Pages, alike_layers, joined, measure
 
 _TOKENS_BETWEEN_CHECKS = 256
 _FIRST_EARLY_CHECK = 8
@@ -67,12 +67,8 @@ class PagedLedger:
         self._first_read = Access.LOADED if loads else Access.READ
         self._checks_early = checks_early
         self._tenants: dict[str, _Tenant] = {}
-        self._alike: dict[object, dict[int, Sequence[Tensor]]] = {}
-        for number, tensors in layers.items():
-            # Not every device can pick rows of eight-bit floats.
-            plain = [tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor for tensor in tensors]
-            self._alike.setdefault(tuple((it.shape[1:], it.dtype) for it in plain), {})[number] = plain
-        self._layers = [number for group in self._alike.values() for number in group]
+        self._alike = alike_layers({number: list(map(_pickable, tensors)) for number, tensors in layers.items()})
+        self._layers = [number for group in self._alike for number in group]
         self._device = layers[self._layers[0]][0].device
 
     def forget(self) -> None:
@@ -151,10 +147,15 @@ class PagedLedger:
             on_device = [part for part in parts if isinstance(part, Tensor)]
             on_host = [place for part in parts if not isinstance(part, Tensor) for place in part]
             places = torch.cat(on_device).long() if on_device else notes.indexes_on(self._device, on_host)
-            measured = joined([_measure_pages(list(group.values()), places) for group in self._alike.values()], 1)
+            measured = joined([_measure_pages(list(group.values()), places) for group in self._alike], 1)
             # Two caches of one engine count their pages apart.
             unique_places = places + (self._layers[0] << 40)
         self._ledger.note(step, [pages for pages, _ in listed], self._layers, measured, unique_places)
+
+
+def _pickable(tensor: Tensor) -> Tensor:
+    """Not every device can pick rows of eight-bit floats."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
 def _measure_pages(layers: Sequence[Sequence[Tensor]], places: Tensor) -> Measured:

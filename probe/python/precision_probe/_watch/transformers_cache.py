@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from . import notes
-from .ledger import Access, Ledger, Measured, Pages, joined, measure
+from .ledger import Access, Ledger, Measured, Pages, alike_layers, joined, measure
 
 _ATTRIBUTE = "_probe_ledger"
 _WHOLE_HISTORY = ("DynamicLayer", "LinearAttentionAndFullAttentionLayer")
@@ -78,13 +78,6 @@ def _state_passes(cache: Any, contents: _Contents, is_copy: bool = False) -> int
     if counter is not None and counter.is_cpu:
         return int(counter)
     return None if counter is None or is_copy or counter.is_inference() else int(counter._version)
-
-
-def _alike(layers: dict[int, list[Tensor]]) -> list[dict[int, list[Tensor]]]:
-    groups: dict[object, dict[int, list[Tensor]]] = {}
-    for number, tensors in layers.items():
-        groups.setdefault(tuple((it.shape, it.dtype) for it in tensors), {})[number] = tensors
-    return list(groups.values())
 
 
 def cache_among(arguments: Iterable[Any]) -> Any:
@@ -189,7 +182,7 @@ class CacheLedger:
     def _note_attention(
         self, step: int, access: Access, requests: list[str], writes: list[tuple[int, int, int]], contents: _Contents
     ) -> None:
-        first, end, groups = writes[0][0], writes[-1][1], _alike(contents.attention)
+        first, end, groups = writes[0][0], writes[-1][1], alike_layers(contents.attention)
 
         def keys_of(row: int) -> list[int]:
             return [key + row * (stop - start) + at for start, stop, key in writes for at in range(stop - start)]
@@ -199,7 +192,7 @@ class CacheLedger:
         self._ledger.note(step, listed, [number for group in groups for number in group], measured)
 
     def _note_state(self, step: int, access: Access, requests: list[str], key: int, contents: _Contents) -> None:
-        groups = _alike(contents.recurrent)
+        groups = alike_layers(contents.recurrent)
         listed = [Pages(access, request, 0, 1, [key + row]) for row, request in enumerate(requests)]
         measured = joined([_measure_rows(list(group.values())) for group in groups], 1)
         self._ledger.note(step, listed, [number for group in groups for number in group], measured, is_recurrent=True)
