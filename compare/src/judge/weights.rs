@@ -164,7 +164,8 @@ fn is_updated(weight: &WeightPair) -> bool {
 fn have_drifted<'a>(weights: impl Iterator<Item = &'a WeightPair>, settings: &Settings) -> bool {
     let (mut updated, mut drifted) = (0, 0);
     for weight in weights.filter(|weight| is_updated(weight)) {
-        let is_cast = !precisions(weight).are_equal() || weight.totals.is_some_and(|it| it.cast.is_some());
+        let has_two_dtypes = precisions(weight).complete().is_some_and(|both| !both.are_equal());
+        let is_cast = has_two_dtypes || weight.totals.is_some_and(|it| it.cast.is_some());
         let differs = weight_status(weight, settings) >= WeightStatus::Suspect || is_cast;
         updated += 1;
         drifted += usize::from(differs && weight.update.stale.is_none());

@@ -99,8 +99,9 @@ pub(crate) fn measure(
             return Ok(None);
         }
         let is_stale = |&run: &Run| match before {
+            _ if changes[run].is_none() => false,
             Some(before) => changes[run] == before[run],
-            None => changes[run].is_some() && changes[run] < changes[run.other()],
+            None => changes[run] < changes[run.other()],
         };
         let stale = Run::BOTH.into_iter().find(is_stale);
         let was_read_again = |run: Run| {

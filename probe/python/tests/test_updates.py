@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from precision_probe import PrecisionDebugger, compare, record
-from toy_engine import llama, serve
+from toy_engine import Engine, Group, llama, serve
 
 IDS = torch.randint(1, 200, (1, 12), generator=torch.Generator().manual_seed(0))
 
@@ -153,3 +153,35 @@ def test_a_run_whose_recorder_did_not_follow_updates_still_matches(tmp_path):
             sync(model)
         recording.flush()
     assert compare(tmp_path / "target", rollouts(tmp_path / "golden", [loading(1)]))
+
+
+def test_a_weight_that_only_one_run_has_may_change(tmp_path):
+    def with_a_spare(path):
+        model = llama()
+        model.spare = torch.nn.Parameter(torch.ones(4), requires_grad=False)
+        with record(model, path):
+            for _ in range(2):
+                model(IDS)
+                model.spare.add_(1)
+        return path
+
+    assert compare(with_a_spare(tmp_path / "target"), rollouts(tmp_path / "golden", []))
+
+
+def test_a_fused_weight_that_is_synced_wrongly_is_named_although_no_result_shows_it(tmp_path):
+    """Many weights are synced alike, so the runs have not drifted apart as two trainers do."""
+    engine, trainer = Engine(torch.bfloat16, Group(1), 0), llama(torch.bfloat16)
+    ids = IDS[0].tolist()
+    engine.batch.extend(tuple(ids[: end + 1]) for end in range(len(ids)))
+    with record(engine, tmp_path / "engine"):
+        for number, block in enumerate(engine.blocks):
+            for product in (block.mixer.fused, block.mixer.out, block.ffn.both, block.ffn.back):
+                product.weight.mul_(0.5 * (1.004 if (number, product) == (2, block.mixer.fused) else 1))
+        engine(input_ids=IDS[0], positions=torch.arange(len(ids)))
+    with record(trainer, tmp_path / "trainer"):
+        for name, weight in trainer.model.layers.named_parameters():
+            if "proj" in name:
+                weight.mul_(0.5)
+        trainer(IDS)
+    first = compare(tmp_path / "engine", tmp_path / "trainer").first_divergence
+    assert first and (first["kind"], first["module"]) == ("weight", "blocks.2.mixer.fused")

@@ -235,7 +235,6 @@ pub fn check(dump: &Dump, redact: bool, progress: Progress<'_>) -> Result<Checku
         Some(root) => root.sentence(has_ranks),
         None if complete => clean_sentence(dump, all.calls),
         None if dump.ranks[0].manifest.watch && dump.ranks[0].is_being_written() => {
-            doubts.clear();
             "Nothing wrong so far: the watch is still running, and has raised no alarm.".into()
         }
         None => format!("Inconclusive: nothing is wrong in what is there, but {}.", doubts.remove(0)),
