@@ -6,6 +6,7 @@ still copy, pickle and compile as they did; and the framework's hook lists, whic
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from types import CodeType, MethodType
 from typing import Any
@@ -30,6 +31,8 @@ class Interceptor:
         self._hide = hide
         self._patch: patches.Patch | None = None
         self._users = 0
+        self._lock = threading.RLock()
+        """Ranks may be threads. Two wrappers would record each call twice."""
 
     def call_while_compiling(self, function: Callable[..., Any]) -> None:
         """The compiler traces `function` in the place of each module's call. It must never start on it."""
@@ -38,17 +41,20 @@ class Interceptor:
         self._call_while_compiling = function
 
     def install(self) -> None:
-        self._users += 1
-        self._patch = self._patch or patches.wrap(self._base, "__call__", self._wrapper_of)
+        with self._lock:
+            self._users += 1
+            self._patch = self._patch or patches.wrap(self._base, "__call__", self._wrapper_of)
 
     def uninstall(self) -> None:
-        self._users -= 1
-        if self._users == 0 and self._patch and self._patch.undo():
-            self._patch = None
+        with self._lock:
+            self._users -= 1
+            if self._users == 0 and self._patch and self._patch.undo():
+                self._patch = None
 
     def listen(self, tap: Tap, on: bool) -> None:
         if on != (tap in self.taps):
-            self.taps = (*self.taps, tap) if on else tuple(other for other in self.taps if other is not tap)
+            with self._lock:
+                self.taps = (*self.taps, tap) if on else tuple(other for other in self.taps if other is not tap)
 
     def _wrapper_of(self, wrapped: Callable[..., Any]) -> Callable[..., Any]:
         is_compiling = self._is_compiling
