@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use probe_core::channels::ChannelSketch;
 use probe_core::dtype::Dtype;
 use probe_core::dump::{Bytes, Rank, Unverified};
 use probe_core::error::Result;
@@ -115,6 +116,15 @@ impl<'a> View<'a> {
             }
             Payload::Sketch(sketch) => Ok(Some(sketch.clone().folded(layout, most_groups))),
             Payload::Nothing => Ok(None),
+        }
+    }
+
+    /// For a view whose rows are pixels. It is empty where the recorder made none, or the pixels were gathered.
+    pub(crate) fn channel_sketch(&self) -> Result<ChannelSketch> {
+        match &self.payload {
+            Payload::Recorded(rank) => rank.channel_sketch(&self.tensor),
+            Payload::Elements(bytes) => Ok(summary::summarize_pixels(self.layout(), bytes).channels),
+            Payload::Sketch(_) | Payload::Nothing => Ok(ChannelSketch::default()),
         }
     }
 

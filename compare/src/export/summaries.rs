@@ -117,12 +117,7 @@ impl Copy<'_> {
             tensor.hash = Some(content_hash(&bytes));
             tensor.stats = tensor.layout.dtype.is_numeric().then(|| summary::stats(&tensor.layout, &bytes));
         }
-        let keep = match Keep::for_task(Task::Statistics, &tensor.layout) {
-            Keep::Summary { .. } if self.layer_widths.has_channels_first(&tensor.layout) => {
-                Keep::for_pixels(&tensor.layout)
-            }
-            keep => keep,
-        };
+        let keep = Keep::for_task(Task::Statistics, &tensor.layout).among_layers(&self.layer_widths, &tensor.layout);
         tensor.content = match (tensor.content, keep) {
             (Content::Elements(blob), Keep::Elements) => {
                 let bytes = self.rank.source.bytes(&blob)?;
@@ -130,14 +125,14 @@ impl Copy<'_> {
             }
             (Content::Elements(blob), Keep::SummaryByPixel) => {
                 let summary = summary::summarize_by_pixel(&tensor.layout, &self.rank.source.bytes(&blob)?);
-                self.writer.store_sketch(&summary.sketch, true)?
+                self.writer.store_pixel_sketch(&summary.sketch, &summary.channels)?
             }
             (Content::PixelSketch { groups, blob }, _) => {
                 let bytes = self.rank.source.bytes(&blob)?;
                 Content::PixelSketch { groups, blob: self.writer.store(&bytes, content_hash(&bytes))? }
             }
             _ => match self.rank.sketch(&tensor, keep.groups(&tensor.layout))? {
-                Some(sketch) => self.writer.store_sketch(&sketch, false)?,
+                Some(sketch) => self.writer.store_sketch(&sketch)?,
                 None => Content::Absent,
             },
         };

@@ -1,5 +1,6 @@
 //! Estimates the distance between two tensors from their sketches. A bucket stands in for a channel.
 
+use probe_core::channels::ChannelSketch;
 use probe_core::summary::Sketch;
 use probe_core::value::{Layout, Stats};
 
@@ -49,15 +50,31 @@ pub fn measure(
     (metrics, rows)
 }
 
+/// Finds the worst channel where both runs have sketched each channel by itself.
+pub fn measure_channels(metrics: &mut Metrics, Both { target, golden }: Both<&ChannelSketch>) {
+    if golden.values.is_empty() || target.values.len() != golden.values.len() {
+        return;
+    }
+    let of_channel =
+        |((t_norm, t), (g_norm, g))| (squared_distance((t_norm, t), (g_norm, g)), f64::from(g_norm).powi(2));
+    let (differences, sizes): (Vec<f64>, Vec<f64>) = target.channels().zip(golden.channels()).map(of_channel).unzip();
+    metrics.find_worst_channel(&differences, &sizes);
+}
+
+/// Takes the norm and the buckets of two vectors.
+fn squared_distance((t_norm, t): (f32, &[f32]), (g_norm, g): (f32, &[f32])) -> f64 {
+    let apart: f64 = t.iter().zip(g).map(|(&t, &g)| (f64::from(t) - f64::from(g)).powi(2)).sum();
+    // Two vectors are at least as far apart as their norms, whatever the sketch happened to cancel.
+    apart.max((f64::from(t_norm) - f64::from(g_norm)).powi(2))
+}
+
 fn sums_of(sketches: Both<&Sketch>, groups: &[usize], layout: &Layout) -> RowSums {
     let elements = groups.len() * layout.elements() / sketches.golden.groups();
     let mut sums = RowSums { start: groups[0] * layout.width(), elements, ..RowSums::default() };
     let mut buckets = Both::<Vec<f64>>::default();
     for &group in groups {
         let Both { target: (t_norm, t), golden: (g_norm, g) } = sketches.map(|sketch| sketch.group(group));
-        let apart: f64 = t.iter().zip(g).map(|(&t, &g)| (f64::from(t) - f64::from(g)).powi(2)).sum();
-        // Two vectors are at least as far apart as their norms, whatever the sketch happened to cancel.
-        sums.difference += apart.max((f64::from(t_norm) - f64::from(g_norm)).powi(2));
+        sums.difference += squared_distance((t_norm, t), (g_norm, g));
         sums.target += f64::from(t_norm).powi(2);
         sums.golden += f64::from(g_norm).powi(2);
         buckets.target.extend(t.iter().map(|&sum| f64::from(sum)));

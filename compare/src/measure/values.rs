@@ -291,6 +291,9 @@ fn of_sketches(views: &Views<'_>, axis: Option<TokenAxis>) -> Result<std::result
         if axis.is_some() || views.is_by_pixel { 1 } else { SHORTEST_ROW.div_ceil(sketches.golden.buckets.max(1)) };
     let (mut metrics, sums) = sketches::measure(sketches.as_ref(), stats, layout, views.padding.as_deref(), at_once);
     metrics.by_row = Rows::of(&sums, views, axis, BUCKETS);
+    if views.is_by_pixel && views.padding.is_none() {
+        sketches::measure_channels(&mut metrics, runs.map(View::channel_sketch).transpose()?.as_ref());
+    }
     if has_every_row {
         metrics.sample = sample(views, true, |row| sketches.golden.group(row).1.to_vec());
     }

@@ -9,6 +9,7 @@ compile_error!("dumps hold little-endian bytes, which are copied from memory as 
 #[doc(hidden)]
 pub mod arena;
 #[doc(hidden)]
+pub mod channels;
 pub mod dtype;
 #[doc(hidden)]
 pub mod dump;

@@ -61,6 +61,8 @@ pub struct LayerWidths {
     convolutions: FxHashSet<(usize, usize)>,
     /// Of products and convolutions.
     widths: FxHashSet<usize>,
+    /// The number of convolutions less the number of products.
+    lead_of_convolutions: isize,
 }
 
 impl LayerWidths {
@@ -68,10 +70,17 @@ impl LayerWidths {
     pub fn add_weight(&mut self, shape: &[usize]) {
         if let [first, second, ref kernel @ ..] = *shape {
             self.widths.extend([first, second]);
+            self.lead_of_convolutions += if kernel.is_empty() { -1 } else { 1 };
             if !kernel.is_empty() {
                 self.convolutions.extend([(shape.len(), first), (shape.len(), second)]);
             }
         }
+    }
+
+    /// Whether it has one row for each sample of a convolutional net, as the tensors after its pooling do.
+    pub fn is_pooled(&self, layout: &Layout) -> bool {
+        let has_one_pixel = layout.shape.len() >= 2 && layout.shape[2..].iter().all(|&size| size == 1);
+        self.lead_of_convolutions > 0 && has_one_pixel && self.widths.contains(&layout.shape[1])
     }
 
     pub fn has_channels_first(&self, layout: &Layout) -> bool {

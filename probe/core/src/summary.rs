@@ -3,6 +3,7 @@
 use multiversion::multiversion;
 use zerocopy::IntoBytes;
 
+use crate::channels::{ChannelSketch, ChannelSums};
 use crate::dtype::Dtype;
 use crate::value::{Layout, Stats};
 
@@ -73,9 +74,11 @@ impl Sketch {
 pub struct Summary {
     pub stats: Stats,
     pub sketch: Sketch,
+    /// Empty unless the rows are pixels.
+    pub channels: ChannelSketch,
 }
 
-fn narrow(value: f64) -> f32 {
+pub(crate) fn narrow(value: f64) -> f32 {
     (value as f32).clamp(f32::MIN, f32::MAX)
 }
 
@@ -114,7 +117,14 @@ pub fn summarize(layout: &Layout, bytes: &[u8], max_groups: usize) -> Summary {
 
 /// The summary of a tensor with its [channels last](Layout::channels_last).
 pub fn summarize_by_pixel(layout: &Layout, bytes: &[u8]) -> Summary {
-    summarize(&layout.channels_last(), &crate::pixels::channels_last(layout, bytes), ACTIVATION_GROUPS)
+    summarize_pixels(&layout.channels_last(), &crate::pixels::channels_last(layout, bytes))
+}
+
+/// For a tensor whose channels are last already.
+pub fn summarize_pixels(layout: &Layout, bytes: &[u8]) -> Summary {
+    let mut summarizer = Summarizer::of_pixels(layout);
+    summarizer.add_rows(bytes);
+    summarizer.finish().into_summary()
 }
 
 /// What statistics are made from. Unlike statistics, two of these can be merged.
@@ -167,6 +177,8 @@ impl Tally {
 pub struct GroupedSummary {
     pub tallies: Vec<Tally>,
     pub sketch: Sketch,
+    /// Empty unless the rows are pixels.
+    pub channels: ChannelSketch,
 }
 
 impl GroupedSummary {
@@ -182,7 +194,7 @@ impl GroupedSummary {
     }
 
     fn into_summary(self) -> Summary {
-        Summary { stats: self.stats(), sketch: self.sketch }
+        Summary { stats: self.stats(), sketch: self.sketch, channels: self.channels }
     }
 }
 
@@ -195,6 +207,7 @@ pub struct Summarizer {
     next_row: usize,
     /// Each group's sums while more rows are to come. With one row to a group, one entry serves all.
     sums: Vec<[f64; BUCKETS]>,
+    channels: Option<ChannelSums>,
     summary: GroupedSummary,
 }
 
@@ -210,11 +223,19 @@ impl Summarizer {
             groups,
             next_row: 0,
             sums: vec![[0.0; BUCKETS]; if rows > groups { groups } else { 1 }],
+            channels: None,
             summary: GroupedSummary {
+                channels: ChannelSketch::default(),
                 tallies: vec![Tally::default(); groups],
                 sketch: Sketch { buckets, values: vec![0.0; groups * (1 + buckets)] },
             },
         }
+    }
+
+    /// It also sketches each channel, where channels have to share buckets.
+    pub fn of_pixels(layout: &Layout) -> Self {
+        let channels = (layout.width() > BUCKETS).then(|| ChannelSums::new(layout.width()));
+        Self { channels, ..Self::new(layout, ACTIVATION_GROUPS) }
     }
 
     /// `bytes` are the next whole rows.
@@ -228,6 +249,9 @@ impl Summarizer {
             for (index, block) in row.chunks(BLOCK * self.dtype.size()).enumerate() {
                 let (of_block, values) = tally_block(&self.dtype, block, &mut scratch);
                 add_to_buckets(values, sums, (index * BLOCK / BUCKETS) as u64, flip);
+                if let Some(channels) = &mut self.channels {
+                    channels.add(self.next_row, index * BLOCK, values);
+                }
                 tally.merge(&of_block);
             }
             let is_last_of_group = self.next_row + self.groups >= self.rows;
@@ -243,7 +267,7 @@ impl Summarizer {
     }
 
     pub fn finish(self) -> GroupedSummary {
-        self.summary
+        GroupedSummary { channels: self.channels.map(ChannelSums::finish).unwrap_or_default(), ..self.summary }
     }
 }
 

@@ -66,14 +66,19 @@ class Records:
         tensor |= {"storage": self.uint(), "offset": self.uint()}
         tensor["stats"] = self.optional(lambda: [self.float() for _ in range(4)] + [self.uint() for _ in range(4)])
         tensor["hash"] = self.optional(self.uint)
-        tensor |= self.choice(dict, lambda: {"elements": self.blob()}, self.sketch, lambda: self.sketch("pixel_sketch"))
+        tensor |= self.choice(dict, lambda: {"elements": self.blob()}, self.sketch, lambda: self.pixel_sketch(tensor))
         tensor["gap"] = bool(self.uint())
         self.tensors.append(tensor)
         return tensor
 
-    def sketch(self, kind="sketch"):
+    def sketch(self):
         groups = self.uint()
-        return {kind: np.frombuffer(self.blob(), "<f4").reshape(groups, -1)}
+        return {"sketch": np.frombuffer(self.blob(), "<f4").reshape(groups, -1)}
+
+    def pixel_sketch(self, tensor):
+        groups, numbers = self.uint(), np.frombuffer(self.blob(), "<f4")
+        pixels, channels = np.split(numbers, [groups * (1 + min(64, tensor["shape"][1]))])
+        return {"pixel_sketch": pixels.reshape(groups, -1), "channel_sketch": channels.reshape(-1, 9)}
 
     def unread(self):
         causes = dict.fromkeys(["Failed", "NoStorage", "TooManyValues", "NestedTooDeeply"], str)
@@ -191,4 +196,13 @@ def sketch_of(rows, groups):
         sketch[group, 1 + column % 64] += value * (-1) ** negations
         sketch[group, 0] += value**2
     sketch[:, 0] **= 0.5
+    return sketch
+
+
+def channel_sketch_of(pixels):
+    sketch = np.zeros((pixels.shape[1], 9))
+    sketch[:, 0] = np.linalg.norm(pixels, axis=0)
+    for row, values in enumerate(pixels):
+        fold, bucket = divmod(row, 8)
+        sketch[:, 1 + bucket] += values * (-1) ** (mix(2**64 - 1 - fold) & 1 if fold else 0)
     return sketch

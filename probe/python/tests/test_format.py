@@ -14,7 +14,7 @@ import pytest
 import torch
 import xxhash
 from precision_probe import DumpError, compare, open_dump
-from spec_reader import read, read_tensors, sketch_of
+from spec_reader import channel_sketch_of, read, read_tensors, sketch_of
 from torch import nn
 from toys import Stack, run
 
@@ -251,11 +251,12 @@ def test_an_unclosed_dump_is_whole_if_it_ends_where_the_engine_fell_idle(tmp_pat
 
 
 def test_a_sketch_by_pixel_is_as_the_specification_says(tmp_path):
-    picture = torch.randn(2, 8, 5, 6)
-    given = read_tensors(run(nn.Conv2d(8, 16, 1), tmp_path / "dump", picture, task="statistics") / "rank0")[2]
+    picture = torch.randn(2, 80, 5, 6)
+    given = read_tensors(run(nn.Conv2d(80, 16, 1), tmp_path / "dump", picture, task="statistics") / "rank0")[2]
     pixels = picture.movedim(1, -1).flatten(0, -2).double().numpy()
-    assert given["shape"] == [2, 8, 5, 6]
+    assert given["shape"] == [2, 80, 5, 6]
     assert given["pixel_sketch"] == pytest.approx(sketch_of(pixels, 60), abs=1e-5)
+    assert given["channel_sketch"] == pytest.approx(channel_sketch_of(pixels), abs=1e-5)
 
 
 def test_sketches_by_pixel_of_format_version_2_open():

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use super::bytes::{Bytes, read_at};
 use super::segments::{Segments, open_regular};
 use super::{Call, Ending, Rank, Source, Step, Unverified, Watch, WeightUpdate, statements, updates, version1};
+use crate::channels::ChannelSketch;
 use crate::error::{Error, Result};
 use crate::format::frame::{HEADER_BYTES, Header};
 use crate::format::manifest::Manifest;
@@ -164,15 +165,18 @@ impl Log {
         if dimensions > MAX_DIMENSIONS || dimensions != layout.strides.len() {
             return Err(Error::damaged(&self.index, format!("a tensor has {dimensions} dimensions that do not fit")));
         }
-        let is_sketch_of = |layout: &Layout, groups: usize, blob: Blob| {
+        let is_sketch_of = |layout: &Layout, groups: usize, blob: Blob, more: usize| {
             (layout.rows().min(1)..=layout.rows()).contains(&groups)
-                && blob.len == Sketch::bytes_for(layout, groups) as u64
+                && blob.len == Sketch::bytes_for(layout, groups).saturating_add(more) as u64
         };
         let sound = match tensor.content {
             Content::Absent => true,
             Content::Elements(blob) => blob.len == layout.bytes() as u64,
-            Content::Sketch { groups, blob } => is_sketch_of(layout, groups, blob),
-            Content::PixelSketch { groups, blob } => is_sketch_of(&layout.channels_last(), groups, blob),
+            Content::Sketch { groups, blob } => is_sketch_of(layout, groups, blob, 0),
+            Content::PixelSketch { groups, blob } => {
+                let layout = layout.channels_last();
+                [0, ChannelSketch::bytes_for(&layout)].into_iter().any(|more| is_sketch_of(&layout, groups, blob, more))
+            }
         };
         if !sound || layout.dtype.size() == 0 || layout.bytes() > isize::MAX as usize {
             return Err(Error::damaged(&self.index, format!("a tensor's size does not fit its shape, {layout}")));

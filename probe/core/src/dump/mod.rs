@@ -25,6 +25,7 @@ pub use updates::WeightUpdate;
 
 pub use crate::format::stated::{Access, Axis, Coordinate, Edge, Mesh, State, Stated, StatedAxes, StatedRole};
 
+use crate::channels::ChannelSketch;
 use crate::error::{Error, Result};
 use crate::format::MANIFEST;
 use crate::format::alarm::{Alarm, Tally};
@@ -169,14 +170,21 @@ impl Rank {
     /// A sketch of at most `max_groups` groups, unless it was stored folded into more.
     pub fn sketch(&self, tensor: &Tensor, max_groups: usize) -> Result<Option<Sketch>> {
         Ok(match &tensor.content {
-            Content::Sketch { blob, .. } => {
-                Some(Sketch::from_bytes(&tensor.layout, &self.source.bytes(blob)?).folded(&tensor.layout, max_groups))
+            Content::Sketch { groups, blob } => {
+                let of_rows = &self.source.bytes(blob)?[..Sketch::bytes_for(&tensor.layout, *groups)];
+                Some(Sketch::from_bytes(&tensor.layout, of_rows).folded(&tensor.layout, max_groups))
             }
             Content::Elements(blob) if tensor.layout.dtype.is_numeric() => {
                 Some(summary::summarize(&tensor.layout, &self.source.bytes(blob)?, max_groups).sketch)
             }
             _ => None,
         })
+    }
+
+    /// What follows the sketch of the pixels, in a tensor [as it was sketched](Tensor::as_sketched). It may be empty.
+    pub fn channel_sketch(&self, tensor: &Tensor) -> Result<ChannelSketch> {
+        let Content::Sketch { groups, blob } = &tensor.content else { return Ok(ChannelSketch::default()) };
+        Ok(ChannelSketch::from_bytes(&self.source.bytes(blob)?[Sketch::bytes_for(&tensor.layout, *groups)..]))
     }
 }
 

@@ -12,6 +12,7 @@ use super::manifest::Manifest;
 use super::record::{RunRecord, StepRecord};
 use super::wire;
 use super::{INDEX, create_private, frame, segment_name};
+use crate::channels::ChannelSketch;
 use crate::error::{Error, Result};
 use crate::summary::Sketch;
 use crate::value::{Blob, Content, Layout, Slot, Tensor, Value, content_hash};
@@ -108,10 +109,14 @@ impl Writer {
         Ok(Slot { name, value: Value::Tensor(tensor) })
     }
 
-    pub fn store_sketch(&mut self, sketch: &Sketch, is_by_pixel: bool) -> Result<Content> {
+    pub fn store_sketch(&mut self, sketch: &Sketch) -> Result<Content> {
         let bytes = sketch.as_bytes();
-        let (groups, blob) = (sketch.groups(), self.store(bytes, content_hash(bytes))?);
-        Ok(if is_by_pixel { Content::PixelSketch { groups, blob } } else { Content::Sketch { groups, blob } })
+        Ok(Content::Sketch { groups: sketch.groups(), blob: self.store(bytes, content_hash(bytes))? })
+    }
+
+    pub fn store_pixel_sketch(&mut self, pixels: &Sketch, channels: &ChannelSketch) -> Result<Content> {
+        let bytes = [pixels.as_bytes(), zerocopy::IntoBytes::as_bytes(&channels.values[..])].concat();
+        Ok(Content::PixelSketch { groups: pixels.groups(), blob: self.store(&bytes, content_hash(&bytes))? })
     }
 
     pub fn bytes_written(&self) -> u64 {

@@ -7,6 +7,7 @@ use twox_hash::XxHash3_64;
 
 use super::budget::Lease;
 use super::snapshot::{Held, Keep, Snapshot};
+use crate::channels::ChannelSketch;
 use crate::summary::{GroupedSummary, Sketch, Summarizer, Tally};
 use crate::value::Layout;
 use crate::view::View;
@@ -32,14 +33,17 @@ pub fn device_summary_bytes(layout: &Layout, keep: Keep) -> usize {
 impl Digest {
     pub fn bytes_for(layout: &Layout, keep: Keep) -> usize {
         let groups = keep.groups(layout);
-        size_of::<Self>() + groups * size_of::<Tally>() + Sketch::bytes_for(&keep.summarized(layout), groups)
+        let layout = keep.summarized(layout);
+        let channels = if keep == Keep::SummaryByPixel { ChannelSketch::bytes_for(&layout) } else { 0 };
+        size_of::<Self>() + groups * size_of::<Tally>() + Sketch::bytes_for(&layout, groups) + channels
     }
 
     /// `bytes` are float32, as many as [`device_summary_bytes`] says.
     pub fn from_device(layout: &Layout, keep: Keep, bytes: &[u8], room: Lease) -> Self {
         let (groups, layout) = (keep.groups(layout), &*keep.summarized(layout));
         let numbers = Sketch::from_bytes(layout, bytes);
-        let mut summary = GroupedSummary { tallies: Vec::new(), sketch: Sketch { values: Vec::new(), ..numbers } };
+        let sketch = Sketch { values: Vec::new(), ..numbers };
+        let mut summary = GroupedSummary { tallies: Vec::new(), sketch, channels: ChannelSketch::default() };
         for (group, entry) in numbers.values.chunks_exact(DEVICE_FIGURES + 1 + numbers.buckets).enumerate() {
             let [nan, pos_inf, neg_inf, masked, min, max, sum, norm] = std::array::from_fn(|at| f64::from(entry[at]));
             let elements = (layout.rows() - group).div_ceil(groups) * layout.width();
@@ -72,8 +76,10 @@ pub struct Digester {
 
 impl Digester {
     pub(super) fn new(layout: Layout, keep: Keep, room: Lease) -> Self {
-        let summarizer =
-            layout.dtype.is_numeric().then(|| Summarizer::new(&keep.summarized(&layout), keep.groups(&layout)));
+        let summarizer = layout.dtype.is_numeric().then(|| match keep {
+            Keep::SummaryByPixel => Summarizer::of_pixels(&layout.channels_last()),
+            _ => Summarizer::new(&layout, keep.groups(&layout)),
+        });
         Self { layout, keep, summarizer, hasher: XxHash3_64::new(), bytes_seen: 0, room }
     }
 

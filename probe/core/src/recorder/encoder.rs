@@ -108,8 +108,9 @@ impl Encoder {
         match held {
             Held::Digest(digest) => {
                 let summary = digest.summary.as_ref();
-                let content = summary.map_or(Ok(Content::Absent), |summary| {
-                    self.writer.store_sketch(&summary.sketch, keep == Keep::SummaryByPixel)
+                let content = summary.map_or(Ok(Content::Absent), |summary| match keep {
+                    Keep::SummaryByPixel => self.writer.store_pixel_sketch(&summary.sketch, &summary.channels),
+                    _ => self.writer.store_sketch(&summary.sketch),
                 })?;
                 let stats = summary.map(GroupedSummary::stats);
                 Ok(Tensor {
@@ -144,11 +145,11 @@ impl Encoder {
             }
             Keep::Summary { max_groups } if numeric => {
                 let summary = summary::summarize(layout, bytes, max_groups);
-                (Some(summary.stats), self.writer.store_sketch(&summary.sketch, false)?)
+                (Some(summary.stats), self.writer.store_sketch(&summary.sketch)?)
             }
             Keep::SummaryByPixel => {
                 let summary = summary::summarize_by_pixel(layout, bytes);
-                (Some(summary.stats), self.writer.store_sketch(&summary.sketch, true)?)
+                (Some(summary.stats), self.writer.store_pixel_sketch(&summary.sketch, &summary.channels)?)
             }
             Keep::Summary { .. } => (None, Content::Absent),
         };

@@ -267,11 +267,9 @@ impl Recorder {
     }
 
     pub fn keep_for(&self, layout: &Layout) -> Keep {
-        let has_pixels = |widths: &RwLock<LayerWidths>| widths.read().is_ok_and(|it| it.has_channels_first(layout));
-        match Keep::for_task(self.task, layout) {
-            Keep::Summary { .. } if self.layer_widths.get().is_some_and(has_pixels) => Keep::for_pixels(layout),
-            keep => keep,
-        }
+        let keep = Keep::for_task(self.task, layout);
+        let widths = self.layer_widths.get().filter(|_| keep != Keep::Elements).and_then(|widths| widths.read().ok());
+        widths.map_or(keep, |widths| keep.among_layers(&widths, layout))
     }
 
     /// For the layers of a model that has convolutions.

@@ -10,6 +10,7 @@ use super::budget::{Budget, Buffer, Lease};
 use super::digest::{Digest, Digester};
 use super::shipment::{Place, Shipment};
 use crate::format::manifest::Task;
+use crate::pixels::LayerWidths;
 use crate::summary::{ACTIVATION_GROUPS, BUCKETS, WEIGHT_GROUPS};
 use crate::value::Layout;
 use crate::view::View;
@@ -19,6 +20,8 @@ const SMALL_INTEGER_BYTES: usize = 512 << 10;
 /// A picture with so few channels is smaller than its sketch, so it is kept whole, up to about a hundred photos.
 const MOST_COLOURS: usize = 4;
 const MOST_ELEMENTS_OF_A_PICTURE: usize = 16 << 20;
+/// A few pooled rows are too few for sketches to show a gain, and are far smaller than the sketches before them.
+const MOST_POOLED_ELEMENTS: usize = 64 << 10;
 
 /// How much of a tensor is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,8 +47,13 @@ impl Keep {
         }
     }
 
-    /// In a dump of summaries, for a tensor whose channels come before its pixels.
-    pub fn for_pixels(layout: &Layout) -> Self {
+    /// In the place of a plain summary, for a model with these layers.
+    pub fn among_layers(self, widths: &LayerWidths, layout: &Layout) -> Self {
+        if self == Self::Elements || (widths.is_pooled(layout) && layout.elements() <= MOST_POOLED_ELEMENTS) {
+            return Self::Elements;
+        } else if !widths.has_channels_first(layout) {
+            return self;
+        }
         let is_whole = layout.shape[1] <= MOST_COLOURS && layout.elements() <= MOST_ELEMENTS_OF_A_PICTURE;
         if is_whole { Self::Elements } else { Self::SummaryByPixel }
     }
