@@ -17,7 +17,7 @@ const cache = new Map();
 let overview;
 
 /** @type {() => boolean} */
-const isPair = () => overview.dumps.length === 2;
+const isPair = () => overview.command === "compare";
 
 /** @type {(packed: string) => Promise<any>} */
 function unpack(packed) {

@@ -79,6 +79,7 @@ function visitFinding(by) {
 
 /** Canvases keep the colours and width that they were drawn with. @type {() => void} */
 function redraw() {
+  showTexts();
   showOutcome();
   showHeat();
   if (!tree.step) return;
@@ -122,6 +123,7 @@ async function start() {
   fill(byId("chart-title"), `${what} along execution order `, quiet("log scale"));
   fill(byId("heat-title"), `${what} by step and layer`);
   byId("glance").hidden = byId("explorer").hidden = !overview.start;
+  showTexts();
   showOutcome();
   showHeat();
   byId("previous").onclick = () => visitFinding(-1);

@@ -2,12 +2,12 @@
 
 /** @type {() => void} */
 function showStory() {
-  byId("command").textContent = overview.command;
+  byId("command").textContent = overview.stages.length > 0 ? "diagnose" : overview.command;
   const roles = isPair() ? ["target", "golden"] : ["dump"];
   fill(byId("dumps"), overview.dumps.map((/** @type {Plain} */ dump, /** @type {number} */ at) => [roles[at], element("code", {}, dump.path)]));
   showVerdict();
   showChain();
-  fill(byId("appendix"), findingsSection(), faultsSection(), powerSection(), coverageSection(), settingsSection(roles));
+  fill(byId("appendix"), stagesSection(), findingsSection(), faultsSection(), powerSection(), coverageSection(), settingsSection(roles));
   const keys = [["n", "next finding"], ["p", "previous"], ["/", "search"], ["t", "light or dark"]];
   fill(document.querySelector("footer"), keys.map(([key, what]) => [element("kbd", {}, key), ` ${what} · `]), `probe ${overview.version}`);
 }
@@ -111,15 +111,34 @@ function coverageSection() {
   return parts.length > 0 && section("coverage", isPair() ? "What was compared, and what was not" : "Notes", parts);
 }
 
+/** @type {() => Child} */
+function stagesSection() {
+  const line = (/** @type {Plain} */ { is_command, text }) => (is_command ? element("pre", {}, text) : element("p", {}, withCode(text)));
+  const stage = (/** @type {[string, Plain[]]} */ [title, entries]) => element("li", {}, element("h3", {}, `${title} `, quiet(`from ${entries[0].seconds} s`)), entries.map(line));
+  return overview.stages.length > 0 && section("stages", "What the diagnosis did", element("ol", {}, overview.stages.map(stage)));
+}
+
 /** Those that differ come first. @type {(roles: string[]) => Child} */
 function settingsSection(roles) {
   /** @type {Plain[]} */
   const dumps = overview.dumps;
-  const differing = new Set(overview.settings.map((/** @type {Plain} */ setting) => setting.name));
-  const names = new Set([...differing, ...dumps.flatMap((dump) => Object.keys(dump.settings))]);
-  const rows = [...names].map((name) => [name, ...dumps.map((dump) => (Object.hasOwn(dump.settings, name) ? dump.settings[name] : "unset"))]);
-  const table = grid(["", ...roles], [...rows, ["recorded", ...dumps.map((dump) => dump.holds)]]);
-  [...table.tBodies[0].rows].slice(0, differing.size).forEach((row) => row.classList.add("differs"));
-  const count = differing.size === 0 ? "none differs" : `${differing.size} ${differing.size === 1 ? "differs" : "differ"}`;
-  return section("settings", `Versions and settings${isPair() ? `: ${count}` : ""}`, table);
+  const differing = overview.settings.map((/** @type {Plain} */ { name, target, golden }) => [name, target ?? "unset", golden ?? "unset"]);
+  const names = new Set(dumps.flatMap((dump) => Object.keys(dump.settings)));
+  differing.forEach((/** @type {string[]} */ [name]) => names.delete(name));
+  const others = [...names].map((name) => [name, ...dumps.map((dump) => (Object.hasOwn(dump.settings, name) ? dump.settings[name] : "unset"))]);
+  if (dumps.length > 0) others.push(["recorded", ...dumps.map((dump) => dump.holds)]);
+  if (differing.length + others.length === 0) return null;
+  // A replay is meant to run otherwise, and some settings say only how a run was recorded.
+  const isAlike = (/** @type {string[]} */ [, ...values]) => values.every((value) => value === values[0]);
+  const [alike, expected] = [others.filter(isAlike), others.filter((row) => !isAlike(row))];
+  const table = (/** @type {string} */ title, /** @type {string[][]} */ rows, /** @type {string} */ kind) =>
+    rows.length > 0 && element("div", { class: kind }, grid([title, ...roles], rows));
+  if (!isPair()) return section("settings", "Versions and settings", table("", others, ""));
+  return section(
+    "settings",
+    "Versions and settings",
+    table(`${differing.length} ${differing.length === 1 ? "differs" : "differ"}`, differing, "differs"),
+    table("not compared", expected, ""),
+    alike.length > 0 && element("details", {}, element("summary", {}, `${alike.length} the same in both`), grid(null, alike.map((row) => row.slice(0, 2)))),
+  );
 }

@@ -2,6 +2,7 @@
 //!
 //! These modules serve the other crates of this workspace and are not a stable interface.
 
+mod diagnosis;
 mod file;
 mod heat;
 mod links;
@@ -15,6 +16,7 @@ mod site;
 mod table;
 mod weights;
 
+pub use diagnosis::{Diagnosis, html_without_dumps};
 pub use file::html;
 pub use server::Server;
 pub use site::{Site, Study};

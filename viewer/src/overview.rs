@@ -8,11 +8,15 @@ use probe_compare::diagnose::check::Checkup;
 use probe_compare::diagnose::trace::{Hop, Trace};
 use probe_compare::explain::{NoteKind, coverage_sentence};
 use probe_compare::judge::{Doubt, Impact, Verdict};
-use probe_compare::report::{Harm, SettingDifference};
+use probe_compare::report::diagnosis::Entry;
+use probe_compare::report::texts::Texts;
+use probe_compare::report::{Harm, Report, SettingDifference};
+use probe_compare::semantics::runs;
 use probe_compare::{Comparison, Result};
 use probe_core::format::manifest::{HOOKED, NOT_HOOKED, Task};
 use serde::Serialize;
 
+use crate::diagnosis::Diagnosis;
 use crate::heat::Heat;
 use crate::links::{Link, MOST_FINDINGS, Omission, findings, first_call_of, link_to_place, omissions};
 use crate::site::{Address, Site, Study, locate};
@@ -43,6 +47,9 @@ pub struct Overview {
     doubts: Vec<Doubt>,
     power: Option<Sharpness>,
     impact: Option<Impact>,
+    texts: Option<Texts>,
+    /// Of a diagnosis: each stage's title, and what was run and found in it.
+    stages: Vec<(&'static str, Vec<Entry>)>,
     harm: Vec<Harmful>,
     harm_sentence: Option<String>,
     /// Of a replay: every op at fault.
@@ -101,8 +108,8 @@ impl Overview {
             let kept = if manifest.task == Task::Tensor { "tensors" } else { "summaries" };
             let holds = format!("{kept}, level {}", manifest.level);
             let mut settings = manifest.settings.clone();
-            // The lists of patches would fill a screen.
-            settings.retain(|name, _| ![HOOKED, NOT_HOOKED].contains(&name.as_str()));
+            // The lists of patches and the model's config would fill a screen.
+            settings.retain(|name, _| ![HOOKED, NOT_HOOKED, runs::CONFIG].contains(&name.as_str()));
             DumpFacts { path: dump.path.display().to_string(), holds, settings }
         });
         let mut overview = Self {
@@ -118,6 +125,7 @@ impl Overview {
             Study::Check(checkup) => overview.add_checkup(site, checkup),
             Study::Trace(trace) => overview.add_trace(site, trace),
         }
+        site.diagnosis.iter().for_each(|diagnosis| overview.add_diagnosis(diagnosis.clone()));
         let is_recorded = |at: &Address| site.ranks(at.rank).is_ok_and(|ranks| ranks[0].has_step(at.step));
         let first_step =
             |heat: &Heat| Some(Address { rank: heat.rank, step: *heat.steps.first()?, call: None, value: None });
@@ -128,7 +136,21 @@ impl Overview {
         Ok(overview)
     }
 
-    fn add_comparison(&mut self, Comparison { report, ranks, .. }: &Comparison) -> Result<()> {
+    pub fn without_dumps(report: &Report, evidence: Vec<(&'static str, String)>, diagnosis: Diagnosis) -> Self {
+        let mut overview = Self { version: env!("CARGO_PKG_VERSION"), evidence, ..Self::default() };
+        overview.add_verdict(report);
+        overview.add_diagnosis(diagnosis);
+        overview
+    }
+
+    /// The texts of a comparison lead to ops, so they are kept in the place of the answers.
+    fn add_diagnosis(&mut self, Diagnosis { stages, texts }: Diagnosis) {
+        let by_stage = stages.chunk_by(|a, b| a.stage == b.stage);
+        self.stages = by_stage.map(|entries| (entries[0].stage.title(), entries.to_vec())).collect();
+        self.texts = self.texts.take().or(texts);
+    }
+
+    fn add_verdict(&mut self, report: &Report) {
         (self.command, self.summary) = ("compare", report.summary.clone());
         let notes = |kinds: &[NoteKind]| {
             report.notes.iter().filter(|note| kinds.contains(&note.kind)).map(|note| note.text.clone()).collect()
@@ -140,8 +162,15 @@ impl Overview {
             Verdict::Diverged => (Tone::Bad, "diverged"),
             Verdict::Inconclusive => (Tone::Unsure, "inconclusive"),
         };
+        self.settings = report.differing_settings.clone();
+    }
+
+    fn add_comparison(&mut self, comparison: &Comparison) -> Result<()> {
+        let Comparison { report, ranks, .. } = comparison;
+        self.add_verdict(report);
+        self.texts = Texts::of_comparison(comparison);
         self.evidence = report.first_divergence.iter().flat_map(|divergence| divergence.evidence.clone()).collect();
-        (self.settings, self.coverage) = (report.differing_settings.clone(), Some(coverage_sentence(&report.coverage)));
+        self.coverage = Some(coverage_sentence(&report.coverage));
         (self.doubts, self.impact) = (report.doubts.clone(), report.impact.clone());
         self.power = report.power.as_ref().map(|power| Sharpness {
             typical: share(power.typical),

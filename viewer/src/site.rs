@@ -14,6 +14,7 @@ use probe_core::dump::{Dump, Rank};
 use probe_core::value::Layout;
 use serde::Serialize;
 
+use crate::diagnosis::Diagnosis;
 use crate::opened::{Opened, Recorded};
 use crate::outline::{Mark, Outline};
 use crate::panel;
@@ -65,6 +66,7 @@ pub struct Site {
     latest_weights: Mutex<Option<(u32, Arc<Weights>)>>,
     /// What `probe view` needs beside the dumps to give this verdict. `None` if one of them is not kept.
     view_flags: Option<Vec<String>>,
+    pub(crate) diagnosis: Option<Diagnosis>,
 }
 
 fn absent(what: String) -> Error {
@@ -85,11 +87,16 @@ impl Site {
             latest: Mutex::default(),
             latest_weights: Mutex::default(),
             view_flags: Some(Vec::new()),
+            diagnosis: None,
         }
     }
 
     pub fn with_view_flags(self, view_flags: Option<Vec<String>>) -> Self {
         Self { view_flags, ..self }
+    }
+
+    pub fn with_diagnosis(self, diagnosis: Diagnosis) -> Self {
+        Self { diagnosis: Some(diagnosis), ..self }
     }
 
     pub(crate) fn view_command(&self) -> Option<String> {

@@ -14,3 +14,9 @@ impl Serialize for Number {
         }
     }
 }
+
+impl From<f64> for Number {
+    fn from(value: f64) -> Self {
+        Self(value)
+    }
+}

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 
 use probe_core::value::{Layout, Name, Stats, Value};
 
+use super::Both;
+
 /// A relative error: a percentage where that is easy to read.
 pub fn share(value: impl Into<f64>) -> String {
     match value.into() {
@@ -145,4 +147,23 @@ pub fn redacted_error(error: &Name) -> String {
 /// As it must be typed in a command.
 pub fn shell_word(text: &str) -> Cow<'_, str> {
     shlex::try_quote(text).unwrap_or(text.into())
+}
+
+/// `token 7042 " Paris"`, or without the word.
+pub fn token(id: i64, word: Option<&str>) -> String {
+    word.map_or(format!("token {id}"), |word| format!("token {id} {word:?}"))
+}
+
+/// Each text around the first character that differs, in quotes. `None` if they are the same.
+pub fn where_texts_part(texts: Both<&str>) -> Option<Both<String>> {
+    const BEFORE: usize = 24;
+    const AFTER: usize = 40;
+    let same = texts.target.chars().zip(texts.golden.chars()).take_while(|(a, b)| a == b).count();
+    let first = same.saturating_sub(BEFORE);
+    let excerpt = |text: &str| {
+        let shown: String = text.chars().take(same + AFTER).skip(first).collect();
+        let dots = |is_cut: bool| if is_cut { "…" } else { "" };
+        format!("{:?}", format!("{}{shown}{}", dots(first > 0), dots(text.chars().count() > same + AFTER)))
+    };
+    (!texts.are_equal()).then(|| texts.map(excerpt))
 }

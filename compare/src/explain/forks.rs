@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 
 use super::Explanation;
 use crate::base::place::Place;
-use crate::base::words::{counted, rounded};
+use crate::base::words::{counted, rounded, token};
 use crate::judge::{Fork, ForkCause, Kind};
 
 /// Of each cause.
 const MOST_FORKS_TOLD: usize = 3;
 
 fn choices(fork: &Fork) -> String {
-    let tokens =
-        fork.tokens.map(|[target, golden]| format!("the target takes token {target} and the golden run {golden}"));
+    let tokens = fork.tokens.map(|ids| {
+        let [target, golden] = [0, 1].map(|run| token(ids[run], fork.words.as_ref().map(|words| &words[run][..])));
+        format!("the target takes {target} and the golden run {}", golden.trim_start_matches("token "))
+    });
     let margins = fork.margins.map(|margins| {
         let [target, golden] = margins.map(|lead| match lead {
             0.0 => "level".into(),

@@ -1,12 +1,20 @@
 //! A sampler's faults, in words.
 
+use probe_core::dump::Dump;
+
 use super::Explanation;
-use crate::base::words::{counted, number, rounded, share};
+use crate::base::words::{self, counted, number, rounded, share};
 use crate::judge::Kind;
 use crate::measure::sampler::{Breach, SamplerFault};
+use crate::semantics::runs;
 
-pub fn clause(token: usize, breach: Breach, is_draft: bool, redact: bool) -> String {
-    let token = if redact { "a token".into() } else { format!("token {token}") };
+/// With its word, if the run's tokenizer is at hand.
+pub fn named_token(dump: &Dump, id: usize) -> String {
+    let word = runs::tokenizer(dump).map(|tokenizer| tokenizer.text(&[id as i64]));
+    words::token(id as i64, word.as_deref())
+}
+
+pub fn clause(token: &str, breach: Breach, is_draft: bool) -> String {
     let why = match breach {
         Breach::Masked => "which is masked".into(),
         Breach::NotBest { better } => {
@@ -32,7 +40,8 @@ pub fn clause(token: usize, breach: Breach, is_draft: bool, redact: bool) -> Str
     }
 }
 
-pub fn explain(fault: &SamplerFault, redact: bool) -> Explanation {
-    let sentence = clause(fault.token, fault.breach, fault.is_draft, redact);
+pub fn explain(target: &Dump, fault: &SamplerFault, redact: bool) -> Explanation {
+    let token = if redact { "a token".into() } else { named_token(target, fault.token) };
+    let sentence = clause(&token, fault.breach, fault.is_draft);
     Explanation::plain(sentence, fault.place.clone(), Kind::Sampler, fault.position.clone())
 }

@@ -4,6 +4,7 @@ pub(crate) mod allocators;
 mod atb;
 mod atb_statistics;
 mod files;
+pub mod hub;
 mod memory;
 mod msprobe;
 mod numpy;
@@ -14,6 +15,7 @@ mod plain;
 mod renames;
 mod safetensors;
 mod sglang;
+pub mod tokenizer;
 mod torch;
 
 use std::path::{Path, PathBuf};

@@ -31,8 +31,10 @@ pub struct Fork {
     /// Of the first token that differs.
     pub position: u32,
     pub cause: ForkCause,
-    /// These two are the target's and then the golden run's, as JSON has them.
+    /// These three are the target's and then the golden run's, as JSON has them.
     pub tokens: Option<[i64; 2]>,
+    /// The report adds them, if the tokenizer is at hand.
+    pub words: Option<[String; 2]>,
     /// In each run's logits, by how much its own token leads the other's.
     pub margins: Option<[f64; 2]>,
     /// Where the dumps say. 0 stands for a greedy run.
@@ -86,6 +88,7 @@ impl Fork {
             position: fork.position,
             cause: if follows { ForkCause::Divergence } else { cause },
             tokens: Some([fork.tokens.target, fork.tokens.golden]),
+            words: None,
             margins,
             temperatures: [fork.temperatures.target, fork.temperatures.golden],
             place: fork.place,

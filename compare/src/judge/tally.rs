@@ -36,7 +36,7 @@ pub struct Tally {
     pub(crate) choices: usize,
     pub(crate) flips: usize,
     /// With the place of each step's logits.
-    pub(super) impacts: Vec<(Place, StepImpact)>,
+    pub(crate) impacts: Vec<(Place, StepImpact)>,
     /// For each op and slot that gives a result: its typical row's error in each step, and what that counts for.
     pub(super) results: BTreeMap<(Name, Name), Vec<(f32, u32)>>,
 }

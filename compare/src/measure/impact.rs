@@ -20,6 +20,8 @@ use crate::semantics::logits::{are_embeddings, are_logits};
 use crate::semantics::samples;
 use crate::semantics::tokens::Token;
 
+const LIKELIEST: usize = 3;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct StepImpact {
     /// The pair that holds the logits or the embeddings.
@@ -49,6 +51,8 @@ pub struct TokenImpact {
     pub stretch: f32,
     /// Of the token that was taken next: the target's log-probability less the golden run's.
     pub logprob_difference: Option<f32>,
+    /// Each run's likeliest tokens with their log-probabilities, the best first.
+    pub likeliest: Both<[(u32, f32); LIKELIEST]>,
 }
 
 /// One run's logits, as far as it kept them.
@@ -96,12 +100,20 @@ impl Distribution {
         }
     }
 
-    /// The first of those that are equal, as `argmax` has it.
-    fn best(&self) -> usize {
+    /// Of those that are equal the first comes first, as `argmax` has it.
+    fn likeliest(&self) -> [(u32, f32); LIKELIEST] {
+        let mut best = [(0, f64::NEG_INFINITY); LIKELIEST];
+        let mut offer = |token: usize, logprob: f64| {
+            if logprob > best[LIKELIEST - 1].1 {
+                best[LIKELIEST - 1] = (token as u32, logprob);
+                best.sort_by(|a, b| b.1.total_cmp(&a.1));
+            }
+        };
         match self {
-            Self::Whole(all) => (0..all.len()).fold(0, |best, token| if all[token] > all[best] { token } else { best }),
-            Self::Likeliest(some) => some[0].0,
+            Self::Whole(all) => all.iter().enumerate().for_each(|(token, &logprob)| offer(token, logprob)),
+            Self::Likeliest(some) => some.iter().for_each(|&(token, logprob)| offer(token, logprob)),
         }
+        best.map(|(token, logprob)| (token, logprob as f32))
     }
 }
 
@@ -136,7 +148,8 @@ fn of_row(stored: Both<&Stored<'_>>, rows: Both<usize>, token: Option<Token>, ne
     let read = Both::from_fn(|run| stored[run].row(rows[run]));
     let rounding = read.target.1.max(read.golden.1);
     let distributions = read.map(|(distribution, _)| distribution);
-    let best = distributions.as_ref().map(Distribution::best);
+    let likeliest = distributions.as_ref().map(Distribution::likeliest);
+    let best = likeliest.map(|likeliest| likeliest[0].0 as usize);
     let difference = |id: usize| Some(distributions.target.of_token(id)? - distributions.golden.of_token(id)?);
     let lead =
         difference(best.target).zip(difference(best.golden)).map_or(f64::INFINITY, |(ours, theirs)| ours - theirs);
@@ -145,7 +158,17 @@ fn of_row(stored: Both<&Stored<'_>>, rows: Both<usize>, token: Option<Token>, ne
     let typical_error = typical_error(common.as_ref().map(Vec::as_slice), rounding) as f32;
     let stretch = if token.is_none() { stretch(&common) } else { 0.0 };
     let (row, best) = (rows.target as u32, best.map(|best| best as u32));
-    TokenImpact { token, row, kl: kl(&common), best, lead: lead as f32, typical_error, stretch, logprob_difference }
+    TokenImpact {
+        token,
+        row,
+        kl: kl(&common),
+        best,
+        lead: lead as f32,
+        typical_error,
+        stretch,
+        logprob_difference,
+        likeliest,
+    }
 }
 
 fn of_logits(plan: &Plan, pair: usize) -> Result<Option<StepImpact>> {

@@ -1,9 +1,12 @@
 //! What a comparison found, as plain data. Its serialised form is `--json`, whose keys scripts rely on.
 
 pub mod csv;
+pub mod diagnosis;
 mod faults;
 mod figures;
 pub mod msprobe_csv;
+mod settings;
+pub mod texts;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,6 +16,7 @@ use serde::Serialize;
 
 pub use faults::Fault;
 use figures::Figures;
+pub use settings::{SettingDifference, settings_sentence};
 
 use crate::align::Alignment;
 use crate::base::next_step::Advice;
@@ -92,13 +96,6 @@ pub struct Divergence {
     pub context: Vec<Line>,
 }
 
-#[derive(Clone, Debug, Serialize)]
-pub struct SettingDifference {
-    pub name: String,
-    pub target: Option<String>,
-    pub golden: Option<String>,
-}
-
 impl Report {
     pub(crate) fn new(
         alignment: &Alignment,
@@ -109,6 +106,8 @@ impl Report {
     ) -> Result<Self> {
         if redact {
             ruling.forks.iter_mut().for_each(|fork| fork.tokens = None);
+        } else {
+            add_words(&mut ruling.forks, alignment.dumps());
         }
         let (explanation, finding) = match ruling.cause {
             Some(Cause::Finding(view, finding)) => {
@@ -118,7 +117,9 @@ impl Report {
                 (Some(explanation.among_requests(alignment, ranks, view, finding)), Some((view, finding)))
             }
             Some(Cause::Fork(fork)) => (Some(explain::forks::explain(&ruling.forks[fork])), None),
-            Some(Cause::Sampler(ref fault)) => (Some(explain::sampler::explain(fault, redact)), None),
+            Some(Cause::Sampler(ref fault)) => {
+                (Some(explain::sampler::explain(alignment.dumps().target, fault, redact)), None)
+            }
             Some(Cause::State(found)) => (Some(explain::state::explain(alignment, found)?), None),
             Some(Cause::Pooled(fault)) => (Some(explain::pooled::explain(alignment, fault)), None),
             Some(Cause::Impact(limit)) => {
@@ -161,9 +162,32 @@ impl Report {
             gaps: in_steps.chain(outside_steps).fold(0, u64::saturating_add),
             coverage: ruling.counts.coverage,
             notes,
-            differing_settings: differing_settings(alignment.dumps()),
+            differing_settings: SettingDifference::of_dumps(alignment.dumps()),
             is_redacted: redact,
         })
+    }
+
+    /// For a verdict that rests on something else, such as two servers' answers.
+    pub fn without_tensors(verdict: Verdict, summary: String) -> Self {
+        Self {
+            verdict,
+            summary,
+            first_divergence: None,
+            first_difference: None,
+            impact: None,
+            doubts: Vec::new(),
+            next_steps: Vec::new(),
+            power: None,
+            faults: Vec::new(),
+            harm: Vec::new(),
+            forks: Vec::new(),
+            mapping: BTreeMap::new(),
+            gaps: 0,
+            coverage: Coverage::default(),
+            notes: Vec::new(),
+            differing_settings: Vec::new(),
+            is_redacted: false,
+        }
     }
 
     /// Introduces the most harmful modules, of which `shown` follow.
@@ -183,6 +207,14 @@ impl Report {
     /// What would settle the doubts, with each thing said once.
     pub fn ways_to_settle_doubts(&self) -> Vec<Advice> {
         each_once(self.doubts.iter().map(|doubt| &doubt.next))
+    }
+}
+
+fn add_words(forks: &mut [Fork], dumps: Both<&Dump>) {
+    if !forks.is_empty()
+        && let Some(tokenizer) = dumps.into_iter().find_map(runs::tokenizer)
+    {
+        forks.iter_mut().for_each(|fork| fork.words = fork.tokens.map(|ids| ids.map(|id| tokenizer.text(&[id]))));
     }
 }
 
@@ -231,19 +263,4 @@ impl Divergence {
 /// Integers that differ have no limit, and no signal. Choices have their signal also where no flip is allowed.
 fn is_decided_by_signal(kind: Kind, assessment: &Assessment) -> bool {
     matches!(kind, Kind::Value | Kind::Input) && (assessment.limit > 0.0 || assessment.signal == Signal::FLIPS)
-}
-
-fn differing_settings(dumps: Both<&Dump>) -> Vec<SettingDifference> {
-    // A replay is meant to run elsewhere and otherwise.
-    if runs::is_replay(dumps.golden) {
-        return Vec::new();
-    }
-    let Both { target, golden } = runs::comparable_settings(dumps);
-    let names: BTreeSet<&String> = target.keys().chain(golden.keys()).collect();
-    let describe = |name: &String| SettingDifference {
-        name: name.clone(),
-        target: target.get(name).cloned(),
-        golden: golden.get(name).cloned(),
-    };
-    names.into_iter().map(describe).filter(|setting| setting.target != setting.golden).collect()
 }

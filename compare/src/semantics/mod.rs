@@ -29,7 +29,7 @@ mod pixels;
 mod replicas;
 pub(crate) mod roles;
 pub(crate) mod rope;
-pub(crate) mod runs;
+pub mod runs;
 pub mod samples;
 pub(crate) mod sampling;
 pub(crate) mod saturation;

@@ -37,6 +37,15 @@ pub(super) fn layer_of(path: &str) -> Option<&str> {
     numbers(path).next().map(|(place, _)| &path[..place.end])
 }
 
+pub fn layer_around(module: &Name) -> Option<Name> {
+    layer_of(module.as_str()).map(Name::from)
+}
+
+/// Whether `module` is `outer`, or lies inside it.
+pub fn is_within(module: &Name, outer: &Name) -> bool {
+    outwards(module.as_str()).any(|path| path == outer.as_str())
+}
+
 pub(super) fn layer_number(path: &str) -> Option<u32> {
     numbers(path).next().map(|(_, number)| number)
 }

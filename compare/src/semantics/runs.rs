@@ -10,16 +10,20 @@ use probe_core::format::manifest::{
 use probe_core::format::record::Weight;
 
 use super::engines::SECOND_ENGINE;
-use crate::base::Both;
 use crate::base::next_step::Replay;
 use crate::base::precision::Precision;
-use crate::import;
+use crate::base::{Both, Run};
+use crate::import::tokenizer::Tokenizer;
+use crate::import::{self, hub};
 
 /// In a replay of operators, the setting that says which were not run again for lack of their inputs.
 pub const NOT_REPLAYED: &str = "not replayed";
 /// In a replay, the setting that names the only requests that were asked for.
 pub const CHOSEN_REQUESTS: &str = "chosen requests";
 const CHECKPOINT: &str = "checkpoint";
+pub const CONFIG: &str = "config";
+const TOKENIZER: &str = "tokenizer";
+const CHAT_TEMPLATE: &str = "chat_template";
 const VARIABLES: &str = "variables";
 const OF_THE_ENGINE: &str = "engine.";
 
@@ -92,9 +96,19 @@ pub fn is_plain_files(dump: &Dump) -> bool {
     matches!(import::origin(dump), Some(import::CHECKPOINT | import::LOOSE_FILES))
 }
 
+/// The folder or the name that the run's model was loaded from.
+pub fn checkpoint(dump: &Dump) -> Option<&str> {
+    setting(&dump.ranks[0], CHECKPOINT)
+}
+
+/// If this machine has it. It is read anew at each call.
+pub fn tokenizer(dump: &Dump) -> Option<Tokenizer> {
+    Tokenizer::read(&hub::folder_of(checkpoint(dump)?)?, setting(&dump.ranks[0], TOKENIZER)?)
+}
+
 /// A replay of the whole target, with the checkpoint that either run names.
 pub fn replay_of_target(dumps: Both<&Dump>) -> Replay {
-    let model = dumps.into_iter().find_map(|dump| setting(&dump.ranks[0], CHECKPOINT)).map(str::to_owned);
+    let model = dumps.into_iter().find_map(checkpoint).map(str::to_owned);
     Replay { dump: dumps.target.path.clone(), model, layer: None, request: None }
 }
 
@@ -177,23 +191,36 @@ pub fn not_in_ledger(dump: &Dump) -> Option<&str> {
     dump.ranks.iter().find_map(|rank| setting(rank, NOT_IN_LEDGER))
 }
 
-/// How each run was set up, with one entry for each variable. An engine's option or a variable counts only if both
-/// recorders have looked for it.
+/// How each run was set up, with one entry for each variable and each key of the config. What only some recorders look
+/// for counts only if both have.
 pub fn comparable_settings(dumps: Both<&Dump>) -> Both<BTreeMap<String, String>> {
     let all = dumps.map(|dump| &dump.ranks[0].manifest.settings);
-    all.map(|own| {
+    let is_optional =
+        |name: &str| name.starts_with(OF_THE_ENGINE) || [VARIABLES, CONFIG, TOKENIZER, CHAT_TEMPLATE].contains(&name);
+    let counts =
+        |name: &str| !is_about_the_recording(name) && (!is_optional(name) || all.all(|it| it.contains_key(name)));
+    let mut settings = all.map(|own| {
         let mut settings = BTreeMap::new();
-        for (name, value) in own.iter().filter(|(name, _)| !is_about_the_recording(name)) {
-            let is_in_both = all.all(|settings| settings.contains_key(name));
-            if name == VARIABLES {
-                let variables = value.split("; ").filter_map(|variable| variable.split_once('='));
-                settings.extend(variables.filter(|_| is_in_both).map(|(name, value)| (name.into(), value.into())));
-            } else if is_in_both || !name.starts_with(OF_THE_ENGINE) {
-                settings.insert(name.clone(), value.clone());
+        for (name, value) in own.iter().filter(|(name, _)| counts(name)) {
+            let listed = value.split("; ").filter_map(|entry| entry.split_once('='));
+            match name.as_str() {
+                VARIABLES => settings.extend(listed.map(|(name, value)| (name.into(), value.into()))),
+                CONFIG => settings.extend(listed.map(|(key, value)| (format!("{CONFIG}.{key}"), value.into()))),
+                _ => settings.extend([(name.clone(), value.clone())]),
             }
         }
         settings
-    })
+    });
+    // Each version of Transformers, and each engine, adds keys of its own to a config.
+    if ["transformers", "vllm", "sglang"].iter().any(|&library| !all.map(|own| own.get(library)).are_equal()) {
+        let before = settings.clone();
+        for run in Run::BOTH {
+            settings[run].retain(|name: &String, _| {
+                !name.starts_with(CONFIG) || name.contains("rope") || before[run.other()].contains_key(name)
+            });
+        }
+    }
+    settings
 }
 
 /// Settings that say what a dump lacks or where its weights lay, and nothing about how its model ran.

@@ -153,6 +153,14 @@ pub fn run(
     results.write(comparison, None, Some(flags.concat()))
 }
 
+impl Arguments {
+    /// It keeps all that an HTML report needs, and prints nothing.
+    pub(crate) fn comparison_for_a_report(self) -> Result<Comparison> {
+        let dumps = open(&self.msprobe.paths(self.target, self.golden)?, None, None)?;
+        self.judging.compare(dumps, Options { keeps_every_step: true, ..self.results.options() })
+    }
+}
+
 /// `ray` is the address of a cluster whose nodes hold them.
 pub fn open(paths: &Both<PathBuf>, ray: Option<&str>, python: Option<OsString>) -> Result<Both<Dump>> {
     match ray {
@@ -198,11 +206,7 @@ impl Results {
         files::write(self.csv.as_ref(), |out| Ok(report::csv::write(&comparison, out)??))?;
         let mapping = comparison.alignment.mapping().unwrap_or_default();
         files::write(self.write_mapping.as_ref(), |out| Ok(out.write_all(mapping.to_yaml().as_bytes())?))?;
-        let exit = match comparison.report.verdict {
-            Verdict::Match => Exit::Fine,
-            Verdict::Diverged => Exit::Finding,
-            Verdict::Inconclusive => Exit::Inconclusive,
-        };
+        let exit = Exit::from(comparison.report.verdict);
         let reproduced = match (&self.reproducer, exit) {
             (Some(folder), Exit::Finding) => export::reproducer(&comparison, model, folder),
             _ => Ok(()),
@@ -213,14 +217,17 @@ impl Results {
     }
 }
 
-pub(crate) fn page(report: &Report) -> Page {
-    let mut page = Page::default();
-    let style = match report.verdict {
+pub(crate) fn style_of(verdict: Verdict) -> anstyle::Style {
+    match verdict {
         Verdict::Match => GOOD,
         Verdict::Diverged => BAD,
         Verdict::Inconclusive => UNSURE,
-    };
-    page.verdict(style, &report.summary);
+    }
+}
+
+pub(crate) fn page(report: &Report) -> Page {
+    let mut page = Page::default();
+    page.verdict(style_of(report.verdict), &report.summary);
     let notes = |kinds: &'static [NoteKind]| report.notes.iter().filter(|note| kinds.contains(&note.kind));
     notes(&[NoteKind::Caution]).for_each(|note| page.line(&note.text));
     page.gap();
@@ -261,14 +268,7 @@ pub(crate) fn page(report: &Report) -> Page {
     } else {
         notes(&[NoteKind::NotComparable]).for_each(|note| page.line(&note.text));
     }
-    let shown = |value: &Option<String>| value.clone().unwrap_or_else(|| "unset".into());
-    let settings = report
-        .differing_settings
-        .iter()
-        .map(|s| format!("{} is {} against {}", s.name, shown(&s.target), shown(&s.golden)));
-    if !report.differing_settings.is_empty() {
-        page.line(&format!("Settings that differ: {}.", settings.collect::<Vec<_>>().join("; ")));
-    }
+    report::settings_sentence(&report.differing_settings).iter().for_each(|sentence| page.line(sentence));
     page
 }
 

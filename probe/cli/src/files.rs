@@ -108,13 +108,15 @@ pub fn retract_json(arguments: &[OsString]) {
     let words: Vec<&[u8]> = arguments.iter().map(|word| word.as_bytes()).take_while(|word| word != b"--").collect();
     let after_flag = words.windows(2).filter(|pair| pair[0] == b"--json").map(|pair| pair[1]);
     for name in after_flag.chain(words.iter().filter_map(|word| word.strip_prefix(b"--json="))) {
-        let path = PathBuf::from(std::ffi::OsStr::from_bytes(name));
-        if is_earlier_json(&path) {
-            let error =
-                serde_json::json!({"verdict": "error", "summary": "the last command failed, and gave no result."});
-            // The command's own error is the one to report.
-            let _ = write_json(Some(&path), &error);
-        }
+        retract(Path::new(std::ffi::OsStr::from_bytes(name)));
+    }
+}
+
+pub fn retract(path: &Path) {
+    if is_earlier_json(path) {
+        let error = serde_json::json!({"verdict": "error", "summary": "the last command failed, and gave no result."});
+        // The command's own error is the one to report.
+        let _ = write_json(Some(&path.to_owned()), &error);
     }
 }
 

@@ -6,6 +6,7 @@ mod completions;
 mod console;
 mod control;
 mod demo;
+mod diagnose;
 mod doctor;
 mod export;
 mod files;
@@ -25,6 +26,7 @@ use std::ffi::OsString;
 use std::panic::{self, UnwindSafe};
 
 use clap::{CommandFactory, Parser, Subcommand};
+use probe_compare::judge::Verdict;
 
 pub use console::Answer;
 use console::Console;
@@ -38,6 +40,16 @@ enum Exit {
     Inconclusive = 3,
 }
 
+impl From<Verdict> for Exit {
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Match => Self::Fine,
+            Verdict::Diverged => Self::Finding,
+            Verdict::Inconclusive => Self::Inconclusive,
+        }
+    }
+}
+
 /// Finds the first op where a model goes wrong on new hardware.
 #[derive(Parser)]
 #[command(name = "probe", bin_name = "probe", version)]
@@ -49,6 +61,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Diagnose(Box<diagnose::Arguments>),
     Demo(demo::Arguments),
     Doctor(doctor::Arguments),
     Run(Box<run::Arguments>),
@@ -93,6 +106,11 @@ pub fn answer(arguments: Vec<OsString>, python: Option<OsString>) -> anyhow::Res
     Ok(answer)
 }
 
+/// `probe diagnose` runs each stage from the words that it prints, so that the two cannot differ.
+fn parsed(words: &[String]) -> anyhow::Result<Command> {
+    Ok(Cli::try_parse_from(["probe"].into_iter().chain(words.iter().map(String::as_str)))?.command)
+}
+
 /// A panic has printed its message. Its status must not be one that a script would take for a verdict.
 fn without_panics(command: impl FnOnce() -> u8 + UnwindSafe) -> u8 {
     panic::catch_unwind(command).unwrap_or_else(|_| {
@@ -103,6 +121,7 @@ fn without_panics(command: impl FnOnce() -> u8 + UnwindSafe) -> u8 {
 
 fn run_command(arguments: &[OsString], python: Option<OsString>) -> u8 {
     let result = match Cli::try_parse_from(arguments).map(|cli| cli.command) {
+        Ok(Command::Diagnose(arguments)) => diagnose::run(*arguments, python),
         Ok(Command::Demo(arguments)) => demo::run(arguments),
         Ok(Command::Doctor(arguments)) => doctor::run(arguments, python),
         Ok(Command::Compare(arguments)) => compare::run(*arguments, python, Console::Terminal),
@@ -126,7 +145,7 @@ fn run_command(arguments: &[OsString], python: Option<OsString>) -> u8 {
         }
     };
     result.unwrap_or_else(|error| {
-        terminal::complain(&format!("{error:#}"));
+        terminal::complain_of(&error);
         Exit::Unusable
     }) as u8
 }

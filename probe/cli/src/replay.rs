@@ -1,11 +1,12 @@
 //! `probe replay`. Python runs the reference, and the rest is a comparison.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
-use probe_compare::{Both, import};
+use probe_compare::{Both, Comparison, Options, import};
+use probe_core::dump::Dump;
 
 use crate::compare::{Judging, Results, page};
 use crate::{Console, Exit};
@@ -48,35 +49,56 @@ pub struct Arguments {
     results: Results,
 }
 
-pub fn run(
-    Arguments { dump, model, adapter, layers, request, device, harm, dump_path, python, judging, results }: Arguments,
-    own_python: Option<OsString>,
-    console: Console<'_>,
-) -> Result<Exit> {
-    results.check(&[vec![dump.as_path()], judging.inputs()].concat())?;
-    let (target, scratch) = (import::open(&dump)?, tempfile::Builder::new().prefix("probe-replay-").tempdir()?);
-    let python = python.or(own_python).unwrap_or_else(|| "python3".into());
-    let flags = dump_path.is_some().then(|| judging.words());
-    let (wanted, answer) = (dump_path.unwrap_or(scratch.path().join("replay")), scratch.path().join("answer"));
-    let job = serde_json::json!({
-        "steps": judging.step, "layers": layers, "requests": request, "device": device, "harm": harm, "adapter": adapter
-    });
-    let mut command = Command::new(&python);
-    command
-        .args(["-m", "precision_probe._replay"])
-        .args([&dump, &wanted, scratch.path()])
-        .arg(job.to_string())
-        .args(&model);
-    let status = command
-        .env_remove("PROBE_DUMP_PATH")
-        .stdout(Stdio::null())
-        .status()
-        .with_context(|| format!("cannot run {}", python.display()))?;
-    let answer = std::fs::read_to_string(answer).unwrap_or(format!("{} could not run the replay", python.display()));
-    if !status.success() {
-        bail!(answer);
+impl Arguments {
+    /// Returns the target and its replay. Without `--dump-path`, that lies in `scratch`.
+    fn replay(&self, own_python: Option<OsString>, scratch: &Path, may_download: bool) -> Result<Both<Dump>> {
+        let Self { dump, model, adapter, layers, request, device, harm, judging, .. } = self;
+        let target = import::open(dump)?;
+        let python = self.python.clone().or(own_python).unwrap_or_else(|| "python3".into());
+        let wanted = self.dump_path.clone().unwrap_or(scratch.join("replay"));
+        let job = serde_json::json!({
+            "steps": judging.step, "layers": layers, "requests": request, "device": device, "harm": harm, "adapter": adapter
+        });
+        let mut command = Command::new(&python);
+        command.args(["-m", "precision_probe._replay"]).args([dump, &wanted, scratch]).arg(job.to_string()).args(model);
+        if !may_download {
+            command.env("HF_HUB_OFFLINE", "1");
+        }
+        let status = command
+            .env_remove("PROBE_DUMP_PATH")
+            .stdout(Stdio::null())
+            .status()
+            .with_context(|| format!("cannot run {}", python.display()))?;
+        let answer = std::fs::read_to_string(scratch.join("answer"));
+        let answer = answer.unwrap_or(format!("{} could not run the replay", python.display()));
+        if !status.success() {
+            bail!(answer);
+        }
+        Ok(Both::new(target, import::open(answer.as_ref())?))
     }
-    let comparison = judging.compare(Both::new(target, import::open(answer.as_ref())?), results.options())?;
+
+    /// It keeps all that an HTML report needs, and prints nothing. It needs `--dump-path`.
+    pub(crate) fn comparison_for_a_report(
+        self,
+        own_python: Option<OsString>,
+        may_download: bool,
+    ) -> Result<Comparison> {
+        let dumps = self.replay(own_python, new_scratch()?.path(), may_download)?;
+        self.judging.compare(dumps, Options { keeps_every_step: true, ..self.results.options() })
+    }
+}
+
+fn new_scratch() -> std::io::Result<tempfile::TempDir> {
+    tempfile::Builder::new().prefix("probe-replay-").tempdir()
+}
+
+pub fn run(arguments: Arguments, own_python: Option<OsString>, console: Console<'_>) -> Result<Exit> {
+    arguments.results.check(&[vec![arguments.dump.as_path()], arguments.judging.inputs()].concat())?;
+    let scratch = new_scratch()?;
+    let dumps = arguments.replay(own_python, scratch.path(), true)?;
+    let Arguments { model, dump_path, judging, results, .. } = arguments;
+    let flags = dump_path.is_some().then(|| judging.words());
+    let comparison = judging.compare(dumps, results.options())?;
     console.show(&page(&comparison.report), &comparison.report)?;
     results.write(comparison, model.as_deref(), flags)
 }

@@ -19,6 +19,7 @@ use crate::selection::range;
 
 /// Workers may still be writing when the program that started them has ended.
 const WORKERS_WAIT: Duration = Duration::from_secs(10);
+pub(crate) const SMALLEST_SIZE: u64 = 1 << 16;
 
 /// Record an unmodified program, and its worker processes, into one dump
 // Each field that is serialised becomes the variable `PROBE_<FIELD>`, so it has the name of the package's option.
@@ -116,8 +117,8 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-fn size(text: &str) -> Result<u64, String> {
-    let bytes = parse_size::parse_size(text).ok().filter(|&bytes| bytes >= 1 << 16);
+pub(crate) fn size(text: &str) -> Result<u64, String> {
+    let bytes = parse_size::parse_size(text).ok().filter(|&bytes| bytes >= SMALLEST_SIZE);
     bytes.ok_or_else(|| "expected a size of at least 64KiB, such as 20GB".into())
 }
 
@@ -148,6 +149,32 @@ impl Arguments {
         Ok(variables)
     }
 
+    /// Sets the dump's folder aside, and returns it with the program's variables. `python` can check the options before
+    /// a long start-up meets them.
+    pub(crate) fn prepare(&self, python: Option<OsString>) -> Result<(PathBuf, Vec<(String, OsString)>)> {
+        let mut variables = self.variables()?;
+        if let Some(python) = python.filter(|_| self.paths().next().is_some()) {
+            let checked =
+                Command::new(python).args(["-m", "precision_probe._engines"]).envs(variables.clone()).output()?;
+            if !checked.status.success() {
+                bail!("{}", String::from_utf8_lossy(&checked.stderr).lines().last().unwrap_or("the options are wrong"));
+            }
+        }
+        let launch = format!("{}-{}", std::process::id(), jiff::Timestamp::now().as_nanosecond());
+        let if_exists = IfExists::named(self.if_exists.as_deref().unwrap_or_default());
+        let is_read = |path: PathBuf| variables.iter().any(|(_, read)| *read == path);
+        if if_exists == IfExists::Replace && self.dump_path.canonicalize().is_ok_and(is_read) {
+            bail!("{}: this run reads it, so it cannot replace it", self.dump_path.display());
+        }
+        let root = folder::reserve(&self.dump_path, &launch, if_exists)?;
+        if root != self.dump_path && self.dump_path.file_name().is_some() {
+            say(&format!("{} holds another run, so this one goes to {}", self.dump_path.display(), root.display()));
+        }
+        variables.push(("PROBE_DUMP_PATH".into(), std::path::absolute(&root)?.into()));
+        variables.push(("PROBE_LAUNCH".into(), launch.into()));
+        Ok((root, variables))
+    }
+
     /// The files and dumps that the recorder reads, each with its variable.
     fn paths(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
         let paths = [("PROBE_CONFIG", &self.config), ("PROBE_REPLAY", &self.replay), ("PROBE_FOLLOW", &self.follow)];
@@ -155,34 +182,20 @@ impl Arguments {
     }
 }
 
-/// Returns the program's exit status. `python` can check the options before a long start-up meets them.
+/// Returns the program's exit status.
 pub fn run(arguments: Arguments, python: Option<OsString>) -> Result<u8> {
-    let mut variables = arguments.variables()?;
-    if let Some(python) = python.filter(|_| arguments.paths().next().is_some()) {
-        let checked = Command::new(python).args(["-m", "precision_probe._engines"]).envs(variables.clone()).output()?;
-        if !checked.status.success() {
-            bail!("{}", String::from_utf8_lossy(&checked.stderr).lines().last().unwrap_or("the options are wrong"));
-        }
-    }
-    let launch = format!("{}-{}", std::process::id(), jiff::Timestamp::now().as_nanosecond());
-    let if_exists = IfExists::named(arguments.if_exists.as_deref().unwrap_or_default());
-    let is_read = |path: PathBuf| variables.iter().any(|(_, read)| *read == path);
-    if if_exists == IfExists::Replace && arguments.dump_path.canonicalize().is_ok_and(is_read) {
-        bail!("{}: this run reads it, so it cannot replace it", arguments.dump_path.display());
-    }
-    let root = folder::reserve(&arguments.dump_path, &launch, if_exists)?;
-    if root != arguments.dump_path && arguments.dump_path.file_name().is_some() {
-        say(&format!("{} holds another run, so this one goes to {}", arguments.dump_path.display(), root.display()));
-    }
-    variables.push(("PROBE_DUMP_PATH".into(), std::path::absolute(&root)?.into()));
-    variables.push(("PROBE_LAUNCH".into(), launch.into()));
+    let (root, variables) = arguments.prepare(python)?;
     let launched = launch::run(&arguments.command, variables).inspect_err(|_| give_back(&root))?;
-    let ended = Instant::now();
-    while folder::is_in_use(&root) && ended.elapsed() < WORKERS_WAIT {
-        std::thread::sleep(Duration::from_millis(50));
-    }
+    wait_for_the_workers(&root);
     tell(&root, &arguments, &launched);
     Ok(launched.status)
+}
+
+pub(crate) fn wait_for_the_workers(root: &Path) {
+    let ended = Instant::now();
+    while folder::is_in_use(root) && ended.elapsed() < WORKERS_WAIT {
+        std::thread::sleep(Duration::from_millis(50));
+    }
 }
 
 /// Leaves no trace of a run that recorded nothing.

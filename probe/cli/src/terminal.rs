@@ -14,6 +14,7 @@ pub const BAD: Style = AnsiColor::Red.on_default().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
 pub const UNSURE: Style = AnsiColor::Yellow.on_default().bold();
 pub const QUIET: Style = Style::new().dimmed();
+pub const BOLD: Style = Style::new().bold();
 pub const PLAIN: Style = Style::new();
 
 /// Work that ends sooner shows no bar.
@@ -92,9 +93,63 @@ pub fn complain(message: &str) {
     let _ = writeln!(anstream::stderr(), "{BAD}error:{BAD:#} {}", printable(message));
 }
 
+/// An error of a command that we have started.
+#[derive(Debug)]
+pub struct WithLog {
+    pub message: String,
+    pub log: std::path::PathBuf,
+    /// The last few.
+    pub lines: Vec<String>,
+}
+
+impl std::fmt::Display for WithLog {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for WithLog {}
+
+pub fn complain_of(error: &anyhow::Error) {
+    complain(&format!("{error:#}"));
+    match error.downcast_ref() {
+        Some(WithLog { log, lines, .. }) if lines.is_empty() => tell(PLAIN, &format!("{} is empty.", log.display())),
+        Some(WithLog { log, lines, .. }) => {
+            tell(PLAIN, &format!("{} ends with:", log.display()));
+            lines.iter().for_each(|line| tell(QUIET, &format!("  {line}")));
+        }
+        None => {}
+    }
+}
+
+/// A line of progress, on standard error.
+pub fn tell(style: Style, text: &str) {
+    let _ = writeln!(anstream::stderr(), "{style}{}{style:#}", printable(text));
+}
+
+/// Shows that work of unknown length goes on, if standard error is a terminal. Dropping it takes it away.
+pub struct Spinner(ProgressBar);
+
+impl Spinner {
+    pub fn new(doing: &str) -> Self {
+        let style = ProgressStyle::with_template("  {spinner} {prefix}, {elapsed}  {wide_msg:.dim}");
+        let bar = ProgressBar::new_spinner().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
+        bar.enable_steady_tick(Duration::from_millis(150));
+        Self(bar.with_prefix(doing.to_owned()).with_finish(indicatif::ProgressFinish::AndClear))
+    }
+
+    pub fn show(&self, news: &str) {
+        self.0.set_message(printable(news));
+    }
+}
+
 /// Shows a bar on standard error, if that is a terminal and the work takes a while.
 pub fn with_progress<T>(doing: &'static str, work: impl FnOnce(Progress<'_>) -> T) -> T {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len} steps, {eta} left");
+    with_progress_of(doing, "steps", work)
+}
+
+pub fn with_progress_of<T>(doing: &'static str, units: &str, work: impl FnOnce(Progress<'_>) -> T) -> T {
+    let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {{pos}}/{{len}} {units}, {{eta}} left"));
     let bar =
         ProgressBar::hidden().with_message(doing).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
     let (began, shown) = (Instant::now(), std::sync::Once::new());

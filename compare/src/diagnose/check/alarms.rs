@@ -9,6 +9,7 @@ use super::{Finding, Kind, texts};
 use crate::Result;
 use crate::base::place::{Place, Spot};
 use crate::base::words::{counted, grouped};
+use crate::import::tokenizer::Tokenizer;
 use crate::semantics::alarms::{self, RankAlarm};
 use crate::semantics::listing::Here;
 use crate::semantics::{engines, history, runs};
@@ -53,6 +54,9 @@ pub(super) fn examine(dump: &Dump) -> Result<Watched> {
             None => findings.push(finding),
         }
     }
+    if let Some(tokenizer) = findings.first().and_then(|_| runs::tokenizer(dump)) {
+        findings.iter_mut().for_each(|it| it.last_words = it.story.as_ref().map(|story| last_words(story, &tokenizer)));
+    }
     Ok(Watched { findings, notes: notes(dump) })
 }
 
@@ -79,7 +83,16 @@ fn finding(RankAlarm { rank, alarm }: RankAlarm) -> Finding {
     }
 }
 
-pub(super) fn story_lines(story: &Story) -> Vec<(&'static str, String)> {
+/// The end of its text, as words.
+fn last_words(story: &Story, tokenizer: &Tokenizer) -> String {
+    tokenizer.text(last_tokens(story))
+}
+
+fn last_tokens(story: &Story) -> &[i64] {
+    &story.generated[story.generated.len().saturating_sub(TOKENS_SHOWN)..]
+}
+
+pub(super) fn story_lines(story: &Story, words: Option<&str>) -> Vec<(&'static str, String)> {
     let mut clauses = vec![format!("began at step {} with {}", story.first_step, counted(story.prompt.len(), "token"))];
     if story.reused > 0 {
         clauses.push(format!("had {} of them from a cache or another engine", grouped(story.reused)));
@@ -92,10 +105,11 @@ pub(super) fn story_lines(story: &Story) -> Vec<(&'static str, String)> {
         clauses.push(format!("accepted {} of {}", grouped(story.accepted_drafts), counted(story.drafts, "draft")));
     }
     let mut lines = vec![("request", clauses.join("; "))];
-    let last = &story.generated[story.generated.len().saturating_sub(TOKENS_SHOWN)..];
+    let last = last_tokens(story);
     if !last.is_empty() {
         let ids: Vec<String> = last.iter().map(i64::to_string).collect();
-        lines.push(("last tokens", format!("{} (--json has the prompt and the whole text)", ids.join(" "))));
+        let shown = words.map_or(ids.join(" "), |words| format!("{words:?}"));
+        lines.push(("last tokens", format!("{shown} (--json has the prompt and the whole text)")));
     }
     lines
 }

@@ -56,6 +56,9 @@ pub struct Finding {
     /// What that request had been through, where the watch has seen it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub story: Option<Story>,
+    /// The end of that story's text, if the tokenizer is at hand.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_words: Option<String>,
     /// The first few.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub consequences: Vec<Finding>,
@@ -77,6 +80,7 @@ impl Finding {
             request: None,
             advice: None,
             story: None,
+            last_words: None,
             consequences: Vec::new(),
             consequence_count: 0,
             position,
@@ -94,7 +98,7 @@ impl Finding {
     pub fn evidence(&self, has_ranks: bool, dump: &str) -> Vec<(&'static str, String)> {
         let mut lines =
             Vec::from_iter((!self.spot.source.is_empty()).then(|| ("source", self.spot.source.to_string())));
-        lines.extend(self.story.iter().flat_map(alarms::story_lines));
+        lines.extend(self.story.iter().flat_map(|story| alarms::story_lines(story, self.last_words.as_deref())));
         let shown = self.consequences.iter().take(CONSEQUENCES_IN_EVIDENCE);
         lines.extend(shown.map(|consequence| ("then", consequence.sentence(has_ranks))));
         if let more @ 1.. = self.consequence_count.saturating_sub(CONSEQUENCES_IN_EVIDENCE) {
@@ -118,7 +122,7 @@ impl Finding {
         if !what.is_empty() {
             self.message = format!("{} {what}", self.spot);
         }
-        (self.request, self.story) = (None, None);
+        (self.request, self.story, self.last_words) = (None, None, None);
         self.consequences.iter_mut().for_each(Self::redact);
         self.advice.take_if(|_| self.kind == Kind::ReinterpretedBits);
     }

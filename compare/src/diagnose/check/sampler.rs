@@ -30,8 +30,12 @@ pub(super) fn examine(rank: &Rank, step: &Step, seen: &mut Observations) -> Resu
         let request = request.and_then(|run| run.request.as_ref()).map(ToString::to_string);
         let advice = (!sampler.are_processed)
             .then(|| "Rule out a logit bias or the like, which this dump does not show.".into());
-        let finding =
-            Finding::new(spot, Kind::Sampler, step.timeline.len(), clause(token, breach, draft_row.is_some(), false));
+        let finding = Finding::new(
+            spot,
+            Kind::Sampler,
+            step.timeline.len(),
+            clause(&format!("token {token}"), breach, draft_row.is_some()),
+        );
         seen.findings.push(Finding { request, advice, ..finding });
     }
     Ok(())

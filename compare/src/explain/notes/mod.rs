@@ -1,6 +1,7 @@
 //! What else the reader should know, beside the verdict.
 
 mod dumps;
+mod prompts;
 mod rows;
 mod values;
 
@@ -57,6 +58,9 @@ pub fn gather(
     let has_error = ruling.counts.coverage.identical < ruling.counts.coverage.compared;
     if ruling.verdict == Verdict::Match && has_error {
         cautions.extend(ruling.power.as_ref().map(summary::weakest_place));
+    }
+    if ruling.verdict != Verdict::Match && !redact {
+        cautions.extend(prompts::difference(alignment));
     }
     cautions.extend(ruling.impact.as_ref().map(impact::sentence));
 

@@ -198,6 +198,18 @@ pub struct Dump {
 impl Dump {
     /// Opens a run's folder, or the folder of one of its ranks.
     pub fn open(path: &Path) -> Result<Self> {
+        let dump = Self::open_even_if_empty(path)?;
+        let is_bare = |rank: &Rank| rank.steps.is_empty() && rank.gaps.is_empty() && rank.ending == Ending::Closed;
+        // A flight recorder that wrote nothing has good news.
+        if dump.ranks.iter().all(|rank| is_bare(rank) && rank.manifest.keep_last.is_none()) {
+            let reason = "no call was recorded; check the step and module filters, and that the model ran".into();
+            return Err(Error::Empty { path: path.to_owned(), reason });
+        }
+        Ok(dump)
+    }
+
+    /// A run that has recorded no step still tells its settings and its weights.
+    pub fn open_even_if_empty(path: &Path) -> Result<Self> {
         let mut ranks = rank_folders(path)?.iter().map(|folder| log::open(folder)).collect::<Result<Vec<_>>>()?;
         ranks.sort_by_key(Rank::number);
         for pair in ranks.windows(2) {
@@ -206,12 +218,6 @@ impl Dump {
                 let reason = format!("{a} and {b} do not belong together; name one of them");
                 return Err(Error::MixedRuns { path: path.to_owned(), reason });
             }
-        }
-        let is_bare = |rank: &Rank| rank.steps.is_empty() && rank.gaps.is_empty() && rank.ending == Ending::Closed;
-        // A flight recorder that wrote nothing has good news.
-        if ranks.iter().all(|rank| is_bare(rank) && rank.manifest.keep_last.is_none()) {
-            let reason = "no call was recorded; check the step and module filters, and that the model ran".into();
-            return Err(Error::Empty { path: path.to_owned(), reason });
         }
         Ok(Self { path: path.to_owned(), ranks })
     }

@@ -80,7 +80,7 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
         }
         for mut queued in batch.entries.drain(..).flat_map(|parcel| unpack(parcel, charged)) {
             if let Some(quota) = max_bytes.filter(|&quota| encoder.writer.bytes_written() >= quota) {
-                shared.fail(&format!("this process has written its quota of {quota} bytes"));
+                shared.fail(&format!("{} of {quota} bytes", super::QUOTA_IS_WRITTEN));
                 break;
             }
             complete(&mut queued.entry, &mut trimmer, shared);

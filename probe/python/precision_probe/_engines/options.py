@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import enum
 import operator
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._native import Tap
+from .._recording import checkpoints
 
 _Readers = Mapping[str, Callable[[Any], object]]
 _at = operator.attrgetter
@@ -60,6 +62,20 @@ def note(tap: Tap | None, readers: _Readers, config: Any) -> None:
         with contextlib.suppress(AttributeError):
             if tap:
                 tap.setting(f"engine.{name}", _in_words(read(config)))
+
+
+def note_tokenizer(tap: Tap | None, tokenizer: str | None, chat_template: str | None) -> None:
+    """An engine may have been given others than the checkpoint's."""
+    if tap and tokenizer:
+        for name, checksum in checkpoints.of_tokenizer(tokenizer, chat_template).items():
+            tap.setting(name, checksum)
+
+
+def chat_template_of_vllm() -> str | None:
+    """Only vLLM's server holds this option, but its workers are started with the server's command line."""
+    words = [part for word in sys.argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    flags = ("--chat-template", "--chat_template")
+    return next((value for flag, value in zip(words, words[1:]) if flag in flags), None)
 
 
 def _in_words(value: object) -> str:

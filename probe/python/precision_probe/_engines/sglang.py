@@ -114,12 +114,12 @@ def _initialize(session: Session, runner: Any, initialize: Callable[[], Any], _:
         are_weights_loaded = getattr(runner, "startup_weight_load", None) is None
         session.attach({"": runner.model}, are_weights_loaded=are_weights_loaded)
         state_mesh(session.tap, mesh_of_sglang)
-        options.note(session.tap, options.OF_SGLANG, getattr(runner, "server_args", None))
+        given = getattr(runner, "server_args", None)
+        options.note(session.tap, options.OF_SGLANG, given)
+        options.note_tokenizer(session.tap, *(getattr(given, it, None) for it in ("tokenizer_path", "chat_template")))
         _ledgers[:] = [Keeper(session, functools.partial(SglangLedger, runner))]
         updates.watch_engines_model(runner.model)
-        if not session.config.only_watches and getattr(
-            getattr(runner, "server_args", None), "enable_torch_compile", False
-        ):
+        if not session.config.only_watches and getattr(given, "enable_torch_compile", False):
             session.expect_compilation()
         if threading.current_thread() is threading.main_thread():
             signal.signal(PLEASE_CLOSE, lambda *_: _is_asked_to_close.set())

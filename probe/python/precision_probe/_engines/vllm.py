@@ -90,6 +90,8 @@ class _Worker:
             session.attach({"": self._worker.get_model(), **samplers}, are_weights_loaded=are_weights_loaded)
             state_mesh(session.tap, lambda: mesh_of_vllm(self._worker))
             options.note(session.tap, options.OF_VLLM, self._worker.vllm_config)
+            tokenizer = getattr(getattr(self._worker, "model_config", None), "tokenizer", None)
+            options.note_tokenizer(session.tap, tokenizer, options.chat_template_of_vllm())
             cache_dtype = getattr(getattr(self._worker, "cache_config", None), "cache_dtype", "auto")
             if session.tap and cache_dtype != "auto":
                 session.tap.setting("kv_cache_dtype", str(cache_dtype))

@@ -11,7 +11,12 @@ from typing import Any
 
 import torch
 
-_LIBRARIES = ("torch", "torch_npu", "transformers", "diffusers", "vllm", "vllm_ascend", "sglang")
+from .._recording import checkpoints
+
+_LIBRARIES = (
+    "torch", "torch_npu", "transformers", "diffusers", "vllm", "vllm_ascend", "sglang",
+    "triton", "flash_attn", "flashinfer", "deep_gemm", "sgl_kernel", "xformers", "compressed_tensors", "bitsandbytes",
+)  # fmt: skip
 
 _PRODUCT_SWITCHES = {
     "cpu": [("fp32_matmul", "backends.mkldnn.matmul"), ("fp32_conv", "backends.mkldnn.conv")],
@@ -43,6 +48,9 @@ def of_model(model: torch.nn.Module, devices: Collection[torch.device]) -> dict[
         "attention": _lookup(config, "_attn_implementation"),
         "quantization": method,
     }
+    found.update(checkpoints.of_config(config))
+    if found["checkpoint"]:
+        found.update(checkpoints.of_tokenizer(str(found["checkpoint"])))
     return {name: str(value) for name, value in found.items() if value}
 
 
