@@ -186,23 +186,26 @@ impl Plan {
     }
 
     /// The golden module whose code made an entry's counterpart, at this channel if that is fused from several.
-    pub(crate) fn golden_maker(&self, entry: usize, channel: usize) -> Option<&Name> {
-        let Some(node) = self.node(entry, Run::Golden) else { return Some(&self.origin(entry, channel)?.maker) };
+    pub(crate) fn golden_maker(&self, entry: usize, channel: usize) -> Option<Name> {
+        let Some(node) = self.node(entry, Run::Golden) else { return Some(self.origin(entry, channel)?.maker.clone()) };
         let graph = &self.graphs.golden;
-        Some(&graph.module_of(graph.maker_of(node).unwrap_or(graph.nodes[node].op))?.name)
+        Some(graph.name_as_called(graph.ops[graph.maker_of(node).unwrap_or(graph.nodes[node].op)].module?))
     }
 
     /// The golden block that holds an entry's counterpart, or outside any block the module that made it.
-    pub(crate) fn golden_block(&self, entry: usize) -> Option<&Name> {
+    pub(crate) fn golden_block(&self, entry: usize) -> Option<Name> {
         let block = match self.node(entry, Run::Golden) {
-            Some(node) => self.graphs.golden.block_of(self.graphs.golden.nodes[node].op),
+            Some(node) => {
+                let graph = &self.graphs.golden;
+                graph.lineage(graph.nodes[node].op).filter_map(|op| graph.block_of(op)).last()
+            }
             None => self.origin(entry, 0)?.block.as_ref(),
         };
-        block.map(|block| &block.name).or_else(|| self.golden_maker(entry, 0))
+        block.map(|block| block.name.clone()).or_else(|| self.golden_maker(entry, 0))
     }
 
     /// The golden module that stands for the one that this call is, or runs in.
-    pub(crate) fn golden_module(&self, call: usize) -> Option<&Name> {
+    pub(crate) fn golden_module(&self, call: usize) -> Option<Name> {
         let mut lineage = std::iter::successors(Some(call), |&call| self.calls[call].parent);
         let module = lineage.find(|&call| self.either_op(call).is_module())?;
         let by_its_results = || {
@@ -210,7 +213,7 @@ impl Plan {
                 |&entry: &usize| (self.entries[entry].call, self.entries[entry].side) == (module, Side::Outputs);
             (0..self.entries.len()).filter(is_result).find_map(|entry| self.golden_maker(entry, 0))
         };
-        self.op(module, Run::Golden).map(|op| &op.name).or_else(by_its_results)
+        self.calls[module].indexes.golden.map(|op| self.graphs.golden.name_as_called(op)).or_else(by_its_results)
     }
 
     pub(crate) fn op(&self, call: usize, run: Run) -> Option<&Op> {

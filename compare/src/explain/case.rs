@@ -206,13 +206,13 @@ impl Case<'_> {
     pub fn golden_module(&self) -> Option<Name> {
         let shown = self.finding.pair.filter(|&pair| self.step.owner_of(pair) == self.finding.owner);
         let of_value = shown.filter(|_| self.plan.is_rearranged() || self.finding.owner != Some(self.finding.call));
-        let of_value = of_value.and_then(|pair| self.step.pairs[pair].golden_maker.as_ref());
-        of_value.or_else(|| self.plan.golden_module(self.finding.culprit() as usize)).cloned()
+        let of_value = of_value.and_then(|pair| self.step.pairs[pair].golden_maker.clone());
+        of_value.or_else(|| self.plan.golden_module(self.finding.culprit() as usize))
     }
 
     /// The mistake that the reference of a replay has found here.
     fn cause(&self) -> Result<Option<Symptom>> {
-        let module = self.step.module_of(self.finding.culprit()).map(|module| &module.name);
+        let module = self.step.module_of(self.finding.culprit()).map(|module| &module.recorded_name);
         let is_here = |cause: &Cause| match cause.in_attention {
             true => self.is_in_attention() && self.block() == cause.block().as_ref(),
             false => module.is_some_and(|module| *module == cause.module),

@@ -23,18 +23,18 @@ impl Case<'_> {
         let (Some(module), true, false) = (module, is_of_a_result, has_operators) else { return Vec::new() };
         let step = self.step.step;
         if self.view.rank.is_replay {
-            let record = operators(Runs::Target, &module.name, (step, step), true);
+            let record = operators(Runs::Target, &module.recorded_name, (step, step), true);
             return vec![record.worded(|step| format!("{step}, and replay that without a model"))];
         }
         if !self.plan.is_rearranged() && self.golden_module().as_ref() == Some(&module.name) {
-            return vec![operators(Runs::Both, &module.name, (step, step), false).into()];
+            return vec![operators(Runs::Both, &module.recorded_name, (step, step), false).into()];
         }
         // The runs divide a layer into other modules, and their requests are known only from their start.
-        let target = module.block.as_ref().map_or(&module.name, |block| &block.name);
+        let target = self.block().map_or(&module.name, |block| &block.name);
         let Some(golden) = self.finding.pair.and_then(|pair| self.plan.golden_block(pair)) else { return Vec::new() };
         vec![
             operators(Runs::Target, target, (0, step), false).into(),
-            operators(Runs::Golden, golden, (0, self.last_golden_step()), false).into(),
+            operators(Runs::Golden, &golden, (0, self.last_golden_step()), false).into(),
         ]
     }
 

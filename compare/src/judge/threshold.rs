@@ -24,7 +24,9 @@ impl Threshold {
     }
 
     pub fn covers(&self, step: &MeasuredStep, call: u32) -> bool {
-        let module = step.module_of(call).is_some_and(|module| self.covers_path(&module.name));
+        let module = step
+            .module_of(call)
+            .is_some_and(|module| self.covers_path(&module.name) || self.covers_path(&module.recorded_name));
         module || self.covers_path(&step.calls[call as usize].name)
     }
 }

@@ -18,6 +18,8 @@ use crate::semantics::{gradients, slots};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MeasuredCall {
     callee: Arc<Callee>,
+    /// Its `name` is that by which the caller knows it, and this is the one in the dump.
+    pub recorded_name: Name,
     pub alias: Name,
     pub parent: Option<u32>,
     /// These four are its op's.
@@ -78,8 +80,12 @@ impl MeasuredCall {
         let in_any = |test: fn(&Call) -> bool| records.any(|call| call.is_some_and(test));
         let outcomes = records.map(|call| call.and_then(|call| call.outcome.as_ref()));
         let raised = outcomes.map(|outcome| matches!(outcome, Some(Outcome::Raised(_))));
+        let name = paired.indexes[own_run].map(|op| plan.graphs[own_run].name_as_called(op));
         Self {
-            callee: op.callee.clone(),
+            callee: name
+                .filter(|name| *name != op.name)
+                .map_or_else(|| op.callee.clone(), |name| Arc::new(op.renamed(name))),
+            recorded_name: op.name.clone(),
             alias: call.site.alias.clone(),
             parent: paired.parent.map(|parent| parent as u32),
             phase: op.phase,

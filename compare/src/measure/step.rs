@@ -364,7 +364,7 @@ fn pair(plan: &Plan, index: usize, found: Found) -> Pair {
         is_handed_on: matches!(found, Found::New(Difference::Skipped(Skip::Unaligned | Skip::Unsplittable)))
             && plan.node(index, Run::Target).is_some_and(|node| plan.graphs.target.is_handed_on(node)),
         slot: entry.slot.clone(),
-        golden_maker: plan.golden_maker(index, worst_channel).cloned(),
+        golden_maker: plan.golden_maker(index, worst_channel),
         precisions: tensors.map(|tensor| tensor.and_then(values::precision_of)),
         is_reduced: tensors.map(|tensor| tensor.is_some_and(Tensor::is_reduced)),
         found,

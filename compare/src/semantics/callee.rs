@@ -130,6 +130,10 @@ impl Callee {
         }
     }
 
+    pub fn renamed(&self, name: Name) -> Self {
+        Self { name, ..self.clone() }
+    }
+
     pub fn is_module(&self) -> bool {
         self.kind == CallKind::Module
     }

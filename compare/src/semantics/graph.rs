@@ -14,7 +14,7 @@ use super::axes::{Batch, TokenAxis};
 use super::callee::{Block, Callee, Key};
 use super::kinds::{self, Kind};
 use super::model::Model;
-use super::paths::fingerprint;
+use super::paths::{self, fingerprint};
 use super::pixels::KnownShapes;
 use super::roles::{self, Role};
 
@@ -127,6 +127,15 @@ impl Graph {
 
     pub fn block_of(&self, op: usize) -> Option<&Block> {
         self.module_of(op)?.block.as_ref()
+    }
+
+    /// A module that layers share is recorded under the first layer's path. This is its path in the layer that calls it.
+    pub fn name_as_called(&self, op: usize) -> Name {
+        let own = &self.ops[op];
+        let callers = self.lineage(op).skip(1).map(|op| &self.ops[op]);
+        let caller = callers.filter(|caller| own.is_module() && own.block.is_some() && caller.block.is_some()).last();
+        let moved = caller.and_then(|caller| paths::in_the_layer_of(own.name.as_str(), caller.name.as_str()));
+        moved.map_or_else(|| own.name.clone(), Name::from)
     }
 
     /// The module that reads a layer's cache: its attention, or else the layer as a whole.

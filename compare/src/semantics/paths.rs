@@ -46,6 +46,13 @@ pub fn is_within(module: &Name, outer: &Name) -> bool {
     outwards(module.as_str()).any(|path| path == outer.as_str())
 }
 
+/// The same path in the layer that `caller` lies in, if that is another layer of the same stack.
+pub(super) fn in_the_layer_of(path: &str, caller: &str) -> Option<String> {
+    let ((own, own_number), (other, other_number)) = (numbers(path).next()?, numbers(caller).next()?);
+    let is_shared = own_number != other_number && path[..own.start] == caller[..other.start] && own.end < path.len();
+    is_shared.then(|| format!("{}{}", &caller[..other.end], &path[own.end..]))
+}
+
 pub(super) fn layer_number(path: &str) -> Option<u32> {
     numbers(path).next().map(|(_, number)| number)
 }

@@ -12,6 +12,9 @@ const OF_16_BITS: f64 = 0.06;
 const OF_16_BITS_WITH_FINE_LOGITS: f64 = 0.03;
 /// An engine that keeps its activations in float32 rounds only the factors of its products.
 const OF_16_BIT_PRODUCTS: f64 = 0.02;
+/// Where both servers are known to use no coarser type. That of float32 leaves room for TF32.
+const OF_FLOAT16: f64 = 0.015;
+const OF_FLOAT32: f64 = 0.008;
 /// A healthy prompt may be so many times further off than is expected. Twice that is a divergence.
 const TAIL: f64 = 4.0;
 /// The same for one token, against its prompt's limit.
@@ -52,7 +55,12 @@ impl Limits {
         let (grid, quantisation) = (of_grid.target.max(of_grid.golden), of_quantisation(precision));
         // The target's own rounding may be its fault, so that never raises a limit.
         let expected = |usual: f64| usual.max(grid).max(answers.golden.own_rounding.unwrap_or(0.0)).hypot(quantisation);
-        let usual = if answers.all(|it| it.has_float32_activations) { OF_16_BIT_PRODUCTS } else { OF_16_BITS };
+        let usual = match precision {
+            Some(Precision::Fp64 | Precision::Fp32) => OF_FLOAT32,
+            Some(Precision::Hf32 | Precision::Tf32 | Precision::Fp16) => OF_FLOAT16,
+            _ if answers.all(|it| it.has_float32_activations) => OF_16_BIT_PRODUCTS,
+            _ => OF_16_BITS,
+        };
         let mut of_match = TAIL * expected(if grid > 0.0 { usual } else { usual.min(OF_16_BITS_WITH_FINE_LOGITS) });
         if let Some(own) = answers.map(|it| it.own_rounding).complete().filter(|_| quantisation == 0.0) {
             of_match = of_match.min(OWN_ROUNDING_TAIL * own.target.max(own.golden).max(grid));

@@ -72,7 +72,7 @@ impl From<Finding> for Judgement {
 }
 
 impl Judgement {
-    /// `precision` is the coarsest that either server is known to use.
+    /// `precision` is the coarsest that either server uses. If it is not known, bfloat16 is assumed.
     pub fn new(answers: Both<&Answers>, precision: Option<Precision>, redact: bool) -> Result<Self> {
         let pairs = || answers.target.all().zip(answers.golden.all());
         if let Some(finding) = pairs().find_map(other_length) {
@@ -87,8 +87,9 @@ impl Judgement {
         }
         let limits = Limits::new(answers, &gaps, precision);
         gaps.sort_by(|a, b| limits.excess(b).total_cmp(&limits.excess(a)));
-        let rounding =
-            precision.filter(|it| it.is_quantized()).map_or("16-bit rounding".into(), |it| format!("{it} rounding"));
+        let rounding = precision
+            .filter(|&it| it != Precision::Bf16)
+            .map_or("16-bit rounding".into(), |it| format!("{it} rounding"));
         let unanswered = pairs().find(|(target, golden)| is_answered(golden) && !is_answered(target));
         let finding =
             not_a_number(&gaps).or_else(|| beyond_rounding(&gaps, limits, &rounding)).or_else(|| not_greedy(&gaps));

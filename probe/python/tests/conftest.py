@@ -10,6 +10,7 @@ from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
 CHROMIUM_FLAGS = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+WITH_JSON = ("diagnose", "compare", "replay", "check", "trace", "preflight")
 
 SLOW = {
     "test_adapters.py::test_a_run_of_pefts_is_replayed_only_with_its_adapter",
@@ -20,6 +21,7 @@ SLOW = {
     "test_devices.py::test_a_real_model_decodes_in_a_graph_under_probe_run",
     "test_devices.py::test_the_device_lab_holds",
     "test_devices.py::test_the_gpu_commands_timings_run_on_the_simulator",
+    "test_diagnose_recording.py",
     "test_diffusion.py::test_a_whole_pipeline_is_recorded_followed_and_replayed",
     "test_docs.py::test_the_commands_of_a_page",
     "test_doctor.py::test_engines_that_have_changed_hang_or_cannot_be_imported",
@@ -84,7 +86,7 @@ def probe(tmp_path):
     def run(command, *arguments):
         report = tmp_path / "report.json"
         report.unlink(missing_ok=True)
-        extra = ["--json", report] if command in ("compare", "replay", "check", "trace", "preflight") else []
+        extra = ["--json", report] if command in WITH_JSON else []
         words = [sys.executable, "-m", "precision_probe", command, *map(str, [*arguments, *extra])]
         done = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path, timeout=300)
         assert "panicked" not in done.stderr

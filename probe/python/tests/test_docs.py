@@ -14,7 +14,7 @@ import torch
 from toys import IDS, Stack, run, tiny_llama
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TRANSLATED = ROOT / "docs" / "walkthrough.zh.md"
 RUN_ELSEWHERE = ("pip install", "cargo install", "./test.sh", "fixtures/", "ray start")
 """By the tests of installs, of Ray and of vLLM, or as benchmarks."""

@@ -56,6 +56,7 @@ COMMANDS = {
     "faults": ["faults", *SMALL_MODELS],
     "faults in summaries": ["faults", *SMALL_MODELS, "--task", "statistics"],
     "faults on replays": ["faults", "--workload", "bert", "--replay"],
+    "diagnoses": ["diagnoses", "--count", "2", "--healthy", "1", "--workload", "bert"],
     "descriptions": ["describe", "--workload", "bert"],
 }
 

@@ -1,10 +1,15 @@
 """The variables and the engine's options that a dump holds, and which of them a comparison shows."""
 
+import itertools
+import json
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from precision_probe import compare
-from toys import Stack, run
+import torch
+from precision_probe import compare, record
+from toys import IDS, Stack, change_output, run, tiny_llama
 
 from devicelab import paged_worker
 
@@ -47,3 +52,60 @@ def test_an_engines_options_are_compared_where_both_runs_have_them(tmp_path, mon
     assert differences(target, served("golden", speculative_config=None)) == {
         "engine.speculation": ("ngram with 3 drafts", "off")
     }
+
+
+def checkpoint(folder, **config):
+    """A tiny Llama whose tokens are ` w0`, ` w1` and so on."""
+    model = tiny_llama()
+    model.config.update({"hf_token": "hunter2", **config})
+    model.save_pretrained(folder)
+    vocabulary = {f"▁w{token}": token for token in range(100)}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}}))
+    (folder / "chat_template.jinja").write_text(folder.name)
+    return type(model).from_pretrained(folder)
+
+
+def test_the_config_and_the_chat_template_are_compared(tmp_path):
+    golden = run(checkpoint(tmp_path / "a"), tmp_path / "golden")
+    target = run(checkpoint(tmp_path / "b", rms_norm_eps=0.01), tmp_path / "target")
+    found = differences(target, golden)
+    assert found.keys() == {"config.rms_norm_eps", "chat_template"} and found["config.rms_norm_eps"][0] == "0.01"
+    assert "hunter2" not in probe_shows(target) and "config" in probe_shows(target)
+
+
+def probe_shows(dump):
+    return subprocess.run(
+        [sys.executable, "-m", "precision_probe", "show", dump], capture_output=True, text=True
+    ).stdout
+
+
+def test_tokens_are_words_only_with_the_very_tokenizer_and_never_when_redacted(tmp_path):
+    model = checkpoint(tmp_path / "model")
+    golden = run(model, tmp_path / "golden", torch.tensor([[5, 6, 7]]))
+    target = run(model, tmp_path / "target", torch.tensor([[5, 9, 7]]))
+    said = 'The target\'s prompt reads " w5 w9 w7", and the golden run\'s " w5 w6 w7".'
+    assert said in compare(target, golden).to_dict()["notes"]
+    assert "w9" not in str(compare(target, golden, redact=True).to_dict())
+    (tmp_path / "model" / "tokenizer.json").write_text(json.dumps({"model": {"vocab": {"w9": 9}}}))
+    assert "w9" not in str(compare(target, golden).to_dict())
+
+
+def test_a_fork_is_told_in_words(tmp_path):
+    model = checkpoint(tmp_path / "model")
+    for name, banned in (("golden", []), ("target", range(50))):
+        with record(model, tmp_path / name):
+            model.generate(IDS[:1] + 3, max_new_tokens=4, suppress_tokens=list(banned) or list(range(50, 100)))
+    fork = compare(tmp_path / "target", tmp_path / "golden").to_dict()["forks"][0]
+    assert fork["words"] == [f" w{token}" for token in fork["tokens"]]
+
+
+def test_a_module_that_layers_share_is_named_in_the_layer_that_called_it(tmp_path):
+    model = Stack()
+    for layer in model.layers:
+        layer.act = model.layers[0].act
+    golden, calls = run(model, tmp_path / "golden"), itertools.count()
+    change_output(model.layers[0].act, lambda result: result * (2 if next(calls) == 2 else 1))
+    report = compare(run(model, tmp_path / "target"), golden).to_dict()
+    place = report["first_divergence"]
+    assert place["module"] == place["golden_module"] == "layers.2.act" and "layers.2.act (GELU)" in report["summary"]
+    assert report["next_steps"][0]["module"] == "layers.0.act"

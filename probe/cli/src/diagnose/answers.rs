@@ -69,8 +69,13 @@ impl Diagnosis {
         let served = self.serve(run, &[])?;
         let (server, dump) =
             (&served.server, served.dump.as_ref().and_then(|dump| Dump::open_even_if_empty(dump).ok()));
-        let of_dump =
-            dump.iter().flat_map(|dump| [runs::coarsest_weight(&dump.ranks[0]), runs::cache_precision(&dump.ranks[0])]);
+        let of_dump = dump.iter().flat_map(|dump| {
+            [
+                runs::coarsest_weight(&dump.ranks[0]),
+                runs::cache_precision(&dump.ranks[0]),
+                runs::product_precision(&dump.ranks[0]),
+            ]
+        });
         let longest = server.context().map(|context| context.saturating_sub(ROOM_FOR_THE_ANSWER));
         Ok(Facts {
             settings: server.settings.clone(),
@@ -196,7 +201,8 @@ impl Diagnosis {
         let server = self.serve(Run::Target, &[])?.server;
         let target = with_progress_of("asking", "prompts", |progress| asking::follow(&server, golden, progress));
         let target = self.with_log(Run::Target, target)?;
-        let precision = self.options.precision.or(asked.facts.target.precision.max(asked.facts.golden.precision));
+        let coarsest = asked.facts.as_ref().map(|facts| facts.precision.unwrap_or(Precision::Bf16)).into_iter().max();
+        let precision = self.options.precision.or(coarsest);
         let judgement = Judgement::new(Both::new(&target, golden), precision, self.options.reports.redact)?;
         self.journal.say(&judgement.summary);
         self.cautions.extend(golden.left_out.iter().map(|clause| sentence(clause)));

@@ -6,7 +6,10 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
+use probe_answers::asking;
+use probe_answers::completion::Request;
 use probe_answers::http::{Failure, Http};
+use probe_answers::prompts::Input;
 use probe_answers::server::Server;
 use probe_compare::Run;
 use probe_compare::base::words::counted;
@@ -36,6 +39,8 @@ pub struct Running {
     run: Run,
     flags: Vec<String>,
     served: Served,
+    /// It was set aside for the server, which may never have recorded there.
+    dump: PathBuf,
     process: Process,
 }
 
@@ -50,13 +55,24 @@ fn holds_a_rank(dump: &Path) -> bool {
     std::fs::read_dir(dump).into_iter().flatten().flatten().any(|entry| entry.path().is_dir())
 }
 
+/// The recorder finds the model of a plain script only when that is first called.
+fn attach(server: &Server, dump: &Path) -> Result<()> {
+    if !holds_a_rank(dump) {
+        let first_call = Request { input: Input::Text("Hello".into()), new_tokens: 1, reuses_cache: false };
+        asking::send(server, &[first_call], false, &asking::new_salt(), 0)?;
+    }
+    Ok(())
+}
+
 impl Diagnosis {
     /// `flags` are further options of `probe run`, for a server that has to be started.
     pub(super) fn serve(&mut self, run: Run, flags: &[String]) -> Result<Served> {
         match self.side(run).clone() {
             Side::Address { url, dump } => {
                 let server = Server::connect(self.http(run, &url, None), self.options.served_model.as_deref());
-                Ok(Served { server: Rc::new(server.map_err(|error| about_the_key(run, error))?), dump })
+                let server = server.map_err(|error| about_the_key(run, error))?;
+                dump.iter().try_for_each(|dump| attach(&server, dump)).map_err(|error| error.context(run))?;
+                Ok(Served { server: Rc::new(server), dump })
             }
             Side::Server(command) => match self.running.as_ref().filter(|it| it.run == run && it.flags == flags) {
                 Some(running) => Ok(running.served.clone()),
@@ -67,10 +83,10 @@ impl Diagnosis {
     }
 
     pub(super) fn stop_server(&mut self) {
-        let Some(Running { run, served, process, .. }) = self.running.take() else { return };
+        let Some(Running { run, dump, process, .. }) = self.running.take() else { return };
         let _spinner = Spinner::new(&format!("stopping {run}"));
         drop(process);
-        if let Some(dump) = served.dump.filter(|dump| !self.recorded.contains(dump)) {
+        if !self.recorded.contains(&dump) {
             disk::remove(&dump);
         }
     }
@@ -146,11 +162,9 @@ impl Diagnosis {
         let server = Server::connect(http, self.options.served_model.as_deref());
         let server = server.map_err(|error| process.failure(format!("{:#}", about_the_key(run, error))))?;
         self.journal.say(&format!("It is up after {}.", counted(began.elapsed().as_secs(), "second")));
-        if !holds_a_rank(&dump) {
-            disk::remove(&dump);
-        }
-        let served = Served { server: Rc::new(server), dump: holds_a_rank(&dump).then_some(dump) };
-        self.running = Some(Running { run, flags: flags.to_vec(), served: served.clone(), process });
+        attach(&server, &dump).map_err(|error| process.failure(format!("{run}: {error:#}")))?;
+        let served = Served { server: Rc::new(server), dump: holds_a_rank(&dump).then(|| dump.clone()) };
+        self.running = Some(Running { run, flags: flags.to_vec(), served: served.clone(), dump, process });
         Ok(served)
     }
 
