@@ -248,7 +248,11 @@ impl<'a> Instance<'a> {
         // On one rank, several recipes may give the same columns, and only the other ranks tell them apart.
         let mut scored = Vec::new();
         for recipe in input.other_recipes(golden, originals, pairs)? {
-            scored.extend(input.error(&recipe)?.map(|error| (error, recipe)));
+            // A port may turn neighbours, and have ordered its q and k for that.
+            let reordered = if self.runs.is_port { input.reorderings(&recipe) } else { Vec::new() };
+            for recipe in std::iter::once(recipe).chain(reordered) {
+                scored.extend(input.error(&recipe)?.map(|error| (error, recipe)));
+            }
         }
         let best = scored.iter().map(|(error, _)| *error).fold(UNRELATED_ERROR, f32::min);
         let unrotated = scored.iter().filter(|(error, _)| *error <= best).map(|(_, recipe)| recipe);

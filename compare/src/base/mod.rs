@@ -5,7 +5,6 @@ mod error;
 pub mod losses;
 pub mod next_step;
 mod number;
-pub mod pattern;
 pub mod place;
 pub mod precision;
 pub mod ranks;

@@ -20,12 +20,16 @@ pub enum Precision {
     Bf16,
     Int8,
     Fp8,
+    Int6,
+    Int5,
     Int4,
+    Int3,
+    Int2,
 }
 
 use Precision::*;
 
-const NAMES: [(Precision, &str); 9] = [
+const NAMES: [(Precision, &str); 13] = [
     (Fp64, "fp64"),
     (Fp32, "fp32"),
     (Hf32, "hf32"),
@@ -34,7 +38,11 @@ const NAMES: [(Precision, &str); 9] = [
     (Bf16, "bf16"),
     (Int8, "int8"),
     (Fp8, "fp8"),
+    (Int6, "int6"),
+    (Int5, "int5"),
     (Int4, "int4"),
+    (Int3, "int3"),
+    (Int2, "int2"),
 ];
 
 impl Precision {
@@ -47,8 +55,11 @@ impl Precision {
             Hf32 | Tf32 | Fp16 => 12,
             Bf16 => 9,
             Int8 => 6,
-            Fp8 => 5,
+            Fp8 | Int6 => 5,
+            Int5 => 4,
             Int4 => 3,
+            Int3 => 2,
+            Int2 => 1,
         };
         0.5f64.powi(bits)
     }
@@ -92,8 +103,23 @@ impl Precision {
             _ if layout.shape.iter().filter(|&&size| size > 1).count() < 2 => None,
             Dtype::I8 => Some(Int8),
             Dtype::U8 | Dtype::I32 | Dtype::U32 => Some(Int4),
-            _ => None,
+            dtype => Self::of_ggml(dtype.name()),
         }
+    }
+
+    /// ggml names a quantised type by its bits: `q8_0`, `q4_K`, `iq2_xxs`, `mxfp4`.
+    pub fn of_ggml(name: &str) -> Option<Self> {
+        let bits = ["q", "iq", "tq", "mxfp", "nvfp"]
+            .iter()
+            .find_map(|kind| name.strip_prefix(kind)?.chars().next()?.to_digit(10))?;
+        Some(match bits {
+            8.. => Int8,
+            6 | 7 => Int6,
+            5 => Int5,
+            4 => Int4,
+            3 => Int3,
+            _ => Int2,
+        })
     }
 
     pub fn is_quantized(self) -> bool {

@@ -4,9 +4,9 @@ use probe_core::dump::{Dump, Rank, Step};
 use probe_core::format::manifest::selects;
 use probe_core::value::Name;
 
-use crate::base::pattern::Pattern;
 use crate::base::words::{numbered, some_of};
 use crate::{Error, Result};
+use probe_core::pattern::Pattern;
 
 #[derive(Clone, Debug, Default)]
 pub struct Selection {

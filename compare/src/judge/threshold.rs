@@ -4,8 +4,8 @@ use std::str::FromStr;
 
 use probe_core::value::Name;
 
-use crate::base::pattern::Pattern;
 use crate::measure::step::MeasuredStep;
+use probe_core::pattern::Pattern;
 
 /// A limit on the relative L2 error, which takes the place of the judge's own rule for the names that it covers.
 #[derive(Clone, Debug)]

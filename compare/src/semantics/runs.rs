@@ -118,12 +118,15 @@ pub fn model_class(rank: &Rank) -> Option<&str> {
 
 /// What the run's switches round the factors of every product to, if that is coarser than float32.
 pub fn product_precision(rank: &Rank) -> Option<Precision> {
-    coarse_setting(rank, "fp32_matmul").max(coarse_setting(rank, "autocast"))
+    let of_cache = coarse_setting(rank, "kv_cache_dtype").filter(|precision| !precision.is_quantized());
+    coarse_setting(rank, "fp32_matmul").max(coarse_setting(rank, "autocast")).max(of_cache)
 }
 
 /// What an engine quantises its KV cache to, by vLLM's names for that: `fp8`, `fp8_e5m2`, `int8_per_token_head`.
+/// ggml's names count too.
 pub fn cache_precision(rank: &Rank) -> Option<Precision> {
     match setting(rank, "kv_cache_dtype")? {
+        name if Precision::of_ggml(name).is_some() => Precision::of_ggml(name),
         // With two bits of mantissa, it is nearer to four-bit integers than to the usual fp8.
         name if name.contains("e5m2") || name.contains('4') && !name.contains("e4m3") => Some(Precision::Int4),
         name => name.split('_').next()?.parse().ok().filter(|precision: &Precision| precision.is_quantized()),

@@ -61,6 +61,12 @@ pub fn is_of_the_sampler(call: &Call) -> bool {
     is_bookkeeping(call) || call.site.name.as_str().contains("sampler")
 }
 
+/// vLLM's list of the likeliest tokens, for a request that asks for log-probabilities. Rounding changes its order.
+pub fn is_ranking(slot: &Slot) -> bool {
+    slot.name.as_str().contains(".logprobs_tensors.")
+        && slot.value.tensor().is_some_and(|it| it.layout.dtype.is_integer())
+}
+
 fn named<'a>(call: &'a Call, name: &str) -> Option<&'a Value> {
     call.all_slots().find(|slot| last_part(slot.name.as_str()) == name).map(|slot| &slot.value)
 }

@@ -40,8 +40,10 @@ pub struct Limits {
 fn of_quantisation(precision: Option<Precision>) -> f64 {
     match precision {
         Some(Precision::Int8) => 0.1,
-        Some(Precision::Fp8) => 0.2,
+        Some(Precision::Fp8 | Precision::Int6) => 0.2,
+        Some(Precision::Int5) => 0.4,
         Some(Precision::Int4) => 0.8,
+        Some(Precision::Int3 | Precision::Int2) => 2.0,
         _ => 0.0,
     }
 }

@@ -56,6 +56,10 @@ impl Server {
         self.engine.is_some()
     }
 
+    pub fn keeps_request_ids(&self) -> bool {
+        self.engine.is_some_and(|engine| engine.keeps_request_ids())
+    }
+
     pub fn has_float32_activations(&self) -> bool {
         self.engine.is_some_and(|engine| engine.has_float32_activations())
     }

@@ -3,8 +3,9 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result};
@@ -71,11 +72,20 @@ pub fn run(words: &[OsString], variables: Vec<(String, OsString)>) -> Result<Lau
     Ok(Launched { status, has_attached: !lines.is_empty() })
 }
 
+/// The executable file that a shell would run for this word.
+pub fn program_named(word: &OsStr) -> Option<PathBuf> {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    let is_executable =
+        |path: &PathBuf| path.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o111 != 0);
+    match word.as_encoded_bytes().contains(&b'/') {
+        true => Some(word.into()).filter(is_executable),
+        false => std::env::split_paths(&folders).map(|folder| folder.join(word)).find(is_executable),
+    }
+}
+
 /// Python itself, or a script that names it in its first line.
 pub fn is_python(program: &OsStr) -> bool {
-    let folders = std::env::var_os("PATH").unwrap_or_default();
-    let file =
-        std::env::split_paths(&folders).chain([".".into()]).find_map(|folder| File::open(folder.join(program)).ok());
+    let file = program_named(program).and_then(|path| File::open(path).ok());
     let mut start = Vec::new();
     let _ = file.map(|file| file.take(256).read_to_end(&mut start));
     let first_line = start.strip_prefix(b"#!").and_then(|rest| rest.split(|&byte| byte == b'\n').next());

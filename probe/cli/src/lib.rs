@@ -11,6 +11,7 @@ mod doctor;
 mod export;
 mod files;
 mod launch;
+mod llama_cpp;
 mod msprobe;
 mod preflight;
 mod ray;

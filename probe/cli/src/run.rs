@@ -15,6 +15,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::launch::{self, Launched};
+use crate::llama_cpp::{self, Use};
 use crate::selection::range;
 
 /// Workers may still be writing when the program that started them has ended.
@@ -184,7 +185,8 @@ impl Arguments {
 
 /// Returns the program's exit status.
 pub fn run(arguments: Arguments, python: Option<OsString>) -> Result<u8> {
-    let (root, variables) = arguments.prepare(python)?;
+    let (root, mut variables) = arguments.prepare(python)?;
+    let _library = llama_cpp::preload(&arguments.command, &mut variables).inspect_err(|_| give_back(&root))?;
     let launched = launch::run(&arguments.command, variables).inspect_err(|_| give_back(&root))?;
     wait_for_the_workers(&root);
     tell(&root, &arguments, &launched);
@@ -213,8 +215,13 @@ fn why_nothing(root: &Path, arguments: &Arguments, launched: &Launched) -> Strin
         format!("{program} has left a process running, which records into {} once it runs a model", root.display())
     } else if launched.has_attached && arguments.as_msprobe {
         "no process started msprobe's debugger".into()
+    } else if llama_cpp::use_in(&arguments.command) == Use::Static {
+        "this llama.cpp is linked statically, so probe cannot attach to it; build it with -DBUILD_SHARED_LIBS=ON".into()
+    } else if llama_cpp::use_in(&arguments.command) == Use::Shared {
+        "llama.cpp has decoded nothing that probe could see".into()
     } else if launched.has_attached {
-        "Python ran, but no model of a runtime that probe knows: PyTorch, Paddle or ONNX Runtime".into()
+        "Python ran, but no model of a runtime that probe knows: PyTorch, MindSpore, Flax, Paddle or ONNX Runtime"
+            .into()
     } else if launch::is_python(&arguments.command[0]) {
         format!("the Python of {program} lacks the package; run `pip install precision-probe` there")
     } else {

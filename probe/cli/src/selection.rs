@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use probe_compare::base::pattern::Pattern;
 use probe_compare::base::select::Selection;
+use probe_core::pattern::Pattern;
 
 #[derive(clap::Args)]
 pub struct Picking {

@@ -10,6 +10,7 @@ compile_error!("dumps hold little-endian bytes, which are copied from memory as 
 pub mod arena;
 #[doc(hidden)]
 pub mod channels;
+#[doc(hidden)]
 pub mod dtype;
 #[doc(hidden)]
 pub mod dump;
@@ -19,9 +20,12 @@ pub mod error;
 pub mod format;
 #[doc(hidden)]
 pub mod logits;
-#[doc(hidden)]
 mod name;
+#[doc(hidden)]
+pub mod pattern;
+#[doc(hidden)]
 pub mod pixels;
+#[doc(hidden)]
 pub mod recorder;
 #[doc(hidden)]
 pub mod summary;

@@ -1,8 +1,8 @@
 //! Lets the recorder's filters read names as the commands do.
 
-use probe_compare::base::pattern::Pattern;
 use probe_compare::import::spellings;
 use probe_core::format::record::{CallKind, Site};
+use probe_core::pattern::Pattern;
 use pyo3::prelude::*;
 
 #[pyfunction]

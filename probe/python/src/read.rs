@@ -5,7 +5,6 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use probe_compare::Error;
-use probe_compare::base::pattern::Pattern;
 use probe_compare::base::select::Selection;
 use probe_compare::export::for_numpy;
 use probe_compare::import;
@@ -13,6 +12,7 @@ use probe_core::dump::{Call, Dump, Edge, Mesh, Rank, Side, State, StatedRole, St
 use probe_core::format::folder::{self, IfExists};
 use probe_core::format::manifest::Task;
 use probe_core::format::record::Site;
+use probe_core::pattern::Pattern;
 use probe_core::value::{Slot, Tensor, Value};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyException, PyLookupError, PyRuntimeError, PyValueError};

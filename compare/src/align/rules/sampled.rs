@@ -1,4 +1,5 @@
-//! Where the runs fork, or one follows the other, the sampled tokens differ. Those are judged by the logits.
+//! Where the runs fork, or one follows the other, the sampled tokens differ. Those are judged by the logits,
+//! and so is the order of the likeliest tokens in any run.
 
 use probe_core::dump::Side;
 use probe_core::format::record::CallKind;
@@ -6,10 +7,11 @@ use probe_core::format::record::CallKind;
 use super::entries_where;
 use crate::align::Plan;
 use crate::base::Run;
+use crate::semantics::sampling;
 
 pub fn entries(plan: &Plan) -> Vec<usize> {
     if !plan.tokens.choose_apart {
-        return Vec::new();
+        return entries_where(plan, |index| plan.slot(index, Run::Target).map(sampling::is_ranking));
     }
     let graph = &plan.graphs.target;
     let after_layers = (0..graph.ops.len()).rfind(|&op| graph.block_of(op).is_some()).map_or(0, |last| last + 1);

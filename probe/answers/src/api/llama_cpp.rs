@@ -62,6 +62,10 @@ impl Engine for LlamaCpp {
         true
     }
 
+    fn keeps_request_ids(&self) -> bool {
+        false
+    }
+
     fn settings(&self, http: &Http, card: &Value) -> Settings {
         let (props, model) = (http.get("/props").unwrap_or_default(), &card["meta"]);
         let defaults = &props["default_generation_settings"];

@@ -39,6 +39,10 @@ pub trait Engine: Completions {
     fn has_float32_activations(&self) -> bool {
         false
     }
+    /// Whether its dump names a request by the id that it was sent with.
+    fn keeps_request_ids(&self) -> bool {
+        true
+    }
     /// Only such values as cannot be secrets. `card` is the model's entry in `/v1/models`.
     fn settings(&self, http: &Http, card: &Value) -> Settings;
     /// A list of ids, as a prompt of this text or of these messages would have them.

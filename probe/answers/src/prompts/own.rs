@@ -54,10 +54,8 @@ pub fn groups(longest: usize, by_tokens: bool) -> Vec<Group> {
     let characters_a_token = if by_tokens { MOST_CHARACTERS_A_TOKEN } else { FEWEST_CHARACTERS_A_TOKEN };
     let lengths = [("medium", MEDIUM_TOKENS), ("long", longest)];
     for (name, length) in lengths.into_iter().skip(usize::from(longest <= MEDIUM_TOKENS)) {
-        groups.push(Group::of_one(Prompt {
-            length: Some(length),
-            ..text(name, harbour_log(length * characters_a_token))
-        }));
+        let prompt = Prompt { length: Some(length), ..text(name, harbour_log(length * characters_a_token)) };
+        groups.push(Group { is_always_recorded: length <= MEDIUM_TOKENS, ..Group::of_one(prompt) });
     }
     groups
 }

@@ -39,8 +39,19 @@ const SHARES_OF_THE_BUDGET: u64 = 4;
 const HOW_TO_RECORD: &str = "give the command that starts it, with precision-probe installed in its Python; or start it under \
     `probe run --off`, and name its folder with --target-dump or --golden-dump";
 /// What a bug report says of each side.
-const VERSIONS: [&str; 10] =
-    ["engine", "model", "devices", "vllm", "vllm_ascend", "sglang", "llama.cpp", "transformers", "torch", "torch_npu"];
+const VERSIONS: [&str; 11] = [
+    "engine",
+    "model",
+    "devices",
+    "vllm",
+    "vllm_ascend",
+    "sglang",
+    "llama.cpp",
+    "ggml",
+    "transformers",
+    "torch",
+    "torch_npu",
+];
 
 /// Go from answers that got worse to their cause, in one command
 #[derive(clap::Args)]

@@ -30,17 +30,19 @@ pub struct Process {
     log: PathBuf,
     last_lines: Arc<Mutex<VecDeque<String>>>,
     logger: JoinHandle<()>,
+    _library: Option<tempfile::NamedTempFile>,
 }
 
 impl Process {
     /// `line` is for a shell.
-    pub fn start(line: &str, variables: Vec<(String, OsString)>, log: PathBuf, secrets: Secrets) -> Result<Self> {
+    pub fn start(line: &str, mut variables: Vec<(String, OsString)>, log: PathBuf, secrets: Secrets) -> Result<Self> {
         let file = File::options()
             .append(true)
             .create(true)
             .mode(0o600)
             .open(&log)
             .with_context(|| log.display().to_string())?;
+        let library = crate::llama_cpp::preload(&[line.into()], &mut variables)?;
         let (reader, writer) = std::io::pipe()?;
         // Users write `source`, which Debian's sh lacks.
         let mut command = Command::new(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "sh" });
@@ -52,7 +54,7 @@ impl Process {
         let last_lines = Arc::new(Mutex::default());
         let shared = Arc::clone(&last_lines);
         let logger = std::thread::spawn(move || copy_to_log(reader, file, &secrets, &shared));
-        Ok(Self { child, log, last_lines, logger })
+        Ok(Self { child, log, last_lines, logger, _library: library })
     }
 
     /// `None` while it runs.

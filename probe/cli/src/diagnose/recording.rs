@@ -130,8 +130,8 @@ impl Diagnosis {
         let served = self.serve(run, flags)?;
         let path = served.dump.with_context(|| format!("{run} cannot be recorded: {}", super::HOW_TO_RECORD))?;
         let earlier_steps = last_step(&path);
-        // A server that is in use serves others too, and only a known engine tells its requests apart.
-        let is_shared = !self.side(run).is_command() && served.server.takes_tokens();
+        // A server that is in use serves others too, and only some engines tell its requests apart.
+        let is_shared = !self.side(run).is_command() && served.server.keeps_request_ids();
         self.switch(&path, Switch { on: true, steps: None, request: is_shared.then(|| ID_PREFIX.into()) })?;
         self.show_requests(&served.server, work)?;
         // A server that was started elsewhere has no quota of ours.

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use probe_compare::base::words::shell_word;
 
+use crate::launch;
+
 /// The words that start a server, and the port that it takes unless it is told another.
 const SERVERS: [(&[&str], u16); 5] = [
     (&["vllm", "serve"], 8000),
@@ -48,7 +50,7 @@ impl Side {
                 "an address may not hold a user, a password or a query; `probe diagnose --help` says where a key goes"
             );
             return Ok(Self::Address { url: text.trim_end_matches('/').into(), dump: None });
-        } else if Path::new(text).exists() && !is_executable(Path::new(text)) {
+        } else if Path::new(text).exists() && (Path::new(text).is_dir() || !is_a_program(text)) {
             return Ok(Self::Dump(text.into()));
         }
         let words = shlex::split(text).context("a quote in the command is not closed")?;
@@ -77,18 +79,10 @@ impl Side {
     }
 }
 
-fn is_executable(path: &Path) -> bool {
-    use std::os::unix::fs::PermissionsExt;
-    // Some disks mark every file so, and a file of tensors has an extension that no script has.
-    let holds_tensors =
-        path.extension().is_some_and(|it| ["safetensors", "npy", "npz", "pt", "gguf"].iter().any(|end| it == *end));
-    !holds_tensors && path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
-}
-
+/// Some disks mark every file as executable, and a file of tensors has an extension that no script has.
 fn is_a_program(word: &str) -> bool {
-    let folders = std::env::var_os("PATH").unwrap_or_default();
-    word.contains(['$', '~'])
-        || std::env::split_paths(&folders).chain([".".into()]).any(|it| is_executable(&it.join(word)))
+    let holds_tensors = [".safetensors", ".npy", ".npz", ".pt", ".gguf"].iter().any(|ending| word.ends_with(ending));
+    !holds_tensors && (word.contains(['$', '~']) || launch::program_named(word.as_ref()).is_some())
 }
 
 fn last_part(path: &str) -> &str {

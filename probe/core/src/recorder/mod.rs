@@ -51,9 +51,9 @@ use page::{Item, Page};
 use queue::{Entry, Parcel, Queue, Queued};
 
 pub const DEFAULT_QUEUE_BYTES: usize = 1 << 30;
-/// How long opening waits for the folder, so that the breadcrumb is there before the first call.
 /// How the reason begins for which a recording stops at `max_bytes`.
 pub const QUOTA_IS_WRITTEN: &str = "this process has written its quota";
+/// How long opening waits for the folder, so that the breadcrumb is there before the first call.
 const OPENING_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]

@@ -19,11 +19,18 @@ _LONGEST_LIST = 8
 
 
 def of_config(config: Any) -> dict[str, str]:
-    """One setting, in the form of `variables`. A nested key has dots, as in `rope_parameters.rope_theta`."""
+    """One setting, in the form of `variables`. A nested key has dots, as in `rope_scaling.factor`."""
     fields = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(fields, Mapping):
         return {}
-    return {"config": "; ".join(f"{key}={value}" for key, value in sorted(_entries(fields, "")))}
+    entries = {_in_one_spelling(key): value for key, value in _entries(fields, "") if value != "default"}
+    return {"config": "; ".join(f"{key}={value}" for key, value in sorted(entries.items()))}
+
+
+def _in_one_spelling(key: str) -> str:
+    """Transformers 5 keeps in `rope_parameters` what earlier versions keep at the top and in `rope_scaling`."""
+    key = re.sub(r"rope_(parameters|scaling)\.(?=rope_theta|partial_rotary_factor)", "", key)
+    return key.replace("rope_parameters.", "rope_scaling.").replace("rope_scaling.type", "rope_scaling.rope_type")
 
 
 def _entries(fields: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, str]]:
