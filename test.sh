@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the linters and the tests. It needs Rust, Python 3.11 or later and Chromium, and installs the rest into .venv.
+# The slow part also needs a C compiler, and llama.cpp or micromamba.
 #   ./test.sh [pytest's options]          the quick part
 #   ./test.sh --slow [pytest's options]   only the rest: the labs, the slow tests, and the crates in fixtures/
 #   ./test.sh --all [pytest's options]    both
@@ -20,6 +21,22 @@ install_chromium() {
     else
         echo "Chromium is not on the PATH, so the browser tests will fail. On Debian: sudo apt-get install chromium" >&2
     fi
+}
+
+install_llama_cpp() {
+    if command -v llama-server >/dev/null; then
+        return
+    elif command -v micromamba >/dev/null; then
+        micromamba create -q -y -p "$PWD/.venv/llama" -c conda-forge 'llama.cpp=*=cpu*'
+    else
+        echo "Neither llama.cpp nor micromamba is on the PATH, so the tests of llama.cpp will fail." >&2
+    fi
+}
+
+install_other_runtimes() {
+    uv pip install --quiet --group slow
+    uv pip install --quiet --group mindspore --target .venv/mindspore
+    install_llama_cpp
 }
 
 lint_python() {
@@ -46,13 +63,14 @@ lint_fixture_crates() {
 [ -x .venv/bin/python ] || python3 -m venv .venv
 source .venv/bin/activate
 [ -x .venv/bin/uv ] || pip install --quiet uv
-export HF_HUB_DISABLE_TELEMETRY=1
+export HF_HUB_DISABLE_TELEMETRY=1 PATH="$PATH:$PWD/.venv/llama/bin"
 # The tests start Python many times, and it would compile torch's modules again each time.
 unset PYTHONDONTWRITEBYTECODE
 
 # These mostly use one core or wait for downloads, so they run beside cargo.
 (
     uv pip install --quiet --group dev
+    [ $part = quick ] || install_other_runtimes
     [ $part = slow ] || lint_python
     install_chromium
 ) &

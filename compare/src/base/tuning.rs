@@ -118,6 +118,10 @@ pub const MOST_ROWS_COUNTED: u32 = 32;
 pub const LAYERS_THAT_CALIBRATE: usize = 3;
 /// A weight that was only cast to another type is within this many roundings.
 pub const CAST_ROUNDINGS: f64 = 4.0;
+/// One that was quantised in blocks is within this many.
+pub const QUANTISED_WEIGHT_ROUNDINGS: f64 = 1.75;
+/// Its rows may be this many larger or smaller, since a block's scale is rounded too.
+pub const QUANTISED_GAIN_ROUNDINGS: f64 = 0.125;
 /// A weight that is this far off, and has the same statistics, may be the same one in another order.
 pub const REARRANGED_WEIGHT: f64 = 0.5;
 /// An error is that of a missing adapter if this share of it lies along the adapter's effect.

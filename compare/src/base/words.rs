@@ -33,7 +33,7 @@ pub fn number(value: f64) -> String {
             let text = format!("{value:.*}", (5 - size.log10().floor() as i32).max(1) as usize);
             text.trim_end_matches('0').trim_end_matches('.').into()
         }
-        _ => format!("{value:.4e}"),
+        _ => format!("{:e}", format!("{value:.4e}").parse().unwrap_or(value)),
     }
 }
 

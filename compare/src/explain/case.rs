@@ -280,7 +280,15 @@ impl Case<'_> {
         let how = self.how_it_differs(pair);
         match owner {
             _ if kind == Kind::Weight && self.step.pairs[pair].kind == kinds::Kind::StoredWeight => {
-                format!("the weights are not the same: {} {how}", self.step.calls[call as usize].name)
+                let name = &self.step.calls[call as usize].name;
+                let is_one_number = self.layout(pair).is_some_and(|layout| layout.elements() == 1) && !self.redact;
+                match self.step.difference(pair).metrics().and_then(|metrics| metrics.elements) {
+                    Some(elements) if is_one_number => {
+                        let [target, golden] = [elements.worst.target, elements.worst.golden].map(number);
+                        format!("the models are not the same: {name} is {target}, and should be {golden}")
+                    }
+                    _ => format!("the weights are not the same: {name} {how}"),
+                }
             }
             _ if kind == Kind::Weight => format!("{subject} has other weights: its {slot} {how}"),
             Some(owner) if kind == Kind::Bits => {

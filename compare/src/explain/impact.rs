@@ -35,12 +35,18 @@ pub fn sentence(impact: &Impact) -> String {
         );
     }
     let agreeing = (agreement * impact.tokens as f64).round() as usize;
-    let agreeing = if agreeing == impact.tokens { "all".into() } else { grouped(agreeing as u64) };
+    let agreeing = match (agreeing, impact.tokens) {
+        (0, 1) => "differs".into(),
+        (1, 1) => "agrees".into(),
+        (0, _) => "agrees in none of them".into(),
+        _ if agreeing == impact.tokens => "agrees in all of them".into(),
+        _ => format!("agrees in {} of them", grouped(agreeing as u64)),
+    };
     let taken = impact.logprob_difference_mean.map(|Number(difference)| {
         format!("; the log-probability of the tokens taken moves by {} on average", rounded(difference))
     });
     format!(
-        "Impact over {count}{estimate}: the KL is {} on average and {} at worst; the top {best} agrees in {agreeing} of them{}.",
+        "Impact over {count}{estimate}: the KL is {} on average and {} at worst; the top {best} {agreeing}{}.",
         rounded(mean),
         rounded(worst),
         taken.unwrap_or_default()

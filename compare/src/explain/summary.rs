@@ -21,7 +21,7 @@ pub fn sentence(
             format!("inconclusive because {}{}.", doubt.message, if agrees { "; what was compared agrees" } else { "" })
         }
         (_, _, None) => {
-            let sentence = of_match(ranks, &ruling.counts.coverage, ruling.power.as_ref());
+            let sentence = of_match(alignment, ranks, &ruling.counts.coverage, ruling.power.as_ref());
             let golden = alignment.dumps().golden;
             if runs::is_replay_of_some_layers(golden) {
                 let layers = some_of(&golden.ranks[0].manifest.modules, 2);
@@ -46,10 +46,11 @@ fn of_divergence(
     }
     let cause = looks_like.as_ref().filter(|it| it.is_cause()).map(|cause| format!("; {}", cause.text));
     let alone = alone_among.map(|count| format!("; of {}, that one alone shows a fault", counted(count, "request")));
-    format!("diverged at {when}: {sentence}{}{}.", cause.unwrap_or_default(), alone.unwrap_or_default())
+    let when = if alignment.dumps().all(runs::is_checkpoint) { String::new() } else { format!(" at {when}") };
+    format!("diverged{when}: {sentence}{}{}.", cause.unwrap_or_default(), alone.unwrap_or_default())
 }
 
-fn of_match(ranks: &[JudgedRank], coverage: &Coverage, power: Option<&Power>) -> String {
+fn of_match(alignment: &Alignment, ranks: &[JudgedRank], coverage: &Coverage, power: Option<&Power>) -> String {
     let scope = format!("{} in {}", counted(coverage.compared, "tensor"), counted(coverage.steps, "step"));
     if 2 * coverage.from_statistics > coverage.compared - coverage.identical {
         return format!(
@@ -65,22 +66,33 @@ fn of_match(ranks: &[JudgedRank], coverage: &Coverage, power: Option<&Power>) ->
         Some(precision) if !peak.is_by_threshold => format!("{precision} rounding"),
         _ => "the thresholds".into(),
     };
+    if alignment.dumps().all(runs::is_checkpoint) {
+        let (all, largest) = (counted(coverage.compared, "tensor"), share(peak.error));
+        return format!(
+            "match within {bound}: all {all} agree, and the largest difference is {largest}, in {}.",
+            peak.op
+        );
+    }
     if ranks[0].is_replay {
         bound += ", each op on its own";
     }
     // In a replay, the typical op of a quantised model is one of those that are not quantised.
     let caught = power.map(|power| match power.limited_by {
         Term::Quantisation if ranks[0].is_replay => {
-            format!(", and a fault of {} in any op would have shown", share(power.weakest))
+            format!("; no op could hide a fault of more than {}", share(power.weakest))
         }
-        _ => format!(", and a fault of {} in a typical op would have shown", share(power.typical)),
+        _ => format!(
+            "; each op is judged by what it adds, and a typical one could hide no more than {}",
+            share(power.typical)
+        ),
     });
     let bounded = power.and_then(|power| power.bounded_attention).map(|error| {
-        format!("; attention was only bounded, so one under {} could pass there in a single step", share(error))
+        format!("; attention was only bounded, so a fault under {} could pass there in a single step", share(error))
     });
     let op = &peak.op;
     format!(
-        "match within {bound}: over {scope}, the error peaks at {} in {op}{}{}.",
+        "match within {bound}: over {scope}, the error {} {} in {op}{}{}.",
+        if power.is_some() && !ranks[0].is_replay { "builds up to" } else { "is at most" },
         share(peak.error),
         caught.unwrap_or_default(),
         bounded.unwrap_or_default()

@@ -51,7 +51,7 @@ impl Line {
             |layout: &Layout| layout.shape.len() <= MAX_DIMENSIONS && layout.bytes() <= isize::MAX as usize;
         let Some(layout) = layout.filter(is_possible) else { return Value::Unread(Unread::Kind("unknown".into())) };
         let [max, min, mean, norm] = [&self.max, &self.min, &self.mean, &self.norm].map(|text| text.parse().ok());
-        let reported = Reported { max, min, mean, norm, checksum: None, requires_grad: None, file: Default::default() };
+        let reported = Reported { max, min, mean, norm, ..Reported::default() };
         let stats = stats_of(&reported, &layout);
         Value::Tensor(Tensor { stats, reported: Some(Arc::new(reported)), ..Tensor::of_layout(layout) })
     }

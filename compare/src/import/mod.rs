@@ -4,6 +4,7 @@ pub(crate) mod allocators;
 mod atb;
 mod atb_statistics;
 mod files;
+mod gguf;
 pub mod hub;
 mod memory;
 mod msprobe;
@@ -25,7 +26,10 @@ use probe_core::dump::{Dump, Ending, Rank, Source};
 use probe_core::error::{Error, Result};
 use probe_core::format::folder::RUN_FILE;
 use probe_core::format::manifest::Manifest;
+use probe_core::value::Tensor;
 
+use crate::base::precision::Precision;
+pub(crate) use gguf::meet_checkpoint;
 pub(crate) use msprobe::row_name;
 pub use msprobe::spellings;
 pub use renames::Renames;
@@ -90,7 +94,7 @@ pub fn open(path: &Path) -> Result<Dump> {
     if let Some(dump) = open_the_run_inside(path)? {
         return Ok(dump);
     }
-    let others = "nor is it a dump of msprobe, ATB or SGLang, or .npy, .npz, .pt or .safetensors files";
+    let others = "nor is it a dump of msprobe, ATB or SGLang, or .npy, .npz, .pt, .safetensors or .gguf files";
     open_with(path, &[plain::open])?.ok_or_else(|| Error::foreign(path, format!("{reason}; {others}")))
 }
 
@@ -111,4 +115,9 @@ fn new_rank(origin: &str, folder: PathBuf, number: u32, steps: Vec<u64>, source:
         ending: Ending::Closed,
         source,
     }
+}
+
+/// For a tensor whose elements were worked out from what its file holds.
+pub(crate) fn rounded_to(tensor: &Tensor) -> Option<Precision> {
+    tensor.reported.as_ref()?.rounded_to.as_ref()?.as_str().parse().ok()
 }

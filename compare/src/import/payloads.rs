@@ -9,11 +9,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use probe_core::dump::{Bytes, Source, Step, open_regular};
 use probe_core::error::{Error, Result};
 use probe_core::summary;
-use probe_core::value::{Blob, Content, Layout, MAX_DIMENSIONS, Slot, Tensor, content_hash};
+use probe_core::value::{Blob, Content, Layout, MAX_DIMENSIONS, Reported, Slot, Tensor, content_hash};
 use probe_core::view::{View, span};
 use rustc_hash::FxHashMap;
 
 use super::memory::Claim;
+use crate::base::precision::Precision;
 
 /// A view that repeats its elements may stand for this many bytes more than its file holds.
 const MAX_BROADCAST_BYTES: usize = 1 << 30;
@@ -84,15 +85,16 @@ impl Extent {
 }
 
 /// A tensor in a file.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Stored {
     path: Arc<Path>,
     storage: Extent,
     /// Of the first element in the storage, in bytes.
     first: usize,
     pub layout: Layout,
-    /// The storage itself, if it is no stretch of the file.
-    in_memory: Option<Arc<[u8]>>,
+    /// Gives the storage, if that is no stretch of the file.
+    computed: Option<Load>,
+    pub rounded_to: Option<Precision>,
 }
 
 impl Stored {
@@ -111,17 +113,27 @@ impl Stored {
                 format!("a tensor, {layout}, repeats {} bytes to over 1 GiB", storage.len),
             ));
         }
-        Ok(Self { path: path.clone(), storage, first, layout, in_memory: None })
+        Ok(Self { path: path.clone(), storage, first, layout, computed: None, rounded_to: None })
     }
 
     pub fn in_memory(path: &Arc<Path>, bytes: Arc<[u8]>, layout: Layout) -> Result<Self> {
         let checked = Self::new(path, Extent::plain(0, bytes.len() as u64), 0, layout)?;
-        Ok(Self { in_memory: Some(bytes), ..checked })
+        Ok(Self { computed: Some(Arc::new(move || Ok(Bytes::Owned(bytes.to_vec())))), ..checked })
+    }
+
+    /// For a tensor whose elements must be worked out from what the file holds.
+    pub fn computed(
+        path: &Arc<Path>,
+        layout: Layout,
+        load: impl Fn() -> Result<Bytes<'static>> + Send + Sync + 'static,
+    ) -> Self {
+        let storage = Extent::plain(0, layout.bytes() as u64);
+        Self { path: path.clone(), storage, first: 0, layout, computed: Some(Arc::new(load)), rounded_to: None }
     }
 
     /// The same as [`Self::row_major`], from a file that has been read already.
     pub fn row_major_in(&self, file: &[u8]) -> Result<Bytes<'static>> {
-        if self.in_memory.is_some() || self.layout.elements() == 0 {
+        if self.computed.is_some() || self.layout.elements() == 0 {
             return self.row_major();
         }
         let storage = self.storage.read_in(&self.path, file)?;
@@ -134,8 +146,8 @@ impl Stored {
 
     pub fn row_major(&self) -> Result<Bytes<'static>> {
         let Some(len) = span(&self.layout).filter(|&len| len > 0) else { return Ok(Bytes::default()) };
-        let (bytes, first) = if let Some(bytes) = &self.in_memory {
-            (Bytes::Owned(bytes.to_vec()), 0)
+        let (bytes, first) = if let Some(load) = &self.computed {
+            (load()?, 0)
         } else if self.storage.deflated.is_none() && (len as u64) < self.storage.len / 2 {
             // A small view of a large storage is not worth the storage's checksum.
             let file = self.storage.open(&self.path)?;
@@ -183,8 +195,11 @@ impl Payloads {
         let (bytes, layout) = (stored.row_major()?, stored.layout.clone());
         let (hash, stats) = (content_hash(&bytes), layout.dtype.is_numeric().then(|| summary::stats(&layout, &bytes)));
         let identity = [hash, bytes.len() as u64].map(u64::to_le_bytes);
+        let reported = stored
+            .rounded_to
+            .map(|it| Arc::new(Reported { rounded_to: Some(it.to_string().into()), ..Reported::default() }));
         let content = self.defer(identity.as_flattened(), bytes.len(), move || stored.row_major());
-        Ok(Tensor { stats, hash: Some(hash), content, ..Tensor::of_layout(layout) })
+        Ok(Tensor { stats, hash: Some(hash), content, reported, ..Tensor::of_layout(layout) })
     }
 
     /// The contents of a file as slots, named from `stem`. A lone value is `<stem>.0` if `stem` has no dot.

@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 
 use super::files::{entries, extension_of, name_of, natural_key};
 use super::payloads::{Contents, Payloads, Stored, Unsummarized};
-use super::{CHECKPOINT_SLOT, new_rank, numpy, safetensors, torch};
+use super::{CHECKPOINT_SLOT, gguf, new_rank, numpy, safetensors, torch};
 
 const MAX_FOLDER_DEPTH: usize = 8;
 
@@ -59,7 +59,11 @@ fn shards(folder: &Path, files: &[PathBuf]) -> Option<Vec<PathBuf>> {
     })
 }
 
-fn named_contents(path: &Path) -> Result<Contents> {
+pub fn named_contents(path: &Path) -> Result<Contents> {
+    // A model's folder may hold its conversions too, so a GGUF file is read only when it is named.
+    if gguf::is_gguf(path) {
+        return gguf::read(path);
+    }
     let mut files = Vec::from_iter(reader_for(path).filter(|_| !path.is_dir()).map(|_| path.to_owned()));
     find_files(path, 0, &mut files)?;
     let shards = shards(path, &files);
@@ -81,7 +85,6 @@ fn named_contents(path: &Path) -> Result<Contents> {
             Slot { name, value }
         }));
     }
-    all.sort_by_cached_key(|slot| natural_key(slot.name.as_str()));
     Ok(all)
 }
 
@@ -92,7 +95,13 @@ pub fn open(path: &Path) -> Result<Option<Vec<Rank>>> {
     }
     let is_weight =
         |slot: &&Slot<Stored>| slot.name.as_str().ends_with("weight") || slot.name.as_str().ends_with("bias");
-    let is_checkpoint = 2 * contents.iter().filter(is_weight).count() >= contents.len();
+    let is_checkpoint = gguf::is_gguf(path) || 2 * contents.iter().filter(is_weight).count() >= contents.len();
+    Ok(Some(vec![rank_of(path, contents, if is_checkpoint { super::CHECKPOINT } else { super::LOOSE_FILES })]))
+}
+
+pub fn rank_of(path: &Path, mut contents: Contents, origin: &str) -> Rank {
+    contents.sort_by_cached_key(|slot| natural_key(slot.name.as_str()));
+    let is_checkpoint = origin == super::CHECKPOINT;
     let build = move |number, payloads: &Payloads| {
         let call = |Slot { name, value }: &Slot<Stored>| {
             let value = value.clone().try_map(|stored| payloads.summarize(stored))?;
@@ -101,6 +110,5 @@ pub fn open(path: &Path) -> Result<Option<Vec<Rank>>> {
         };
         Ok(Step::from_calls(number, contents.par_iter().map(call).collect::<Result<_>>()?))
     };
-    let origin = if is_checkpoint { super::CHECKPOINT } else { super::LOOSE_FILES };
-    Ok(Some(vec![new_rank(origin, path.to_owned(), 0, vec![0], Unsummarized::source(build))]))
+    new_rank(origin, path.to_owned(), 0, vec![0], Unsummarized::source(build))
 }

@@ -210,7 +210,8 @@ impl Statuses {
             _ if limit == Some(f32::INFINITY) => return plain(Status::Skipped(Skip::Ignored)),
             _ if step.pairs[pair].kind.is_weight() && limit.is_none() => {
                 let differs = weights::listed_weight_differs(&step.pairs[pair], difference, settings);
-                return plain(if differs { Status::Made(Kind::Weight) } else { Status::Rounding });
+                let assessment = plain(if differs { Status::Made(Kind::Weight) } else { Status::Rounding });
+                return Assessment { precision: step.pairs[pair].precision(), ..assessment };
             }
             Difference::Floats(metrics) => {
                 let is_made = |choice: &Assessment| matches!(choice.status, Status::Made(_));

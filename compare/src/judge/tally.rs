@@ -16,6 +16,7 @@ use crate::base::tuning::MOST_ROWS_COUNTED;
 use crate::measure::impact::StepImpact;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
+use crate::semantics::kinds;
 
 #[derive(Default)]
 pub struct Tally {
@@ -65,12 +66,14 @@ impl Tally {
             if let (Status::Skipped(why), true) = (assessment.status, step.pairs[pair].is_tensor) {
                 *self.skipped.entry(why).or_default() += 1;
             }
-            if assessment.limit > 0.0 {
+            let is_a_cast = step.pairs[pair].kind == kinds::Kind::StoredWeight && assessment.status == Status::Rounding;
+            let has_a_limit = assessment.limit > 0.0 || is_a_cast;
+            if has_a_limit {
                 self.precision = self.precision.max(Some(assessment.precision));
             }
             let Some(metrics) = step.difference(pair).metrics() else { continue };
             let error = metrics.signals.error;
-            if assessment.limit > 0.0 && self.peak.as_ref().is_none_or(|peak| error > peak.error) {
+            if has_a_limit && self.peak.as_ref().is_none_or(|peak| error > peak.error) {
                 let is_by_threshold = assessment.signal == Signal::THRESHOLD;
                 self.peak = Some(Peak { error, op: step.call_of(pair).label().clone(), is_by_threshold });
             }

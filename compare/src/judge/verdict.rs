@@ -83,7 +83,9 @@ pub fn rule<'a>(
         .or(over_limit.map(Cause::Impact));
 
     let (counts, absences) = (Counts::of(ranks), work::absences(alignment, settings.is_exact));
-    let power = Power::of_ranks(ranks.iter().filter_map(|rank| rank.power.as_ref()));
+    // No op has run in a checkpoint.
+    let has_ops = !alignment.dumps().all(runs::is_checkpoint);
+    let power = has_ops.then(|| Power::of_ranks(ranks.iter().filter_map(|rank| rank.power.as_ref()))).flatten();
     let is_about_inputs =
         finding.is_some_and(|(_, it)| it.owner.is_none() && matches!(it.kind, Kind::Input | Kind::Shape));
     // Each worker may also have loaded another model.

@@ -9,7 +9,8 @@ use super::Settings;
 use crate::base::Both;
 use crate::base::precision::Precision;
 use crate::base::tuning::{
-    CAST_ROUNDINGS, DRIFTED_WEIGHTS, FLATTENED_ROUNDINGS, REARRANGED_WEIGHT, SAME_TOTALS, TOTALS_ROUNDINGS,
+    CAST_ROUNDINGS, DRIFTED_WEIGHTS, FLATTENED_ROUNDINGS, QUANTISED_GAIN_ROUNDINGS, QUANTISED_WEIGHT_ROUNDINGS,
+    REARRANGED_WEIGHT, SAME_TOTALS, TOTALS_ROUNDINGS,
 };
 use crate::measure::metrics::Metrics;
 use crate::measure::step::{MeasuredStep, Pair};
@@ -47,7 +48,23 @@ pub(super) fn listed_weight_differs(pair: &Pair, difference: &Difference, settin
     let stored = pair.precision().max(Precision::Fp32);
     let stated = settings.precision.filter(|&stated| stated > stored);
     let bits_differ = metrics.shows_other_bits() && !pair.dtypes_differ() && stated.is_none();
-    metrics.special_mismatches > 0 || is_beyond_a_cast(metrics, stored, stated) || bits_differ
+    let is_far_off = match stated {
+        None if stored.is_quantized() => is_beyond_quantisation(metrics, stored),
+        _ => is_beyond_a_cast(metrics, stored, stated),
+    };
+    // One wrong row of a large table does not show in the whole.
+    let has_a_wrong_row = metrics.elements.is_some()
+        && f64::from(metrics.signals.worst_row)
+            > CAST_ROUNDINGS * stated.unwrap_or(stored).max(Precision::Bf16).rounding()
+        && f64::from(metrics.scale) > SMALLEST_FP16_STEP / Precision::Bf16.rounding();
+    metrics.special_mismatches > 0 || is_far_off || has_a_wrong_row || bits_differ
+}
+
+/// Quantisation adds noise, and shrinks a weight only by about the square of that.
+fn is_beyond_quantisation(metrics: &Metrics, stored: Precision) -> bool {
+    let allowed_gain = 2.0 * metrics.relative_l2.powi(2) + QUANTISED_GAIN_ROUNDINGS * stored.rounding();
+    metrics.relative_l2 > QUANTISED_WEIGHT_ROUNDINGS * stored.rounding()
+        || f64::from(metrics.signals.gain.abs()) > allowed_gain.min(stored.rounding())
 }
 
 pub fn weight_status(weight: &WeightPair, settings: &Settings) -> WeightStatus {

@@ -21,6 +21,7 @@ use crate::align::{Skip, View, Views};
 use crate::base::Both;
 use crate::base::precision::Precision;
 use crate::base::tuning::{QUANTISED_REACH, SHORTEST_ROW};
+use crate::import;
 use crate::semantics::axes::TokenAxis;
 use crate::semantics::masks::{blocked_counts, fill_value, is_masked};
 
@@ -87,6 +88,9 @@ pub(super) fn compare_results(numbers: Both<f64>) -> Result<Difference> {
 }
 
 pub(super) fn precision_of(tensor: &Tensor) -> Option<Precision> {
+    if let Some(precision) = import::rounded_to(tensor) {
+        return Some(precision);
+    }
     match complex_part(tensor).unwrap_or(&tensor.layout.dtype) {
         Dtype::I8 => Some(Precision::Int8),
         dtype => Precision::of_float(dtype),

@@ -53,6 +53,7 @@ pub struct Options {
 
 /// Lines the runs up, measures how they differ, judges that, and puts it into words.
 pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>) -> Result<Comparison> {
+    import::meet_checkpoint(&mut dumps)?;
     let idle_lines = options.renames.idle_lines(dumps.as_ref())?;
     let golden_names = Borrowed { paths: options.renames.apply(&mut dumps)?, ..Borrowed::default() };
     if options.redact {

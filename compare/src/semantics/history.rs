@@ -121,6 +121,9 @@ impl<'a> History<'a> {
         self.latest.extend(served);
         self.beam_parents = listing.beam_parents;
         self.integers = listing.integers;
+        if let Some(stated) = &listing.rows_with_logits {
+            rows.requests = stated.iter().map(|&row| *rows.tokens.get(row as usize)?).collect();
+        }
         rows.last_column = match listing.length {
             Some(length) => rows.tokens.chunks(length).map(|row| row[row.len() - 1]).collect(),
             None => rows.requests.clone(),

@@ -42,6 +42,8 @@ pub struct Listing {
     pub beam_parents: Vec<usize>,
     /// How many of the last tokens the model was asked to give logits for, or 0.
     pub logits_kept: usize,
+    /// The rows that got logits, if the engine says so. Otherwise each request's last row did.
+    pub rows_with_logits: Option<Vec<i64>>,
     /// The dump holds the logits that its sampler chose from.
     pub shows_sampler: bool,
     /// Under `follow`, how many of its own choices gave way to the golden run's.
@@ -113,6 +115,11 @@ fn adapters(rank: &Rank, step: &Step) -> Result<BTreeMap<Name, Name>> {
     };
     let pairs = |note: &Note<'_>| Some(note.names("requests")?.into_iter().zip(note.names("adapters")?).collect());
     Ok(rank.read_note(noted, pairs)?.unwrap_or_default())
+}
+
+fn rows_with_logits(rank: &Rank, step: &Step) -> Result<Option<Vec<i64>>> {
+    let noted = step.notes.iter().find(|it| it.site.name.as_str() == note::ROWS_WITH_LOGITS);
+    integers(rank, noted.and_then(|noted| noted.outputs.first()?.value.tensor()))
 }
 
 /// The call that is given the step's tokens, and those.
@@ -223,6 +230,7 @@ fn listing(rank: &Rank, step: &Step) -> Result<Option<Listing>> {
         sources: if has_decoder { sources(rank, step, first_positions_told.len())? } else { Vec::new() },
         first_positions_told,
         beam_parents: beam_parents(rank, step)?,
+        rows_with_logits: rows_with_logits(rank, step)?,
         logits_kept: model.map_or(0, |(call, _)| logits_kept(call)),
         sampled: sampled(rank, step)?,
         shows_sampler: Sampler::of(step).is_some_and(|it| it.logits.content.has_elements()),

@@ -91,6 +91,10 @@ pub fn has_operators(rank: &Rank) -> bool {
     matches!(&rank.manifest.level[..], "L1" | "mix")
 }
 
+pub fn is_checkpoint(dump: &Dump) -> bool {
+    import::origin(dump) == Some(import::CHECKPOINT)
+}
+
 /// A checkpoint or a folder of tensors, in which every tensor is a result in its own right.
 pub fn is_plain_files(dump: &Dump) -> bool {
     matches!(import::origin(dump), Some(import::CHECKPOINT | import::LOOSE_FILES))
@@ -194,12 +198,18 @@ pub fn not_in_ledger(dump: &Dump) -> Option<&str> {
     dump.ranks.iter().find_map(|rank| setting(rank, NOT_IN_LEDGER))
 }
 
+/// The settings that hold a runtime's version. Each runtime has settings that the others do not know.
+const RUNTIMES: [&str; 6] = ["torch", "paddle", "mindspore", "jax", "onnxruntime", "ggml"];
+
 /// How each run was set up, with one entry for each variable and each key of the config. What only some recorders look
 /// for counts only if both have.
 pub fn comparable_settings(dumps: Both<&Dump>) -> Both<BTreeMap<String, String>> {
     let all = dumps.map(|dump| &dump.ranks[0].manifest.settings);
-    let is_optional =
-        |name: &str| name.starts_with(OF_THE_ENGINE) || [VARIABLES, CONFIG, TOKENIZER, CHAT_TEMPLATE].contains(&name);
+    let is_one_runtime = all.map(|own| RUNTIMES.iter().find(|&&runtime| own.contains_key(runtime))).are_equal();
+    let is_optional = |name: &str| match name {
+        VARIABLES | CONFIG | TOKENIZER | CHAT_TEMPLATE => true,
+        _ => name.starts_with(OF_THE_ENGINE) || !(is_one_runtime || RUNTIMES.contains(&name)),
+    };
     let counts =
         |name: &str| !is_about_the_recording(name) && (!is_optional(name) || all.all(|it| it.contains_key(name)));
     let mut settings = all.map(|own| {

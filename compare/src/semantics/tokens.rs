@@ -75,7 +75,7 @@ impl Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unit {
     Token,
-    /// Each request's last token.
+    /// Each request's last token, or those for which the engine says that it made logits.
     Request,
     /// The last column of a padded batch, as in logits that are kept for one position.
     LastColumn,

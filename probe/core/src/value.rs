@@ -220,6 +220,8 @@ pub struct Reported {
     pub requires_grad: Option<bool>,
     /// Empty if no file was saved.
     pub file: Name,
+    /// The precision of a tensor that is coarser than its type, as one that was quantised in its file is.
+    pub rounded_to: Option<Name>,
 }
 
 /// Of the row-major bytes.

@@ -70,6 +70,8 @@ impl Session {
     pub fn list(&self, memory: Pointer, rows: &[Row], pass: &mut Pass) {
         let State { sequences, requests, .. } = &mut *self.state();
         sequences.entry(memory.addr()).or_default().list(rows, pass, requests);
+        let with_logits = (0..).zip(rows).filter(|(_, row)| row.has_logits).map(|(index, _)| index);
+        pass.rows_with_logits(&with_logits.collect::<Vec<_>>());
     }
 
     /// Of a weight, only the type and the shape are kept: a back end may hold it in a layout that it cannot give back.

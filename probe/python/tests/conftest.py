@@ -17,6 +17,7 @@ SLOW = {
     "test_adapters.py::test_a_server_whose_requests_have_different_adapters_is_not_replayed_whole",
     "test_adapters.py::test_an_engines_adapter_is_replayed",
     "test_attention.py::test_a_replay_is_as_sharp_and_lists_a_page_once",
+    "test_c.py",
     "test_candle.py",
     "test_devices.py::test_a_real_model_decodes_in_a_graph_under_probe_run",
     "test_devices.py::test_the_device_lab_holds",
@@ -26,12 +27,16 @@ SLOW = {
     "test_docs.py::test_the_commands_of_a_page",
     "test_doctor.py::test_engines_that_have_changed_hang_or_cannot_be_imported",
     "test_doctor.py::test_on_a_broken_simulator",
+    "test_flax.py",
     "test_gate.py::test_the_fixture_from_a_first_golden_run_to_a_new_one",
     "test_incidents.py::test_a_nan_born_on_rank_1",
     "test_incidents.py::test_the_op_in_which_the_process_was_killed",
     "test_labs.py::test_the_lab_comes_out_as_expected",
+    "test_llama_cpp.py",
+    "test_mindspore.py",
     "test_onnx.py",
     "test_pages.py::test_a_replay_shows_harm_a_cause_and_every_fault",
+    "test_ports_in_other_runtimes.py",
     "test_pretrained.py",
     "test_programs.py::test_a_fault_in_the_models_own_code_is_seen_however_it_is_called",
     "test_programs.py::test_a_script_with_a_model_that_runs_only_in_a_compiled_function_is_no_match",
@@ -88,7 +93,9 @@ def probe(tmp_path):
         report.unlink(missing_ok=True)
         extra = ["--json", report] if command in WITH_JSON else []
         words = [sys.executable, "-m", "precision_probe", command, *map(str, [*arguments, *extra])]
-        done = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path, timeout=300)
+        done = subprocess.run(
+            words, stdin=subprocess.DEVNULL, capture_output=True, text=True, cwd=tmp_path, timeout=300
+        )
         assert "panicked" not in done.stderr
         return Ran(
             done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None

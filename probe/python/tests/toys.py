@@ -9,6 +9,9 @@ import precision_probe
 import torch
 from torch import nn
 
+WITH_MINDSPORE = ["env", f"PYTHONPATH={Path(sys.prefix, 'mindspore')}", sys.executable]
+"""A Python that has MindSpore, which test.sh installs apart."""
+
 
 class Block(nn.Module):
     def __init__(self):

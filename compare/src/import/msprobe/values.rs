@@ -161,7 +161,7 @@ fn reported(entry: &JsonValue<'_>) -> Reported {
     }
     let requires_grad = field(entry, "requires_grad").and_then(number).map(|flag| flag != 0.0);
     let file = field(entry, "data_name").and_then(text).filter(|name| *name != "-1").unwrap_or_default().into();
-    Reported { max, min, mean, norm, checksum, requires_grad, file }
+    Reported { max, min, mean, norm, checksum, requires_grad, file, rounded_to: None }
 }
 
 /// As much of our statistics as follows from theirs.

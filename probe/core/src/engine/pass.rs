@@ -10,6 +10,7 @@ use crate::format::record::{CallKind, Outcome, RowRun, Site};
 use crate::recorder::{Slots, Snapshot, Track};
 use crate::value::{Layout, Value};
 use crate::view::View;
+use crate::watch::note::ROWS_WITH_LOGITS;
 
 /// One step.
 pub struct Pass(Progress);
@@ -217,6 +218,16 @@ impl Pass {
     pub fn save(&mut self, name: &str, value: &(impl Record + ?Sized)) {
         if let Some(open) = self.open() {
             open.save(name, Outcome::Returned, open.slots("output", value));
+        }
+    }
+
+    /// States which of the step's rows get logits, unless those are each request's last.
+    pub fn rows_with_logits(&mut self, rows: &[u32]) {
+        if let Some(open) = self.open() {
+            let bytes: Vec<u8> = rows.iter().flat_map(|row| row.to_le_bytes()).collect();
+            let slots = open.slots("output", &[Tensor::new("uint32", &[rows.len()], &bytes[..])][..]);
+            open.track.enter_in(open.step, &Site::new(CallKind::Note, ROWS_WITH_LOGITS, ""), Slots::default());
+            open.track.exit(Outcome::Returned, slots);
         }
     }
 

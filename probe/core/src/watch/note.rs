@@ -7,6 +7,7 @@ pub const LEDGER: &str = "ledger";
 pub const CHOICES: &str = "choices";
 pub const PROMPTS: &str = "prompts";
 pub const ADAPTERS: &str = "adapters";
+pub const ROWS_WITH_LOGITS: &str = "rows_with_logits";
 
 /// A tensor's layout and its elements.
 pub type Elements<'a> = (&'a Layout, &'a [u8]);

@@ -24,6 +24,7 @@ _HOOK_POINTS = {
     **dict.fromkeys(RUNTIMES, "scripts"),
     "transformers.generation.utils": "generate",
     "diffusers": "diffusers",
+    "flax": "flax",
     "onnxruntime": "onnxruntime",
     # The user's `VLLM_PLUGINS` may leave our plugin out.
     "vllm.v1.worker.worker_base": "vllm",

@@ -1,4 +1,7 @@
-"""Answers `from msprobe.pytorch import PrecisionDebugger` with ours, as vllm-ascend and SGLang need."""
+"""Answers `from msprobe.pytorch import PrecisionDebugger` with ours, as vllm-ascend and SGLang need.
+
+The same goes for `msprobe.mindspore`.
+"""
 
 from __future__ import annotations
 
@@ -45,13 +48,14 @@ class PrecisionDebugger(debugger.PrecisionDebugger):
 
 
 def stand_in() -> None:
-    package, module = ModuleType("msprobe"), ModuleType("msprobe.pytorch")
+    package, module, for_mindspore = map(ModuleType, ("msprobe", "msprobe.pytorch", "msprobe.mindspore"))
     set_vllm_variables(skips_compiled=bool(from_environment().get("skip_compiled")))
     # In graph mode vllm-ascend asks for a dumper of graphs, and starts it before it captures them.
     vars(module).update(
         PrecisionDebugger=PrecisionDebugger, AclGraphDumper=PrecisionDebugger, seed_all=debugger.seed_all
     )
-    vars(package).update(pytorch=module, __path__=[])
-    for each in (package, module):
+    vars(for_mindspore).update(PrecisionDebugger=PrecisionDebugger, seed_all=debugger.seed_all)
+    vars(package).update(pytorch=module, mindspore=for_mindspore, __path__=[])
+    for each in (package, module, for_mindspore):
         each.__spec__ = ModuleSpec(each.__name__, None, is_package=each is package)
         patches.replace_entries(sys.modules, {each.__name__: each}, each.__name__)

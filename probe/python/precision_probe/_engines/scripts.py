@@ -33,9 +33,8 @@ def _loads_data() -> bool:
 
 
 class _Finder:
-    def __init__(self, base: type, children: Callable[[Any], Any]) -> None:
-        self._base = base
-        self._children = children
+    def __init__(self, modules: runtimes.Modules) -> None:
+        self._modules = modules
         self._lock = threading.Lock()
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
@@ -54,12 +53,12 @@ class _Finder:
             # `generate` may call a part of its model before the whole, and the whole is then further up the stack.
             while caller:
                 owner = caller.f_locals.get("self") if "self" in caller.f_code.co_varnames[:1] else None
-                if isinstance(owner, self._base) and id(module) in self._members(owner):
+                if isinstance(owner, self._modules.base) and id(module) in self._members(owner):
                     module = owner
                 caller = caller.f_back
             members = self._members(module)
             self._known.update(members)
-            if is_model := any(weight is not None for it in members.values() for _, weight in it._parameters.items()):
+            if is_model := any(map(self._modules.has_weights, members.values())):
                 self._adopt(module, members.values())
             return is_model
 
@@ -69,7 +68,7 @@ class _Finder:
         while waiting:
             if (module := waiting.pop()) is not None and id(module) not in members:
                 members[id(module)] = module
-                waiting.extend(self._children(module))
+                waiting.extend(self._modules.children(module))
         return members
 
     def _adopt(self, model: Any, members: Iterable[Any]) -> None:
@@ -86,7 +85,7 @@ class _Finder:
 def hook(framework: ModuleType) -> None:
     runtime = runtimes.of_framework(framework.__name__)
     if runtime.modules:
-        _find_models(*runtime.modules)
+        _find_models(runtime.modules)
     if runtime.predictor_class:
         patches.wrap(runtime.predictor_class, "run", _as_a_step)
 
@@ -96,8 +95,9 @@ def _is_running(function: Any) -> bool:
     return code is None or any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
-def _find_models(base: type, children: Callable[[Any], Any], is_compiling: Callable[[], bool]) -> None:
-    finder, thread, wrapped = _Finder(base, children), _Thread(), base.__call__
+def _find_models(modules: runtimes.Modules) -> None:
+    base, is_compiling = modules.base, modules.is_compiling
+    finder, thread, wrapped = _Finder(modules), _Thread(), base.__call__
 
     def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or thread.in_model:

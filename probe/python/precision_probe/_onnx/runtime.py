@@ -5,4 +5,4 @@ import onnxruntime
 from .._recording.runtimes import Runtime
 from .hooks import OnnxHooks
 
-RUNTIME = Runtime(model_classes=(onnxruntime.InferenceSession,), open_hooks=OnnxHooks)
+RUNTIME = Runtime(model_classes=(onnxruntime.InferenceSession,), open_hooks=OnnxHooks, takes_models=False)

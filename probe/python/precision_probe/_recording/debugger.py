@@ -7,6 +7,7 @@ import functools
 import importlib
 import os
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MethodType
@@ -187,14 +188,16 @@ def record(model: Any, dump_path: str | os.PathLike[str], **options: Any) -> Ite
 
 
 def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False) -> None:
-    """Seeds Python, NumPy and torch. `mode` asks for deterministic kernels, and `rm_dropout` turns dropout off."""
-    import numpy
+    """Seeds Python, NumPy, and torch or MindSpore.
 
-    from .._torch import seeding
+    `mode` asks for deterministic kernels, and `rm_dropout` turns dropout off.
+    """
+    import numpy
 
     os.environ["PYTHONHASHSEED"] = str(seed)
     random.seed(seed)
     numpy.random.seed(seed)
-    seeding.seed(seed, mode, rm_dropout)
+    framework = "_mindspore" if sys.modules.get("mindspore") and not sys.modules.get("torch") else "_torch"
+    importlib.import_module(f"..{framework}.seeding", __package__).seed(seed, mode, rm_dropout)
     if is_enhanced:
         say("seed_all's is_enhanced has no effect")

@@ -125,6 +125,9 @@ class Hooks:
     def record_run(self, model: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         """For a runtime that calls no hook, and says only what it was given and what it returned."""
 
+    def catch_up(self) -> None:
+        """For a runtime whose calls are reported later than they are made: waits for those reports."""
+
     def prepare_step(self, step: int) -> None:
         """Before each stretch of recording."""
         if step != self._step:

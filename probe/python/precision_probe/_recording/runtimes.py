@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 RUNTIMES = {
     "torch": ".._torch.runtime",
     "paddle": ".._paddle",
+    "mindspore": ".._mindspore.runtime",
+    "flax": ".._flax.runtime",
     "onnxruntime": ".._onnx.runtime",
 }
 """Our file for each framework's package. The file imports that package, so it is loaded only after the program has."""
@@ -29,6 +31,8 @@ class Modules(NamedTuple):
     """Each call of a module goes through this class's `__call__`."""
     children: Callable[[Any], Iterable[Any]]
     is_compiling: Callable[[], bool]
+    has_weights: Callable[[Any], bool] = lambda module: any(it is not None for _, it in module._parameters.items())
+    """Of its own."""
 
 
 class Runtime(NamedTuple):
@@ -40,6 +44,8 @@ class Runtime(NamedTuple):
     """Its `run` method runs an exported model. Under `probe run`, each call of that method is a step."""
     expect_model: Callable[[Session], None] | None = None
     """Told of each new debugger, which gets its model only when it is first started."""
+    takes_models: bool = True
+    """Whether a program can hand its models to a recording."""
 
 
 @functools.cache
@@ -65,7 +71,8 @@ def as_models(model: Any) -> Models:
     listed = model if isinstance(model, (list, tuple)) else [] if model is None else [model]
     for each in listed:
         if not _can_be_handed_over(each):
-            raise TypeError(f"the model must be a torch.nn.Module or a list of them, not {type(each).__name__}")
+            kinds = "a torch.nn.Module, its like in Paddle, MindSpore or Flax, or a list of them"
+            raise TypeError(f"the model must be {kinds}, not {type(each).__name__}")
     return {str(index) if len(listed) > 1 else "": each for index, each in enumerate(listed)}
 
 
@@ -73,5 +80,5 @@ def _can_be_handed_over(model: Any) -> bool:
     """It is asked in every step, where a plain loop is quicker than generators."""
     for package in RUNTIMES:
         if sys.modules.get(package) and isinstance(model, of_framework(package).model_classes):
-            return of_framework(package).modules is not None
+            return of_framework(package).takes_models
     return False

@@ -116,11 +116,13 @@ class Session:
 
     def stop(self) -> None:
         with self.shielded():
+            self._catch_up()
             self.steps.stop()
 
     def next_step(self, *, keep: bool = True) -> None:
         """Without `keep`, what this step holds is taken back, and its number is used again."""
         with self.shielded():
+            self._catch_up()
             self.steps.finish(keep=keep, is_marked=True)
             self.steps.update()
 
@@ -136,10 +138,10 @@ class Session:
                 self._hooks.use_idle_time()
 
     def save(self, value: Any, name: str) -> None:
-        if self._state is _State.UNOPENED:
-            with self.shielded():
-                if self.steps.is_wanted():
-                    self._open({})
+        with self.shielded():
+            self._catch_up()
+            if self._state is _State.UNOPENED and self.steps.is_wanted():
+                self._open({})
         self.steps.save(value, name)
 
     def flush(self) -> None:
@@ -184,6 +186,10 @@ class Session:
     def shielded(self) -> Shield:
         """A failure inside stops the recording, and goes no further."""
         return Shield(self._fail)
+
+    def _catch_up(self) -> None:
+        if self._hooks:
+            self._hooks.catch_up()
 
     def _fail(self, reason: str) -> None:
         if self.tap:

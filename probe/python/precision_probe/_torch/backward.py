@@ -11,8 +11,9 @@ import torch
 
 from .._native import Tap, call_module
 from .._recording import patches
+from .._recording.gradients import GradientRecorder
+from .autograd import is_in_backward_pass
 from .calls import interceptor
-from .gradients import GradientRecorder, is_in_backward_pass
 
 listeners: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
 """Each is entered around every backward pass."""

@@ -13,17 +13,18 @@ from torch import nn
 
 from .._messages import say
 from .._native import BACKWARD_LEFT_OUT, LAYERS_ONLY, WatchedClass
+from .._recording.gradients import GradientRecorder
 from .._recording.hooks import ForwardPass, Hooks, Layers, Opening, Watching, is_selected
 from .._recording.steps import Driver
 from .._watch.ledger import Ledger
 from .._watch.transformers_cache import CacheLedger, cache_among, is_decoding
 from . import backward, beams, forward, generation, graphs, methods, noise, roles, schedulers, settings, tree, updates
 from .adapter import TorchAdapter
+from .autograd import TorchAutograd, is_in_backward_pass
 from .backends import has_streams, is_capturing
 from .calls import interceptor
 from .captures import GraphRecorder
 from .compiled import CompiledTaps
-from .gradients import GradientRecorder, is_in_backward_pass
 from .net import Net
 from .operators import OperatorMode
 from .weights import record_weights
@@ -78,7 +79,9 @@ class TorchHooks(Hooks):
             noise.recorders.append(self._noise)
             if is_selected(schedulers.NAME, config.modules) and not (config.list or config.scope):
                 schedulers.recorders.append(self._scheduler)
-        self._gradients = GradientRecorder(self.tap, config, opening.steps) if config.backward else None
+        self._gradients = (
+            GradientRecorder(self.tap, config, opening.steps, TorchAutograd()) if config.backward else None
+        )
         if self._gradients:
             backward.add_recorder(self._gradients)
         self._cache = None if self._replay else CacheLedger(Ledger(self.tap, config.watch))
@@ -304,7 +307,7 @@ class TorchHooks(Hooks):
             if table not in self._tables:
                 self._tables.add(table)
                 self.tap.table(*table)
-        for name, role in roles.by_class_name(classes).items():
+        for name, role in roles.ROLES.by_class_name(classes).items():
             if name not in self._classes_with_roles:
                 self._classes_with_roles.add(name)
                 self.tap.class_role(name, role)

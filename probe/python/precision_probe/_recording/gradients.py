@@ -1,7 +1,7 @@
 """Records each module's gradients: those that it is given, and its own share of those of its arguments and parameters.
 
-torch's module hooks add nodes to the graph, which changes the order in which gradients are summed. So the nodes that
-a module made are found instead, and only watched.
+A framework's module hooks add nodes to the graph, which changes the order in which gradients are summed. So the
+nodes that a module made are found instead, and only watched.
 """
 
 from __future__ import annotations
@@ -11,22 +11,49 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
-
-import torch
-from torch import Tensor, nn
+from typing import Any, Protocol
 
 from .._native import GradientTrack, Tap
-from .._recording.config import Config
-from .._recording.steps import Steps
-from . import tree
+from .config import Config
+from .steps import Steps
 
+Tensor = Any
 _Site = tuple[str, str, str]
 """A path, a class and a source line."""
 
 
-def is_in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
+class Autograd(Protocol):
+    """A framework's graph of gradients. Its nodes are numbered as they are made, and have torch's methods."""
+
+    tensor_class: type
+
+    def needs_gradient(self, tensor: Tensor) -> bool: ...
+
+    def maker(self, tensor: Tensor) -> tuple[Any, int]:
+        """The node that made it, or None for a leaf; and which of that node's results it is."""
+
+    def edge_of(self, tensor: Tensor) -> Hashable:
+        """Where its gradient goes."""
+
+    def edge_to(self, node: Any, number: int) -> Hashable:
+        """The same for one result of a node."""
+
+    def next_node_number(self) -> int: ...
+
+    def is_enabled(self) -> bool: ...
+
+    def is_in_backward_pass(self) -> bool: ...
+
+    def unseen(self) -> contextlib.AbstractContextManager[Any]:
+        """What runs inside it adds no node, and is not recorded."""
+
+    def class_and_source(self, module: Any) -> tuple[str, str]: ...
+
+    def parameters(self, module: Any) -> dict[str, Tensor]:
+        """Its own, without those of the modules inside it."""
+
+    def reduced_gradient(self, module: Any) -> tuple[str, Tensor] | None:
+        """The name and gradient of its largest parameter, if ranks have averaged that."""
 
 
 class _Call:
@@ -45,21 +72,6 @@ class _Thread(threading.local):
     call: _Call | None = None
 
 
-def _tensors(slot: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """Those that need a gradient, with the names of their slots."""
-    if isinstance(value, Tensor):
-        if value.requires_grad:
-            yield slot, value
-    elif isinstance(value, (tuple, list, dict)):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors(f"{slot}.{key}", item)
-
-
-def _edge_of(tensor: Tensor) -> Hashable:
-    """Where its gradient goes."""
-    return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else id(tensor)
-
-
 def _take(gradients: dict[str, Tensor | None]) -> dict[str, Tensor]:
     present = {slot: gradient for slot, gradient in gradients.items() if gradient is not None}
     gradients.update(dict.fromkeys(present))
@@ -67,12 +79,13 @@ def _take(gradients: dict[str, Tensor | None]) -> dict[str, Tensor]:
 
 
 class GradientRecorder:
-    def __init__(self, tap: Tap, config: Config, steps: Steps) -> None:
+    def __init__(self, tap: Tap, config: Config, steps: Steps, autograd: Autograd) -> None:
+        self._autograd = autograd
         self._tap = tap
         self._config = config
         self._steps = steps
         self._track = GradientTrack(tap)
-        self._modules: Mapping[str, nn.Module] = {}
+        self._modules: Mapping[str, Any] = {}
         self._sites: dict[int, _Site] = {}
         self._thread = _Thread()
         self._lock = threading.RLock()
@@ -84,38 +97,38 @@ class GradientRecorder:
         self.has_recorded = False
         """In the latest backward pass."""
 
-    def follow(self, modules: Mapping[str, nn.Module]) -> None:
+    def follow(self, modules: Mapping[str, Any]) -> None:
         self._modules, self._sites = weakref.WeakValueDictionary(modules), {}
         for path, module in modules.items():
-            kind: type = type(tree.uncompiled(module))
-            name = f"Module.{path}.{kind.__name__}.backward."
+            kind, source = self._autograd.class_and_source(module)
+            name = f"Module.{path}.{kind}.backward."
             if not self._config.list or any(part in name for part in self._config.list):
-                self._sites[id(module)] = (path, kind.__name__, tree.source_of(kind))
+                self._sites[id(module)] = (path, kind, source)
 
-    def run(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        site, around = self._sites.get(id(module)), self._thread.call
-        is_recomputed = is_in_backward_pass()
-        if not (site and torch.is_grad_enabled() and (self._open if is_recomputed else self._tap.recording)):
+    def run(self, module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        site, around, autograd = self._sites.get(id(module)), self._thread.call, self._autograd
+        is_recomputed = autograd.is_in_backward_pass()
+        if not (site and autograd.is_enabled() and (self._open if is_recomputed else self._tap.recording)):
             return forward(*args, **kwargs)
         parent = self._open_around(site[0]) if is_recomputed and not around else around
         call = _Call(site, self._open[0].step if is_recomputed else self._steps.number, parent)
         edges: dict[Hashable, str] = {}
         with self._quietly():
-            parameters = dict(tree.uncompiled(module)._parameters)
             for slot, tensor in (
-                *_tensors("grad_input", args),
-                *_tensors("grad_input", kwargs),
-                *_tensors("grad_parameters", parameters),
+                *self._tensors("grad_input", args),
+                *self._tensors("grad_input", kwargs),
+                *self._tensors("grad_parameters", autograd.parameters(module)),
             ):
-                call.made[edges.setdefault(_edge_of(tensor), slot)] = None
-        first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+                call.made[edges.setdefault(autograd.edge_of(tensor), slot)] = None
+        first_node = autograd.next_node_number()
         self._thread.call = call
         try:
             result = forward(*args, **kwargs)
         finally:
             self._thread.call = around
+        own_nodes = range(first_node, autograd.next_node_number())
         with self._quietly():
-            self._watch_nodes(call, result, edges, range(first_node, torch.autograd._get_sequence_nr()))  # type: ignore[attr-defined]
+            self._watch_nodes(call, result, edges, own_nodes)
         return result
 
     @contextlib.contextmanager
@@ -135,8 +148,17 @@ class GradientRecorder:
 
     @contextlib.contextmanager
     def _quietly(self) -> Iterator[None]:
-        with self._steps.shielded(), torch._C.DisableTorchFunction(), torch.no_grad():
+        with self._steps.shielded(), self._autograd.unseen():
             yield
+
+    def _tensors(self, slot: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+        """Those that need a gradient, with the names of their slots."""
+        if isinstance(value, self._autograd.tensor_class):
+            if self._autograd.needs_gradient(value):
+                yield slot, value
+        elif isinstance(value, (tuple, list, dict)):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from self._tensors(f"{slot}.{key}", item)
 
     def _open_around(self, path: str) -> _Call | None:
         """Checkpointing calls a module again with nothing around it."""
@@ -144,29 +166,30 @@ class GradientRecorder:
         return next(holds_it, None)
 
     def _watch_nodes(self, call: _Call, result: Any, edges: Mapping[Hashable, str], own_nodes: range) -> None:
-        named = _tensors("grad_output", (result,) if isinstance(result, Tensor) else result)
-        results = [(slot, it) for slot, it in named if it.grad_fn and it.grad_fn._sequence_nr() in own_nodes]
-        pending: list[Any] = list({tensor.grad_fn for _, tensor in results})
-        seen, used_inside = set(pending), set()
+        autograd = self._autograd
+        named = self._tensors("grad_output", (result,) if isinstance(result, autograd.tensor_class) else result)
+        makers = [(slot, *autograd.maker(tensor)) for slot, tensor in named]
+        results = [(slot, node, number) for slot, node, number in makers if node and node._sequence_nr() in own_nodes]
+        seen = {node._sequence_nr(): node for _, node, _ in results}
+        pending, used_inside = list(seen.values()), set()
         while pending:
             node, leaving = pending.pop(), []
             for index, (following, number) in enumerate(node.next_functions):
                 if following is None:
                     continue
-                is_own = following._sequence_nr() in own_nodes
-                edge = id(following.variable) if not is_own and hasattr(following, "variable") else (following, number)
+                edge = autograd.edge_to(following, number)
                 if edge in edges:
                     leaving.append((index, edges[edge]))
-                elif is_own:
+                elif following._sequence_nr() in own_nodes:
                     used_inside.add(edge)
-                    pending += [] if following in seen else [following]
-                    seen.add(following)
+                    pending += [] if following._sequence_nr() in seen else [following]
+                    seen[following._sequence_nr()] = following
             if leaving:
                 node.register_hook(functools.partial(self._note_made, call, leaving))
-        for slot, tensor in results:
+        for slot, node, number in results:
             call.given[slot] = None
-            note = functools.partial(self._note_given, call, slot, tensor.output_nr, _edge_of(tensor) in used_inside)
-            tensor.grad_fn.register_prehook(note)  # type: ignore[union-attr]
+            is_used_inside = autograd.edge_to(node, number) in used_inside
+            node.register_prehook(functools.partial(self._note_given, call, slot, number, is_used_inside))
 
     def _note_given(self, call: _Call, slot: str, number: int, is_used_inside: bool, gradients: Sequence[Any]) -> None:
         with self._quietly(), self._lock:
@@ -206,13 +229,8 @@ class GradientRecorder:
         self.has_recorded |= bool(made)
 
     def _save_reduced_gradients(self, step: int) -> None:
-        """As the ranks have averaged them. Each module's largest parameter shows a fault in that."""
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return
+        """Each module's largest parameter shows a fault in how the ranks average them."""
         for path, module in self._modules.items():
-            parameters = tree.uncompiled(module).named_parameters(recurse=False)
-            gradients = [(name, it.grad) for name, it in parameters if it.is_leaf and it.grad is not None]
-            if gradients and id(module) in self._sites:
-                name, gradient = max(gradients, key=lambda named: named[1].numel())
+            if id(module) in self._sites and (reduced := self._autograd.reduced_gradient(module)):
                 self._track.enter(step, (f"{path}.parameters_grad", "", ""), {})
-                self._track.leave({f"grad_parameters.{name}": gradient})
+                self._track.leave({f"grad_parameters.{reduced[0]}": reduced[1]})
