@@ -31,5 +31,5 @@ pub mod export;
 mod pipeline;
 
 pub use base::{Both, Error, Result, Run};
-pub use pipeline::{Options, add_engines, compare, open};
+pub use pipeline::{Golden, Options, add_engines, compare, open};
 pub use report::Comparison;

@@ -117,6 +117,6 @@ pub(super) fn gather(runs: &Runs, named: &Named, value: usize) -> Result<Option<
         };
         Gathering::new(sources.iter().map(of_source).collect(), width, false)
     };
-    gathering.origins.extend(runs.origin(first.step, &name)?);
+    gathering.origins.extend(runs.origin(first.step, &name, false)?);
     Ok(Some(gathering))
 }

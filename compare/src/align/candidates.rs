@@ -1,7 +1,7 @@
 //! The recipes that could give one value of the target, and how well each does on a few of its rows.
 
 use probe_core::dtype::Dtype;
-use probe_core::dump::Side;
+use probe_core::dump::{Side, StoredRows};
 use probe_core::error::Result;
 use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
 use probe_core::value::Layout;
@@ -39,16 +39,21 @@ enum Sample {
 impl<'a> Instance<'a> {
     pub fn new(runs: &'a Runs, named: &'a Named, value: usize) -> Result<Option<Self>> {
         let Some(mut wanted) = runs.wanted(named, value) else { return Ok(None) };
-        // The last rows: the first token's huge values look alike everywhere, and no rotation moves it.
-        wanted.rows =
-            (0..wanted.count).rev().filter(|&row| runs.golden_row(&wanted, row).is_some()).take(ROWS_TRIED).collect();
-        wanted.rows.reverse();
         let (tensor, rank) = (named.tensor(value), &runs.dumps.target.ranks[named.rank]);
-        let (dtype, width) = (&tensor.layout.dtype, wanted.width);
-        let sample = match rank.elements(tensor)?.filter(|_| dtype.is_numeric()) {
-            Some(bytes) => {
-                let rows = wanted.rows.iter().map(|row| &bytes[row * width * dtype.size()..][..width * dtype.size()]);
-                Some(Sample::of(dtype, tensor.layout.width(), &rows.collect::<Vec<_>>().concat()))
+        let (dtype, width, stored) = (&tensor.layout.dtype, wanted.width, StoredRows::read(&*rank.source, tensor)?);
+        // The last rows: the first token's huge values look alike everywhere, and no rotation moves it.
+        let is_whole = |row: usize| stored.as_ref().is_none_or(|it| it.holds(row * width, width));
+        let can_be_tried = |&row: &usize| {
+            runs.golden_row(&wanted, row).is_some() && runs.is_surely_whole(&wanted, row) && is_whole(row)
+        };
+        wanted.rows = (0..wanted.count).rev().filter(can_be_tried).take(ROWS_TRIED).collect();
+        wanted.rows.reverse();
+        let sample = match stored.filter(|_| dtype.is_numeric()) {
+            Some(stored) => {
+                let mut bytes = vec![0; wanted.rows.len() * width * dtype.size()];
+                let mut rows = wanted.rows.iter().zip(bytes.chunks_mut(width * dtype.size()));
+                let is_read = rows.all(|(row, bytes)| stored.copy(row * width, bytes));
+                is_read.then(|| Sample::of(dtype, tensor.layout.width(), &bytes))
             }
             None => rank
                 .sketch(tensor, ACTIVATION_GROUPS)?
@@ -86,6 +91,9 @@ impl<'a> Instance<'a> {
         let Some((gathering, target)) = self.runs.gather(recipe, &self.wanted)?.zip(self.sample.as_ref()) else {
             return Ok(None);
         };
+        if gathering.rows.is_empty() && gathering.of_all_rows.is_some() {
+            return Ok(None);
+        }
         let last = self.named.tensor(self.value).layout.width();
         let elements = gathering.elements()?;
         let sum = gathering

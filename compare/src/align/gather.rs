@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use probe_core::dump::Dump;
 use probe_core::error::Result;
+use probe_core::format::manifest::Rows;
+use probe_core::thinned::{self, LAST_ROWS, LONG_PROMPT};
 use probe_core::value::{Layout, Tensor};
 use rayon::prelude::*;
 
@@ -61,6 +63,8 @@ pub(crate) struct Wanted<'a> {
     by_place_in: Option<StepId>,
     /// In ascending order.
     pub rows: Vec<usize>,
+    /// The value itself, unless the rows are wanted for another's sake.
+    tensor: Option<&'a Tensor>,
 }
 
 /// Where the golden run has one of the target's rows.
@@ -253,7 +257,18 @@ impl Runs {
         };
         let (path, width) = (&named.values[value].path, named.tensor(value).layout.elements() / count);
         let rows = (0..count).collect();
-        Some(Wanted { rank: named.rank, step, path, width, count, unit, first_row, by_place_in, rows })
+        Some(Wanted {
+            rank: named.rank,
+            step,
+            path,
+            width,
+            count,
+            unit,
+            first_row,
+            by_place_in,
+            rows,
+            tensor: Some(named.tensor(value)),
+        })
     }
 
     pub fn golden_row(&self, wanted: &Wanted<'_>, row: usize) -> Option<GoldenRow> {
@@ -263,6 +278,17 @@ impl Runs {
         let own = self.pairing.tokens.target.steps[&wanted.step].rows(unit).get(wanted.first_row + row)?;
         let (_, row) = self.pairing.golden((*own)?)?;
         Some(GoldenRow { step: row.step, index: row.index })
+    }
+
+    /// Whether both runs can be expected to have kept this row whole, even if it is of a long prompt.
+    pub fn is_surely_whole(&self, wanted: &Wanted<'_>, row: usize) -> bool {
+        let tokens = &self.pairing.tokens.target;
+        let of_row = |unit| *tokens.steps[&wanted.step].rows(unit).get(wanted.first_row + row)?;
+        let thins = self.dumps.as_ref().any(|dump| dump.ranks[0].manifest.rows == Rows::Some);
+        let (true, Some(token)) = (thins, wanted.unit.and_then(of_row)) else { return true };
+        let (request, position) = (&tokens.requests[token.request as usize], token.position as usize);
+        let prompt = request.generated_from.unwrap_or(request.fed);
+        request.fed <= LONG_PROMPT || position + LAST_ROWS >= prompt || thinned::is_kept(position)
     }
 
     pub fn holders(&self, run: Run, step: StepId, name: &str) -> Result<Vec<Holder>> {
@@ -305,8 +331,8 @@ impl Runs {
             fits |= have_these_rows && (unit.is_some() || !rows.is_empty());
             if have_these_rows && !rows.is_empty() {
                 if origins.is_empty() {
-                    origins =
-                        terms.iter().filter_map(|term| self.origin(step, term).transpose()).collect::<Result<_>>()?;
+                    let origin = |term: &String| self.origin(step, term, recipe.rotated.is_some()).transpose();
+                    origins = terms.iter().filter_map(origin).collect::<Result<_>>()?;
                 }
                 let rows = Arc::new(rows);
                 all_parts.extend(parts.into_iter().map(|part| Part { rows: rows.clone(), ..part }));
@@ -318,19 +344,26 @@ impl Runs {
         if recipe.share == Share::Partial && !gathering.rows.is_empty() {
             fits &= self.subtract_other_ranks(&mut gathering, wanted)?;
         }
-        if let Some(rotated) = recipe.rotated.as_ref().filter(|_| gathering.has_elements()) {
+        let mut gathering =
+            gathering.cut_to_whole_rows(wanted.tensor.map(|tensor| (&self.dumps.target.ranks[wanted.rank], tensor)))?;
+        if let Some(rotated) =
+            recipe.rotated.as_ref().filter(|_| gathering.has_elements() && !gathering.rows.is_empty())
+        {
+            let wanted = &Wanted { rows: gathering.rows.clone(), tensor: None, ..*wanted };
             gathering.rotation = self.rotation(rotated, wanted)?.filter(|it| it.fits(&gathering)).map(Box::new);
             fits &= gathering.rotation.is_some();
         }
         Ok(fits.then_some(gathering))
     }
 
-    pub fn origin(&self, step: StepId, name: &str) -> Result<Option<Origin>> {
+    /// A value that is rotated on its way is the work of the module that called its maker.
+    pub fn origin(&self, step: StepId, name: &str, is_rotated: bool) -> Result<Option<Origin>> {
         for rank in self.ranks_in(Run::Golden, step) {
             let named = self.named(Run::Golden, rank, step.number)?;
             let Some(value) = named.find(name) else { continue };
             let own = &named.values[value];
             let maker = named.maker_of(own.node).unwrap_or(own.call);
+            let maker = if is_rotated { named.ops[own.call].parent.unwrap_or(maker) } else { maker };
             let module = named.module_of(maker).unwrap_or(&named.ops[maker]);
             let (path, kind) = (own.path.clone(), named.kind(value));
             return Ok(Some(Origin { path, kind, maker: module.name.clone(), block: module.block.clone() }));

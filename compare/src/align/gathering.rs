@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use probe_core::dtype::Dtype;
-use probe_core::dump::Source;
+use probe_core::dump::{Source, StoredRows};
 use probe_core::error::Result;
 use probe_core::summary::{self, ACTIVATION_GROUPS, BUCKETS, Sketch};
 use probe_core::value::{Content, Layout, Name, Tensor};
@@ -65,6 +65,8 @@ pub(crate) struct Gathering {
     pub(super) origins: Vec<Origin>,
     pub(super) reordered: Option<Reordered>,
     pub(super) rotation: Option<Box<Rotation>>,
+    /// Where a run has only sketched some of the rows, and this has the others: the gathering of all.
+    pub(super) of_all_rows: Option<Box<Self>>,
 }
 
 impl Gathering {
@@ -72,7 +74,7 @@ impl Gathering {
         let mut rows: Vec<usize> = parts.iter().flat_map(|part| part.rows.iter().map(|&(row, _)| row)).collect();
         rows.sort_unstable();
         rows.dedup();
-        Self { parts, width, rows, is_sum, origins: Vec::new(), reordered: None, rotation: None }
+        Self { parts, width, rows, is_sum, origins: Vec::new(), reordered: None, rotation: None, of_all_rows: None }
     }
 
     pub fn origin_at(&self, column: usize) -> Option<&Origin> {
@@ -123,7 +125,7 @@ impl Gathering {
     }
 
     pub fn has_elements(&self) -> bool {
-        let is_kept = |part: &Part| part.tensor.content.has_elements();
+        let is_kept = |part: &Part| part.tensor.content.has_whole_rows();
         let is_alike = |part: &Part| part.tensor.layout.dtype == self.parts[0].tensor.layout.dtype;
         !self.parts.is_empty() && self.parts.iter().all(|part| is_kept(part) && (self.is_sum || is_alike(part)))
     }
@@ -137,7 +139,7 @@ impl Gathering {
                 Content::Sketch { groups, .. } => !by_pixel && groups == layout.rows(),
                 Content::PixelSketch { groups, .. } => by_pixel && groups == layout.rows(),
                 Content::Elements(_) => layout.rows() <= ACTIVATION_GROUPS,
-                Content::Absent => false,
+                Content::Absent | Content::Thinned { .. } => false,
             };
             is_plain && has_rows && (*width, columns.len(), layout.width()) == (self.width, self.width, last)
         };
@@ -159,7 +161,7 @@ impl Gathering {
         Some(hasher.finish())
     }
 
-    fn place_of(&self, row: usize) -> usize {
+    pub(super) fn place_of(&self, row: usize) -> usize {
         self.rows.partition_point(|&other| other < row)
     }
 
@@ -176,17 +178,18 @@ impl Gathering {
         let size = dtype.size();
         let mut result = vec![0; self.rows.len() * self.width * size];
         for part in &self.parts {
-            let Some(blob) = part.tensor.content.blob() else { return Ok(None) };
-            let (bytes, own) = (part.source.bytes(blob)?, &part.tensor.layout.dtype);
+            let Some(stored) = StoredRows::read(&*part.source, &part.tensor)? else { return Ok(None) };
+            let own = &part.tensor.layout.dtype;
+            let mut bytes = vec![0; if self.is_sum { part.columns.len() * own.size() } else { 0 }];
             let mut terms = vec![0.0; if self.is_sum { part.columns.len() } else { 0 }];
             for &(row, own_row) in part.rows.iter() {
-                let from = &bytes[(own_row * part.width + part.columns.start) * own.size()..];
                 let to = &mut result[(self.place_of(row) * self.width + part.at) * size..][..part.columns.len() * size];
-                if !self.is_sum {
-                    to.copy_from_slice(&from[..to.len()]);
+                if !stored.copy(own_row * part.width + part.columns.start, if self.is_sum { &mut bytes } else { to }) {
+                    return Ok(None);
+                } else if !self.is_sum {
                     continue;
                 }
-                own.decode(from, &mut terms);
+                own.decode(&bytes, &mut terms);
                 for (sum, term) in to.as_chunks_mut::<4>().0.iter_mut().zip(&terms) {
                     *sum = (f32::from_le_bytes(*sum) + (part.sign * term) as f32).to_le_bytes();
                 }

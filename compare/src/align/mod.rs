@@ -21,6 +21,7 @@ pub(crate) mod slots;
 mod step_tokens;
 mod view;
 pub(crate) mod weights;
+mod whole_rows;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -36,6 +37,7 @@ pub use plan::Plan;
 pub use skip::Skip;
 pub(crate) use step_tokens::{RowToken, StepTokens};
 pub use view::{View, Views};
+pub(crate) use whole_rows::SketchedRows;
 
 use crate::base::select::Selection;
 use crate::base::{Both, Result, Run, ranks};
@@ -129,6 +131,22 @@ fn narrow(dump: &mut Dump, steps: &[(u64, u64)]) -> Result<()> {
     Ok(())
 }
 
+/// Of a run that was compared while it ran, the steps that agreed hold only their tokens.
+fn leave_out_screened_steps(dump: &mut Dump) -> Result<()> {
+    if let Some(clause) = runs::kept_no_step(dump) {
+        return Err(crate::base::Error::Request(format!(
+            "{}: it was compared while it ran, and kept no step since nothing diverged: {clause}",
+            dump.path.display()
+        )));
+    }
+    for rank in dump.ranks.iter_mut().filter(|rank| runs::was_screened(rank)) {
+        let kept = Vec::from_iter(runs::kept_steps(rank));
+        rank.steps.retain(|&step| !kept.is_empty() && selects(&kept, step));
+        rank.manifest.steps = kept;
+    }
+    Ok(())
+}
+
 impl Alignment {
     pub(crate) fn new(mut dumps: Both<Dump>, options: Options<'_>, lister: &dyn Lister) -> Result<Self> {
         let given = options.mapping.map(Mapping::read).transpose()?;
@@ -149,6 +167,8 @@ impl Alignment {
                 dumps.target.path.display()
             )));
         }
+        leave_out_screened_steps(&mut dumps.target)?;
+        leave_out_screened_steps(&mut dumps.golden)?;
         narrow(&mut dumps.target, options.steps)?;
         let borrowed = Both::new(Borrowed::default(), options.golden_names.cloned().unwrap_or_default());
         let models = Model::of_both(dumps.as_ref().map(|dump| &dump.ranks[..]), borrowed)?;

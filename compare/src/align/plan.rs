@@ -97,6 +97,7 @@ impl Plan {
         plan.entries = points.flat_map(|(call, side)| plan.entries_of(call, side)).collect();
         plan.leave_out_bookkeeping();
         rules::apply(&mut plan);
+        plan.gather_whole_rows()?;
         Ok(plan)
     }
 
@@ -118,7 +119,7 @@ impl Plan {
                 vec![GoldenRows { source: &*self.ranks.golden.source, tensor, rows }]
             }
             (Counterpart::Gathered(gathering), _) if !gathering.is_sum && gathering.width == own.width() => {
-                let whole = gathering
+                let whole = (gathering.of_all_rows.as_deref().unwrap_or(gathering))
                     .parts
                     .iter()
                     .filter(|part| [part.columns.len(), part.width, part.tensor.layout.width()] == [own.width(); 3]);

@@ -144,7 +144,8 @@ fn entries(named: &Named, calls: &[PairedCall], found: Vec<Counterpart>) -> Vec<
 fn counterpart(runs: &Runs, recipes: &Recipes, named: &Named, value: usize) -> Result<Counterpart> {
     let layout = &named.tensor(value).layout;
     let gathering = if recipes.are_namesakes || runs.is_by_source(named, value) {
-        by_sample::gather(runs, named, value)?
+        let target = Some((&runs.dumps.target.ranks[named.rank], named.tensor(value)));
+        by_sample::gather(runs, named, value)?.map(|gathering| gathering.cut_to_whole_rows(target)).transpose()?
     } else {
         let (Some(wanted), false) = (runs.wanted(named, value), runs.is_in_a_layer_left_out(named, value)) else {
             return Ok(Counterpart::None(Skip::Unaligned));
@@ -161,7 +162,7 @@ fn counterpart(runs: &Runs, recipes: &Recipes, named: &Named, value: usize) -> R
     let has_sketch_by_pixel =
         || gathering.takes_whole_samples(layout) && gathering.has_sketch(layout.channels_last().width(), true);
     Ok(if gathering.rows.is_empty() {
-        Counterpart::None(Skip::NoRows)
+        Counterpart::None(if gathering.of_all_rows.is_some() { Skip::Thinned } else { Skip::NoRows })
     } else if gathering.has_elements() || gathering.has_sketch(layout.width(), false) || has_sketch_by_pixel() {
         Counterpart::Gathered(Arc::new(gathering))
     } else {

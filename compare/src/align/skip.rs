@@ -15,6 +15,8 @@ pub enum Skip {
     NoRows,
     /// It would have to be cut from a sketch, or joined from several.
     Unsplittable,
+    /// The runs have kept no row of it whole in common.
+    Thinned,
     /// An expert's share of the tokens, which is not the same on both sides.
     Rerouted,
     /// The recorder had no room for it, or its bytes are lost.
@@ -81,6 +83,7 @@ impl Skip {
             Self::Unaligned => "nothing in the golden run holds the same thing",
             Self::NoRows => "the runs have no row of it in common",
             Self::Unsplittable => "fused or split, which summaries cannot follow",
+            Self::Thinned => "the runs kept other rows of it whole",
             Self::Rerouted => "an expert was given other tokens",
             Self::NoFigures => "listed without elements, statistics or a checksum",
             Self::Arbitrary => "not expected to agree",

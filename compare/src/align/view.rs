@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use probe_core::channels::ChannelSketch;
 use probe_core::dtype::Dtype;
-use probe_core::dump::{Bytes, Rank, Unverified};
+use probe_core::dump::{Bytes, Rank, StoredRows, Unverified};
 use probe_core::error::Result;
 use probe_core::pixels;
 use probe_core::summary::{self, ACTIVATION_GROUPS, Sketch};
@@ -154,6 +154,14 @@ impl<'a> View<'a> {
             let rows = kept.rows.iter().map(|row| &bytes[row * size..][..size]);
             return Ok(Some(Self::of_elements(layout, rows.collect::<Vec<_>>().concat())));
         }
+        if let Payload::Recorded(rank) = self.payload
+            && let Some(stored) = StoredRows::read(&*rank.source, &self.tensor)?
+        {
+            let mut bytes = vec![0; layout.bytes()];
+            let mut rows = kept.rows.iter().zip(bytes.chunks_mut(kept.width * layout.dtype.size()));
+            let is_read = rows.all(|(row, bytes)| stored.copy(row * kept.width, bytes));
+            return Ok(is_read.then(|| Self::of_elements(layout, bytes)));
+        }
         let whole = self.layout();
         let sketch = self.sketch(ACTIVATION_GROUPS)?;
         let Some(sketch) = sketch.filter(|sketch| sketch.groups() == whole.rows() && layout.width() == whole.width())
@@ -208,7 +216,7 @@ impl<'a> Views<'a> {
             },
         };
         let is_summed = gathering.is_sum;
-        let mut views = if layout.elements() == whole.elements() {
+        let mut views = if layout.elements() == whole.elements() && !target.tensor.content.is_thinned() {
             Self { is_summed, ..Self::whole(Both::new(target, golden), padding) }
         } else {
             let kept = Kept { rows: gathering.rows.clone(), width: gathering.width };

@@ -43,6 +43,8 @@ pub enum Recording {
     /// The engine waits for the writer, so nothing is dropped.
     NoLoss,
     Tensors,
+    /// Of a long prompt too.
+    AllRows,
     /// Without `--inside-fusions`.
     Fusions,
     Backward,
@@ -143,6 +145,7 @@ fn write_recording(f: &mut fmt::Formatter<'_>, runs: Runs, with: &Recording) -> 
     match with {
         Recording::NoLoss => f.write_str("record again with `probe run --on-full block`, or on_full=\"block\""),
         Recording::Tensors => write!(f, "record {runs} with task=\"tensor\""),
+        Recording::AllRows => write!(f, "record {runs} with `--rows all`"),
         Recording::Fusions => f.write_str("record it without that option"),
         Recording::Backward => f.write_str("run a backward pass in both, and record it with backward=True"),
         Recording::Weights => f.write_str("record with `--keep-weights`"),

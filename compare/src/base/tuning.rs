@@ -14,6 +14,8 @@ pub const MIXING_LIMIT: f32 = 3.2;
 pub const ROW_TAIL: f32 = 2.0;
 /// The same once an op that keeps tokens apart has shown, in its first step, that it does not magnify error.
 pub const CALIBRATED_TAIL: f32 = 1.15;
+/// A row's error that is estimated from a few sums may come out this many times too large.
+pub const SKETCHED_ROW_LUCK: f32 = 1.5;
 /// Beyond this error, one token's row gets only `ROW_TAIL` times those factors, where the op keeps tokens apart.
 pub const LARGE_ROW_ERROR: f32 = 0.75;
 /// A row of a sum may come right up to the errors of its terms together, and must not seem near its limit then.

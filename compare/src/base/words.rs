@@ -61,6 +61,17 @@ pub fn row(layout: &Layout, row: usize) -> String {
     format!("row {coordinates:?}")
 }
 
+/// "rows [0, 3-5], [1, 7]". The rows ascend.
+pub fn rows(layout: &Layout, rows: &[usize]) -> String {
+    let side_by_side = layout.shape.iter().rev().nth(1).copied().unwrap_or(1).max(1);
+    let runs = rows.chunk_by(|a, b| a + 1 == *b && b % side_by_side > 0).map(|run| {
+        let first = row(layout, run[0]);
+        let until = if let [_, .., last] = run { format!("-{}", last % side_by_side) } else { String::new() };
+        format!("{}{until}]", &first["row ".len()..first.len() - 1])
+    });
+    format!("row{} {}", if rows.len() == 1 { "" } else { "s" }, some_of(runs, 6))
+}
+
 pub fn grouped(count: u64) -> String {
     let digits = count.to_string();
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();

@@ -236,14 +236,22 @@ impl Case<'_> {
         if let Some(cause) = self.cause()? {
             return Ok(Some(cause));
         }
-        let Some(views) = self.plan.views(pair)? else { return Ok(None) };
+        let metrics = self.step.difference(pair).metrics();
+        let (Some(views), false) = (self.plan.views(pair)?, metrics.is_some_and(|it| it.is_worst_element_unknown))
+        else {
+            return Ok(None);
+        };
+        let lacks_rows = metrics.is_some_and(|it| it.other_rows.is_some());
         let ranks = &self.alignment.dumps().target.ranks;
         let ranks = ranks[0].manifest.world_size.max(ranks.len() as u32);
         let is_secret = |found: &Symptom| {
             (self.redact && found.shows_values()) || (found.shows_places() && !self.shows_places_in(&views.whole))
         };
         let picture = self.plan.node(pair, Run::Target).and_then(|node| self.plan.graphs.target.as_a_picture(node));
-        Ok(symptom::describe(&views, picture.filter(|_| views.is_whole()), ranks)?.filter(|found| !is_secret(found)))
+        let explained = self.assessment().map_or(0.0, |it| it.explained);
+        let found = symptom::describe(&views, picture.filter(|_| views.is_whole()), ranks, explained.into())?;
+        // A list of the wrong rows would leave out those that were only sketched.
+        Ok(found.filter(|found| !(is_secret(found) || (lacks_rows && found.shows_rows()))))
     }
 
     pub(super) fn shows_places_in(&self, layout: &Layout) -> bool {

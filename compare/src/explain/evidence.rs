@@ -221,12 +221,17 @@ fn overall_figures(metrics: &Metrics) -> String {
         let [tight, loose] = [elements.within_1_permille, elements.within_5_permille].map(|part| part * 100.0);
         format!("{tight:.1}% of elements within 0.1%, {loose:.1}% within 0.5%")
     });
-    format!("relative L2 {}{weighting}, cosine {}, {of_elements}", share(metrics.relative_l2), number(metrics.cosine))
+    let of_rows = if metrics.other_rows.is_some() { ", in the rows that were kept whole" } else { "" };
+    format!(
+        "relative L2 {}{weighting}, cosine {}, {of_elements}{of_rows}",
+        share(metrics.relative_l2),
+        number(metrics.cosine)
+    )
 }
 
 fn worst_places(metrics: &Metrics, layout: &Layout, redact: bool) -> Option<String> {
     let mut worst = Vec::new();
-    if let Some(elements) = metrics.elements {
+    if let Some(elements) = metrics.elements.filter(|_| !metrics.is_worst_element_unknown) {
         let index = layout.coordinates(elements.worst.position as usize);
         let values = format!("is {} and should be {}", number(elements.worst.target), number(elements.worst.golden));
         worst.push(format!("element {index:?} {}", if redact { "is furthest off" } else { &values }));

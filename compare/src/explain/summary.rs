@@ -121,6 +121,7 @@ pub fn coverage_sentence(coverage: &Coverage) -> String {
     let within = listed(&[
         (coverage.identical, "identical"),
         (coverage.from_summaries, "by their sketches"),
+        (coverage.from_some_rows, "by some whole rows and sketches of the others"),
         (coverage.from_statistics, "by their statistics"),
     ]);
     let beside = listed(&[

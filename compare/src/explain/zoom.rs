@@ -7,6 +7,7 @@ use probe_core::value::Name;
 use super::case::Case;
 use crate::base::next_step::{Advice, NextStep, Recording, Runs};
 use crate::judge::Kind;
+use crate::semantics::runs;
 use crate::semantics::tokens::Unit;
 
 fn operators(runs: Runs, module: &Name, steps: (u64, u64), keep_weights: bool) -> NextStep {
@@ -22,6 +23,9 @@ impl Case<'_> {
         let module = self.finding.owner.and_then(|owner| self.step.module_of(owner));
         let (Some(module), true, false) = (module, is_of_a_result, has_operators) else { return Vec::new() };
         let step = self.step.step;
+        if !self.alignment.dumps().all(runs::can_record_operators) {
+            return Vec::new();
+        }
         if self.view.rank.is_replay {
             let record = operators(Runs::Target, &module.recorded_name, (step, step), true);
             return vec![record.worded(|step| format!("{step}, and replay that without a model"))];

@@ -61,7 +61,11 @@ fn items<'a>(dump: &'a Dump, selection: &Selection) -> Result<(Vec<Item<'a>>, Ex
         Ok(true)
     })?;
     if items.is_empty() {
-        let why = if without_elements > 0 { "only summaries; record with task=\"tensor\"" } else { "no tensor" };
+        let why = if without_elements > 0 {
+            "only summaries or some rows; record with `--task tensor --rows all`"
+        } else {
+            "no tensor"
+        };
         return Err(Error::Request(format!("{}: what was selected holds {why}", dump.path.display())));
     }
     let exported = Exported { tensors: items.len(), without_elements, converted: 0 };

@@ -5,6 +5,7 @@ use std::path::Path;
 use probe_core::dump::{Dump, Ending, Rank, Side, Step};
 use probe_core::format::manifest::{Manifest, Task, selects};
 use probe_core::format::record::{RunRecord, StepRecord, Weight};
+use probe_core::format::sink::Sink;
 use probe_core::format::writer::Writer;
 use probe_core::pixels::LayerWidths;
 use probe_core::recorder::Keep;
@@ -127,9 +128,10 @@ impl Copy<'_> {
                 let summary = summary::summarize_by_pixel(&tensor.layout, &self.rank.source.bytes(&blob)?);
                 self.writer.store_pixel_sketch(&summary.sketch, &summary.channels)?
             }
-            (Content::PixelSketch { groups, blob }, _) => {
-                let bytes = self.rank.source.bytes(&blob)?;
-                Content::PixelSketch { groups, blob: self.writer.store(&bytes, content_hash(&bytes))? }
+            (mut content @ (Content::PixelSketch { blob, .. } | Content::Thinned { blob, .. }), _) => {
+                let copy = self.writer.store(&self.rank.source.bytes(&blob)?, blob.hash)?;
+                content.blob_mut().into_iter().for_each(|blob| *blob = copy);
+                content
             }
             _ => match self.rank.sketch(&tensor, keep.groups(&tensor.layout))? {
                 Some(sketch) => self.writer.store_sketch(&sketch)?,

@@ -7,7 +7,7 @@ use super::sum;
 use crate::base::tuning::{
     ADAPTER_SHARE, BOUNDED_ATTENTION_LIMIT, CALIBRATED_TAIL, CANCELLED_GRADIENT, CANCELLING_HEAD_TAIL, CHANNEL_TAIL,
     CONVOLUTION_TAIL, ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, MIXING_DIRECTED_SHARE, MIXING_LIMIT,
-    PICTURE_NORM_DIRECTED_SHARE, ROW_TAIL, ROW_WISE_LIMIT, SHORTEST_ROW, SMALLEST_ROW,
+    PICTURE_NORM_DIRECTED_SHARE, ROW_TAIL, ROW_WISE_LIMIT, SHORTEST_ROW, SKETCHED_ROW_LUCK, SMALLEST_ROW,
 };
 use crate::base::{median, together};
 use crate::measure::metrics::Metrics;
@@ -143,6 +143,8 @@ pub struct RowAllowance {
 
 pub struct Allowance {
     pub rows: Vec<RowAllowance>,
+    /// The rows of a long prompt that were only sketched. Each counts by itself, and none for the typical row.
+    pub sketched_rows: Vec<RowAllowance>,
     pub term: Term,
     typical_expected: f32,
     /// What the op is expected to add to the error that it is given.
@@ -240,6 +242,7 @@ impl Allowance {
             let least = row.error.min(row.bulk_error);
             let most = (shrinkage * row.error).max(row.bulk_error);
             let observed = if row.size > 0.0 { size_weight * least.max(most / tail) } else { most };
+            let observed = if row.is_sketched { observed / SKETCHED_ROW_LUCK } else { observed };
             let own_gain = size_weight * (row.gain - row.gain.clamp(input.least_gain, input.most_gain));
             let gains = match input.gains {
                 Some([bulk, whole]) if is_linear => [0.0, bulk, whole].map(|given| size_weight * (row.gain - given)),
@@ -262,8 +265,12 @@ impl Allowance {
                 size_weight,
             }
         };
-        let errors = metrics.by_row.errors.iter().enumerate();
-        let rows: Vec<_> = errors.filter_map(|(index, row)| Some(allow(index, (*row)?))).collect();
+        let [rows, sketched_rows] = [false, true].map(|is_sketched| -> Vec<_> {
+            let errors = metrics.by_row.errors.iter().enumerate();
+            errors
+                .filter_map(|(index, row)| Some(allow(index, row.filter(|it| it.is_sketched == is_sketched)?)))
+                .collect()
+        });
         let typical = median(rows.iter().map(|row| row.expected + row.mixed_in)) / amplification;
         Self {
             term: leading_term(circumstances, typical, own_error),
@@ -271,6 +278,7 @@ impl Allowance {
             own_error: amplification * own_error,
             rests_on_few_scores: has_parts_of_tokens && rows.len() < ENOUGH_ROWS,
             rows,
+            sketched_rows,
             worst_channel_of_inputs: scope.map_or(0.0, |scope| scope.worst_channel),
             offset_of_inputs: scope.map_or(0.0, |scope| scope.offset),
             factor,

@@ -13,6 +13,7 @@ use crate::base::tuning::RELATED_MODULES;
 use crate::base::{Both, Run};
 use crate::measure::metrics::Basis;
 use crate::measure::step::MeasuredStep;
+use crate::measure::thinned::OtherRows;
 
 /// Counts of tensors, in the steps and ranks that both runs have.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -23,6 +24,10 @@ pub struct Coverage {
     pub identical: u64,
     /// Compared by their sketches.
     pub from_summaries: u64,
+    /// Of a long prompt: compared by some whole rows, and by sketches of the others.
+    pub from_some_rows: u64,
+    /// Those of them whose other rows could not be compared.
+    pub with_unseen_rows: u64,
     /// Compared by another tool's minimum, maximum, mean and norm.
     pub from_statistics: u64,
     pub target_only: u64,
@@ -72,6 +77,8 @@ impl Coverage {
         self.compared += other.compared;
         self.identical += other.identical;
         self.from_summaries += other.from_summaries;
+        self.from_some_rows += other.from_some_rows;
+        self.with_unseen_rows += other.with_unseen_rows;
         self.from_statistics += other.from_statistics;
         self.target_only += other.target_only;
         self.golden_only += other.golden_only;
@@ -135,6 +142,10 @@ impl Counts {
             }
             let basis = step.difference(index).metrics().map(|metrics| metrics.basis);
             self.coverage.from_summaries += u64::from(basis == Some(Basis::Sketch));
+            let other_rows = step.difference(index).metrics().and_then(|metrics| metrics.other_rows);
+            self.coverage.from_some_rows += u64::from(other_rows.is_some());
+            self.coverage.with_unseen_rows +=
+                u64::from(other_rows == Some(OtherRows::Unseen) || status == Status::Skipped(Skip::Thinned));
             self.coverage.from_statistics += u64::from(basis == Some(Basis::Statistics));
             if matches!(
                 status,

@@ -41,6 +41,7 @@ pub enum DoubtKind {
     ResultNotCompared,
     NotLinedUp,
     NotReplayed,
+    UnseenRows,
     UnseenUpdate,
     Fork,
     TooNoisy,
@@ -100,6 +101,7 @@ pub(super) fn gather(facts: &Facts<'_>) -> Vec<Doubt> {
         unchecked_result,
         unseen_layers,
         not_replayed,
+        unseen_rows,
         unseen_update,
         forks,
         too_noisy,
@@ -330,6 +332,19 @@ fn not_replayed(facts: &Facts<'_>) -> Vec<Doubt> {
     clause.map(|clause| doubt(DoubtKind::NotReplayed, clause, next)).into_iter().collect()
 }
 
+fn unseen_rows(&Facts { alignment, counts, has_finding, .. }: &Facts<'_>) -> Vec<Doubt> {
+    if counts.coverage.with_unseen_rows == 0 || has_finding {
+        return Vec::new();
+    }
+    let (runs, why) = match runs::is_replay(alignment.dumps().golden) {
+        true => (Runs::Target, "a replay can be given only the rows of a long prompt that were kept whole"),
+        false => {
+            (Runs::Both, "the runs kept a long prompt in different ways, so most of its rows could not be compared")
+        }
+    };
+    vec![doubt(DoubtKind::UnseenRows, why, record(runs, Recording::AllRows))]
+}
+
 fn only_watched(facts: &Facts<'_>) -> Vec<Doubt> {
     let watched = Run::BOTH.into_iter().filter(|&run| runs::was_only_watched(facts.alignment.dumps()[run]));
     let of_run = |run| {
@@ -453,6 +468,7 @@ fn loose_attention(&Facts { alignment, ranks, has_finding, .. }: &Facts<'_>) -> 
     };
     let next = match check.obstacle {
         Some(Obstacle::Summaries) => record(Runs::Both, Recording::Tensors).into(),
+        Some(Obstacle::SomeRows) => record(Runs::Both, Recording::AllRows).into(),
         Some(Obstacle::UnrecordedKeys) => record(Runs::Both, Recording::AllSteps)
             .worded(|step| format!("{step}, so that the dump holds all that is cached")),
         _ => sharper_check(alignment),

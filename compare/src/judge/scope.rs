@@ -169,12 +169,17 @@ impl Scope {
 
     pub fn add_floats(&mut self, metrics: &Metrics, usual_size: f32) {
         let rows = &metrics.by_row;
+        let of_whole_rows =
+            || rows.present().filter(|row| !row.is_sketched).map(|row| carried_error(row, rows, usual_size));
+        let least_if_sketched = if metrics.other_rows.is_some() { median(of_whole_rows()) } else { 0.0 };
         let input = |row: RowError| {
             // A norm divides by the outlier channels' size, and so hands their error to all the others as a gain.
             let of_outliers = if row.outliers_hide_error { row.error } else { 0.0 };
             // A product spreads an outlier channel over its whole result, where that channel's gain counts in full.
             let whole_gain = row.gain_with_outliers();
             let error = carried_error(&row, rows, usual_size);
+            // A few sums may miss most of a row's error.
+            let error = if row.is_sketched { error.max(least_if_sketched) } else { error };
             // A dark pixel adds little to its neighbours, however far off it is.
             let is_dark = metrics.picture.is_some() && row.size < usual_size;
             RowInput {

@@ -17,7 +17,8 @@ pub fn fits_every_row(terms: &[&Metrics], sum: &Metrics) -> bool {
         return false;
     }
     sum.by_row.errors.iter().enumerate().all(|(index, row)| {
-        let Some(row) = row else { return true };
+        let is_sketched = |metrics: &&Metrics| metrics.by_row.errors[index].is_some_and(|row| row.is_sketched);
+        let (Some(row), false) = (row, terms.iter().chain([&sum]).any(is_sketched)) else { return true };
         let sizes = terms.iter().map(|term| term.by_row.errors[index].map_or(0.0, |row| row.size));
         let most: f32 = sizes.clone().sum();
         let least = 2.0 * sizes.fold(0.0, f32::max) - most;

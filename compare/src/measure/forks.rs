@@ -65,8 +65,7 @@ fn logits(dump: &Dump, tokens: &Tokens, token: Token, step: StepId, least_width:
         let Some((call, slot, tensor)) = wide.max_by_key(|(_, _, tensor)| tensor.layout.width()) else { continue };
         let layout = &tensor.layout;
         let row = (0..layout.rows()).find(|&row| rows.token_at(layout, row) == Some(token));
-        let Some((row, bytes)) = row.zip(rank.elements(tensor)?) else { continue };
-        let values = layout.decoded_row(&bytes, row);
+        let Some(values) = row.map(|row| rank.decoded_row(tensor, row)).transpose()?.flatten() else { continue };
         let place = Spot::new(rank, &step, call, Some(&slot.name)).place;
         let request = rows.rows(Unit::Request).iter().position(|&last| last == Some(token));
         let settings = Sampler::of(&step).map(|sampler| sampler.rows(rank)).transpose()?.unwrap_or_default();

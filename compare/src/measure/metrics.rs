@@ -8,6 +8,7 @@ use probe_core::value::Layout;
 
 use super::pictures::{self, Picture};
 use super::rows::{RowSums, Rows};
+use super::thinned::OtherRows;
 use crate::base::precision::Precision;
 use crate::base::tuning::SMALLEST_ROW;
 use crate::base::words;
@@ -96,6 +97,10 @@ pub struct Metrics {
     /// The coarsest float that would hold each run's elements, if there are enough of them to tell.
     pub(crate) held_by: Option<Both<Precision>>,
     pub(crate) by_row: Rows,
+    /// If only some rows were kept whole. All figures but those of the worst row are of these.
+    pub other_rows: Option<OtherRows>,
+    /// Only its row is known, since that was sketched.
+    pub(crate) is_worst_element_unknown: bool,
     /// If its rows are pixels or frames.
     pub picture: Option<Box<Picture>>,
     pub(crate) choice: Option<Box<Choice>>,

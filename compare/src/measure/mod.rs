@@ -23,6 +23,7 @@ mod sketches;
 mod statistics;
 pub mod step;
 mod sums;
+pub mod thinned;
 mod unused_noise;
 pub mod values;
 mod vectors;

@@ -70,7 +70,8 @@ fn of_sum(plan: &Plan, step: &MeasuredStep, sum: usize, terms: &[u32]) -> Result
 
 /// For the other rows, the bound from the terms' errors is sharp enough.
 fn furthest_rows(metrics: &Metrics) -> Vec<usize> {
-    let errors = metrics.by_row.errors.iter().enumerate().filter_map(|(token, row)| Some((token, (*row)?.error)));
+    let errors = metrics.by_row.errors.iter().enumerate();
+    let errors = errors.filter_map(|(token, row)| Some((token, row.filter(|row| !row.is_sketched)?.error)));
     let mut far_off: Vec<(usize, f32)> = errors.filter(|&(_, error)| error > FAR_OFF_ROW).collect();
     far_off.sort_by(|(_, a), (_, b)| b.total_cmp(a));
     far_off.into_iter().take(MOST_ROWS_RECOMPUTED).map(|(token, _)| token).collect()

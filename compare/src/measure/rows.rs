@@ -39,6 +39,8 @@ pub struct RowError {
     pub size_in_target: f32,
     /// A few channels hold so much of it that they hide the error of the rest.
     pub outliers_hide_error: bool,
+    /// It is estimated from a few sums, where other rows of its tensor were kept whole.
+    pub is_sketched: bool,
 }
 
 /// Both figures are relative to the golden row's size.
@@ -70,7 +72,7 @@ impl RowError {
 }
 
 impl RowSums {
-    fn add(&mut self, other: &Self) {
+    pub(super) fn add(&mut self, other: &Self) {
         self.elements += other.elements;
         self.difference += other.difference;
         self.target += other.target;
@@ -88,12 +90,13 @@ impl RowSums {
         if gain.is_finite() { gain } else { 0.0 }
     }
 
-    fn as_error(&self, views: &Views<'_>) -> RowError {
+    pub(super) fn as_error(&self, row: u32) -> RowError {
         let whole = if self.golden > 0.0 { self.golden } else { self.difference };
         let error = relative(self.difference, whole).max(self.error_of_the_rest);
         let bulk_error = relative(self.weighted.difference, self.weighted.size).max(self.error_of_the_rest);
         RowError {
-            row: (views.position_in_whole(self.start) / views.whole.width()) as u32,
+            row,
+            is_sketched: false,
             error: error.min(f32::MAX.into()) as f32,
             bulk_error: if bulk_error.is_finite() && bulk_error > 0.0 { bulk_error } else { error }.min(2.0) as f32,
             gain: self.gain() as f32,
@@ -124,7 +127,10 @@ impl Rows {
         Self {
             is_by_token: axis.is_some(),
             width: if width > most_numbers { elements / width * most_numbers } else { elements },
-            errors: rows.iter().map(|row| (!row.is_empty()).then(|| row.as_error(views))).collect(),
+            errors: rows
+                .iter()
+                .map(|row| (!row.is_empty()).then(|| row.as_error((views.position_in_whole(row.start) / width) as u32)))
+                .collect(),
             adapter: Vec::new(),
         }
     }
@@ -139,6 +145,7 @@ impl Rows {
             size,
             size_in_target: size,
             outliers_hide_error: false,
+            is_sketched: false,
         };
         Self { is_by_token: false, width: usize::MAX, errors: vec![Some(row)], adapter: Vec::new() }
     }

@@ -49,12 +49,6 @@ pub struct SamplerFault {
     pub is_draft: bool,
 }
 
-fn row_of(rank: &Rank, tensor: &Tensor, row: usize) -> Result<Option<Vec<f64>>> {
-    let layout = &tensor.layout;
-    let Some(bytes) = rank.elements(tensor)?.filter(|_| row < layout.rows()) else { return Ok(None) };
-    Ok(Some(layout.decoded_row(&bytes, row)))
-}
-
 /// `logits` are divided by the temperature. Ties are no breach, whichever way an engine breaks them.
 fn breach(mut logits: Vec<f64>, token: usize, settings: Settings) -> Option<Breach> {
     let own = logits[token];
@@ -84,7 +78,7 @@ pub fn first_breach(rank: &Rank, sampler: &Sampler<'_>) -> Result<Option<(usize,
         if !sampler.are_processed {
             logits.iter_mut().for_each(|logit| *logit /= settings.divisor());
         }
-        let mask = sampler.mask.map(|mask| row_of(rank, mask, row)).transpose()?.flatten().unwrap_or_default();
+        let mask = sampler.mask.map(|mask| rank.decoded_row(mask, row)).transpose()?.flatten().unwrap_or_default();
         let blocked = logits.iter_mut().zip(mask).filter(|(_, is_blocked)| *is_blocked != 0.0);
         blocked.for_each(|(logit, _)| *logit = f64::NEG_INFINITY);
         if let Some(breach) = breach(logits, token, settings) {
@@ -117,7 +111,7 @@ impl Processing {
         let Some((raw_row, row)) = row_in(raw).zip(row_in(sampler.logits)) else { return Ok(None) };
         let Some(&(_, settings)) = sampler.rows(rank)?.get(row) else { return Ok(None) };
         let rounding = Precision::of_float(&sampler.logits.layout.dtype).unwrap_or_default().rounding();
-        let read = row_of(rank, raw, raw_row)?.zip(row_of(rank, sampler.logits, row)?);
+        let read = rank.decoded_row(raw, raw_row)?.zip(rank.decoded_row(sampler.logits, row)?);
         Ok(read.filter(|(before, after)| before.len() == after.len()).map(|(before, mut after)| {
             after.iter_mut().for_each(|logit| *logit *= settings.divisor());
             Self { before, after, rounding }

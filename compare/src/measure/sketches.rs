@@ -6,7 +6,7 @@ use probe_core::value::{Layout, Stats};
 
 use super::metrics::{Basis, Metrics};
 use super::rows::RowSums;
-use super::sums::{WIDEST_LANES, weighted};
+use super::sums::{WIDEST_LANES, Weighted, weighted};
 use crate::base::tuning::{LARGEST_BUCKET, SHORTEST_ROW, SMALLEST_ROW};
 use crate::base::{Both, median};
 
@@ -80,13 +80,25 @@ fn sums_of(sketches: Both<&Sketch>, groups: &[usize], layout: &Layout) -> RowSum
         buckets.target.extend(t.iter().map(|&sum| f64::from(sum)));
         buckets.golden.extend(g.iter().map(|&sum| f64::from(sum)));
     }
+    RowSums { weighted: weighted_sums(buckets), ..sums }
+}
+
+/// For a row of which nothing is known but its buckets.
+pub(super) fn sums_of_buckets(buckets: Both<&[f32]>) -> RowSums {
+    let buckets = buckets.map(|sums| sums.iter().copied().map(f64::from).collect::<Vec<_>>());
+    let Both { target, golden } = buckets.as_ref().map(|sums| sums.iter().map(|sum| sum * sum).sum());
+    let difference = buckets.target.iter().zip(&buckets.golden).map(|(t, g)| (t - g).powi(2)).sum();
+    RowSums { difference, target, golden, weighted: weighted_sums(buckets), ..RowSums::default() }
+}
+
+fn weighted_sums(buckets: Both<Vec<f64>>) -> Weighted {
     let count = buckets.golden.len();
     let magnitude: f64 = buckets.target.iter().chain(&buckets.golden).map(|sum| sum.abs()).sum();
     let buckets = buckets.map(|mut values| {
         values.resize(count.next_multiple_of(WIDEST_LANES), 0.0);
         values
     });
-    RowSums { weighted: weighted(&buckets.target, &buckets.golden, magnitude / (2 * count) as f64, None), ..sums }
+    weighted(&buckets.target, &buckets.golden, magnitude / (2 * count) as f64, None)
 }
 
 /// Each bucket's squared differences and size, with each row scaled to one.

@@ -17,7 +17,7 @@ use super::impact::{self, StepImpact};
 use super::metrics::Metrics;
 use super::residuals::{self, Residual};
 use super::values::{self, Difference};
-use super::{Derivation, MeasuredCall, adapters, buffers, derivation, parts, unused_noise};
+use super::{Derivation, MeasuredCall, adapters, buffers, derivation, parts, thinned, unused_noise};
 use crate::align::{Counterpart, Plan, Skip};
 use crate::base::place::Place;
 use crate::base::precision::Precision;
@@ -327,6 +327,9 @@ fn difference(plan: &Plan, index: usize, choices: &Choices, fused: Option<&Fused
                 metrics.replacements = values::replacements(&views)?;
             }
             _ => {}
+        }
+        if let Difference::Floats(metrics) = &mut difference {
+            thinned::measure(plan, index, axis, metrics)?;
         }
         return Ok(difference);
     }

@@ -1,5 +1,6 @@
 //! Takes two dumps through every stage of a comparison.
 
+mod golden;
 mod schedule;
 
 use std::path::{Path, PathBuf};
@@ -19,8 +20,10 @@ use crate::measure::{forks, sampler};
 use crate::remote::OnTheirNodes;
 use crate::report::{Comparison, Report};
 use crate::semantics::borrowed::Borrowed;
+use crate::semantics::listing::Lister;
 use crate::semantics::{alarms, engines, findings, keys, runs};
 use crate::{import, replay};
+pub use golden::Golden;
 use schedule::Schedule;
 
 /// With `--first`, this many steps are measured before the first look at them, and then twice as many each time.
@@ -52,7 +55,16 @@ pub struct Options {
 }
 
 /// Lines the runs up, measures how they differ, judges that, and puts it into words.
-pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>) -> Result<Comparison> {
+pub fn compare(dumps: Both<Dump>, options: &Options, progress: Progress<'_>) -> Result<Comparison> {
+    compare_with(dumps, options, progress, &OnTheirNodes)
+}
+
+fn compare_with(
+    mut dumps: Both<Dump>,
+    options: &Options,
+    progress: Progress<'_>,
+    lister: &dyn Lister,
+) -> Result<Comparison> {
     import::meet_checkpoint(&mut dumps)?;
     let idle_lines = options.renames.idle_lines(dumps.as_ref())?;
     let golden_names = Borrowed { paths: options.renames.apply(&mut dumps)?, ..Borrowed::default() };
@@ -80,7 +92,7 @@ pub fn compare(mut dumps: Both<Dump>, options: &Options, progress: Progress<'_>)
         golden_names: (!options.renames.is_empty()).then_some(&golden_names),
         within_one_run: options.is_exact && dumps.target.path == dumps.golden.path,
     };
-    let alignment = Alignment::new(dumps, how, &OnTheirNodes)?;
+    let alignment = Alignment::new(dumps, how, lister)?;
 
     let ranks = judge_ranks(&alignment, &settings, options, progress)?;
     replay::check_model_and_inputs(alignment.dumps(), &ranks, &settings)?;

@@ -23,7 +23,7 @@ const LONGEST: u64 = 1 << 24;
 /// For each run of rows that is no padding.
 pub type Sampled = Vec<Vec<i64>>;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Listing {
     pub runs: Vec<RowRun>,
     /// Of a padded batch.

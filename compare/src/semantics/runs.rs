@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use probe_core::dump::{Dump, Rank};
 use probe_core::format::manifest::{
-    BACKWARD_LEFT_OUT, BYPASSED, FOLLOWS, FUSIONS_OFF, GUESSED_WARM_UP, HOOKED, LAYERS_ONLY, LOST_BECAUSE, NOT_HOOKED,
-    NOT_IN_LEDGER, REPLAY_OF, WORKER,
+    BACKWARD_LEFT_OUT, BYPASSED, FOLLOWS, FUSIONS_OFF, GUESSED_WARM_UP, HOOKED, KEPT_STEPS, LAYERS_ONLY, LOST_BECAUSE,
+    NOT_HOOKED, NOT_IN_LEDGER, REPLAY_OF, SCREENED, WORKER,
 };
 use probe_core::format::record::Weight;
 
@@ -83,12 +83,35 @@ pub fn follows(dump: &Dump) -> bool {
     setting(&dump.ranks[0], FOLLOWS).is_some()
 }
 
+/// Whether it was compared while it ran, so that most of its steps hold only their tokens.
+pub fn was_screened(rank: &Rank) -> bool {
+    setting(rank, SCREENED).or(setting(rank, KEPT_STEPS)).is_some()
+}
+
+/// The first and the last step of such a rank that hold values.
+pub fn kept_steps(rank: &Rank) -> Option<(u64, u64)> {
+    let (first, last) = setting(rank, KEPT_STEPS)?.split_once('-')?;
+    first.parse().ok().zip(last.parse().ok())
+}
+
+/// For such a run in which no rank has diverged: how its comparison went.
+pub fn kept_no_step(dump: &Dump) -> Option<&str> {
+    let has_diverged = dump.ranks.iter().any(|rank| kept_steps(rank).is_some());
+    // A doubt makes the text longer.
+    let tallies = dump.ranks.iter().filter_map(|rank| setting(rank, SCREENED));
+    if has_diverged { None } else { tallies.max_by_key(|tally| tally.len()) }
+}
+
 pub fn left_backward_out(dump: &Dump) -> bool {
     dump.ranks.iter().any(|rank| setting(rank, BACKWARD_LEFT_OUT).is_some())
 }
 
 pub fn has_operators(rank: &Rank) -> bool {
     matches!(&rank.manifest.level[..], "L1" | "mix")
+}
+
+pub fn can_record_operators(dump: &Dump) -> bool {
+    !["mindspore", "jax", "ggml"].iter().any(|runtime| setting(&dump.ranks[0], runtime).is_some())
 }
 
 pub fn is_checkpoint(dump: &Dump) -> bool {
@@ -250,6 +273,8 @@ fn is_about_the_recording(setting: &str) -> bool {
         LAYERS_ONLY,
         NOT_HOOKED,
         NOT_IN_LEDGER,
+        KEPT_STEPS,
+        SCREENED,
         SECOND_ENGINE,
         WORKER,
     ]

@@ -59,7 +59,7 @@ impl Form {
         match tensor.content {
             Content::PixelSketch { .. } => Self::PixelSketch,
             Content::Sketch { .. } => Self::Sketch,
-            Content::Elements(_) | Content::Absent => Self::Elements,
+            Content::Elements(_) | Content::Thinned { .. } | Content::Absent => Self::Elements,
         }
     }
 }

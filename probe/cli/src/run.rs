@@ -7,13 +7,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use probe_compare::base::losses;
-use probe_compare::base::words::{counted, numbered, sentence};
+use probe_compare::base::words::{counted, numbered, sentence, shell_word};
+use probe_compare::semantics::runs;
 use probe_core::dump::{Dump, Ending};
 use probe_core::format::folder::{self, IfExists};
 use probe_core::recorder::say;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use crate::diagnose::size_of;
 use crate::launch::{self, Launched};
 use crate::llama_cpp::{self, Use};
 use crate::selection::range;
@@ -43,6 +45,9 @@ pub struct Arguments {
     /// Record modules, operators or both [default: L0]
     #[arg(long, value_parser = ["L0", "L1", "mix"], ignore_case = true)]
     level: Option<String>,
+    /// Of a prompt of over 1,024 tokens, keep some rows whole and sketch the others, or keep all [default: some]
+    #[arg(long, value_parser = ["some", "all"])]
+    rows: Option<String>,
     /// Only these steps, as in 0,4-6
     #[arg(long, value_delimiter = ',', value_parser = range_as_text)]
     step: Vec<String>,
@@ -103,6 +108,10 @@ pub struct Arguments {
     #[arg(long, value_name = "GOLDEN")]
     #[serde(skip)]
     follow: Option<PathBuf>,
+    /// Compare with this dump while running, and keep only the first step that diverges
+    #[arg(long, value_name = "GOLDEN", conflicts_with_all = ["replay", "watch", "keep_last"])]
+    #[serde(skip)]
+    golden: Option<PathBuf>,
     /// Also record the gradients of each module's arguments, results and parameters
     #[arg(long)]
     backward: bool,
@@ -178,7 +187,12 @@ impl Arguments {
 
     /// The files and dumps that the recorder reads, each with its variable.
     fn paths(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
-        let paths = [("PROBE_CONFIG", &self.config), ("PROBE_REPLAY", &self.replay), ("PROBE_FOLLOW", &self.follow)];
+        let paths = [
+            ("PROBE_CONFIG", &self.config),
+            ("PROBE_REPLAY", &self.replay),
+            ("PROBE_FOLLOW", &self.follow),
+            ("PROBE_GOLDEN", &self.golden),
+        ];
         paths.into_iter().filter_map(|(name, path)| Some((name, path.as_ref()?)))
     }
 }
@@ -229,6 +243,23 @@ fn why_nothing(root: &Path, arguments: &Arguments, launched: &Launched) -> Strin
     }
 }
 
+/// What the options and the program's end show that the user came for.
+fn next_command(root: &Path, arguments: &Arguments, launched: &Launched) -> String {
+    let word = |path: &Path| shell_word(&path.to_string_lossy()).into_owned();
+    let own = word(root);
+    if let Some(target) = &arguments.replay {
+        format!("probe compare {} {own}", word(target))
+    } else if let Some(golden) = arguments.golden.as_ref().or(arguments.follow.as_ref()) {
+        format!("probe compare {own} {}", word(golden))
+    } else if arguments.keep_last.is_some() || arguments.synchronous || !matches!(launched.status, 0 | 130 | 143) {
+        format!("probe check {own}")
+    } else if arguments.keep_weights {
+        format!("probe replay {own}")
+    } else {
+        format!("`probe compare` with the other run's dump, or with no other run `probe diagnose --target {own}`")
+    }
+}
+
 fn tell(root: &Path, arguments: &Arguments, launched: &Launched) {
     let dump = match Dump::open(root) {
         Ok(dump) => dump,
@@ -250,7 +281,15 @@ fn tell(root: &Path, arguments: &Arguments, launched: &Launched) {
         let alarms = dump.ranks.iter().fold(0u64, |sum, rank| sum.saturating_add(rank.watch.tally.alarms));
         return say(&format!("the watch raised {}; next: probe check {}", counted(alarms, "alarm"), root.display()));
     }
-    let steps: std::collections::BTreeSet<u64> = dump.ranks.iter().flat_map(|rank| &rank.steps).copied().collect();
+    if let Some(clause) = runs::kept_no_step(&dump) {
+        return say(&format!("nothing diverged, so no step was kept: {clause}"));
+    }
+    let kept = dump.ranks.iter().flat_map(|rank| match runs::kept_steps(rank) {
+        Some((first, last)) => (first..=last).collect(),
+        None if runs::was_screened(rank) => Vec::new(),
+        None => rank.steps.clone(),
+    });
+    let steps: std::collections::BTreeSet<u64> = kept.collect();
     let is_flight_recorder = dump.ranks.iter().all(|rank| rank.manifest.keep_last.is_some());
     let steps = if !steps.is_empty() {
         numbered("step", &Vec::from_iter(steps))
@@ -260,6 +299,7 @@ fn tell(root: &Path, arguments: &Arguments, launched: &Launched) {
         "no step".into()
     };
     let ranks: Vec<u64> = dump.ranks.iter().map(|rank| rank.number().into()).collect();
-    say(&format!("recorded {steps} of {0} in {1}; next: probe check {1}", numbered("rank", &ranks), root.display()));
+    let (size, next) = (indicatif::DecimalBytes(size_of(root)), next_command(root, arguments, launched));
+    say(&format!("recorded {steps} of {} in {} ({size}); next: {next}", numbered("rank", &ranks), root.display()));
     losses::of(&dump, "the dump").iter().for_each(|loss| say(&sentence(&loss.clause)));
 }

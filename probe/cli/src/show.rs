@@ -226,6 +226,7 @@ fn tensor_cells(rank: &Rank, tensor: &Tensor) -> probe_compare::Result<Vec<Strin
         }
         None if tensor.gap && tensor.content == Content::Absent => "lost (a gap)".into(),
         None if tensor.gap => "reduced to a summary (a gap)".into(),
+        None if tensor.content.is_thinned() => "some rows, and a sketch of each".into(),
         None => "summary only".into(),
     };
     if let Some(stats) = tensor.stats.filter(|stats| stats.non_finite() > 0 || stats.lowest > 0) {

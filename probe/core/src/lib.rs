@@ -11,6 +11,8 @@ pub mod arena;
 #[doc(hidden)]
 pub mod channels;
 #[doc(hidden)]
+pub mod disk;
+#[doc(hidden)]
 pub mod dtype;
 #[doc(hidden)]
 pub mod dump;
@@ -31,6 +33,8 @@ pub mod recorder;
 pub mod summary;
 #[doc(hidden)]
 pub mod suspect;
+#[doc(hidden)]
+pub mod thinned;
 #[doc(hidden)]
 pub mod value;
 #[doc(hidden)]

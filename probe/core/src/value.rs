@@ -290,6 +290,11 @@ pub enum Content {
         groups: usize,
         blob: Blob,
     },
+    /// Some rows, and a sketch of each: see [`crate::thinned`].
+    Thinned {
+        whole_rows: usize,
+        blob: Blob,
+    },
 }
 
 impl Content {
@@ -300,8 +305,26 @@ impl Content {
     pub fn blob(&self) -> Option<&Blob> {
         match self {
             Self::Absent => None,
-            Self::Elements(blob) | Self::Sketch { blob, .. } | Self::PixelSketch { blob, .. } => Some(blob),
+            Self::Elements(blob) | Self::Thinned { blob, .. } => Some(blob),
+            Self::Sketch { blob, .. } | Self::PixelSketch { blob, .. } => Some(blob),
         }
+    }
+
+    pub fn blob_mut(&mut self) -> Option<&mut Blob> {
+        match self {
+            Self::Absent => None,
+            Self::Elements(blob) | Self::Thinned { blob, .. } => Some(blob),
+            Self::Sketch { blob, .. } | Self::PixelSketch { blob, .. } => Some(blob),
+        }
+    }
+
+    pub fn is_thinned(&self) -> bool {
+        matches!(self, Self::Thinned { .. })
+    }
+
+    /// Whether it has the elements of all rows, or of some.
+    pub fn has_whole_rows(&self) -> bool {
+        self.has_elements() || self.is_thinned()
     }
 }
 

@@ -13,7 +13,7 @@ use probe_core::format::folder::{self, IfExists};
 use probe_core::format::manifest::Task;
 use probe_core::format::record::Site;
 use probe_core::pattern::Pattern;
-use probe_core::value::{Slot, Tensor, Value};
+use probe_core::value::{Content, Slot, Tensor, Value};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyException, PyLookupError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -285,7 +285,11 @@ impl StoredTensor {
         let dump = &self.dump.get().0;
         let bytes = dump.rank(self.rank).map(|rank| rank.elements(&self.tensor)).transpose().map_err(raise)?.flatten();
         let Some(bytes) = bytes else {
-            let why = if self.tensor.gap { "it fell in a gap" } else { "record with task=\"tensor\" to keep them" };
+            let why = match self.tensor.content {
+                _ if self.tensor.gap => "it fell in a gap",
+                Content::Thinned { .. } => "it is of a long prompt, so record with `--rows all` to keep them",
+                _ => "record with task=\"tensor\" to keep them",
+            };
             return Err(PyLookupError::new_err(format!(
                 "{}: the tensor's elements are not there; {why}",
                 dump.path.display()

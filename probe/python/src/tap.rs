@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64, AtomicUsize, Orderin
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use probe_compare::Golden;
 use probe_core::format::folder::{IfExists, Peers};
 use probe_core::format::manifest::LOST_BECAUSE;
 use probe_core::format::record::{CallKind, Outcome, RowRun, Site, Table};
@@ -57,6 +58,7 @@ struct Config {
     max_bytes: Option<u64>,
     synchronous: bool,
     layers_only: bool,
+    golden: Option<PathBuf>,
 }
 
 /// The Python side's `Wiring`.
@@ -280,7 +282,10 @@ impl Tap {
     fn new(py: Python<'_>, config: Config, manifest: &str, peers: &str, wiring: Wiring) -> PyResult<Self> {
         let invalid = |cause: serde_json::Error| PyValueError::new_err(cause.to_string());
         let blocks = config.on_full == "block";
+        let golden = config.golden.map(|path| py.detach(|| Golden::open(&path))).transpose();
+        let golden = golden.map_err(|error| PyValueError::new_err(error.to_string()))?;
         let options = Options {
+            judge: golden.map(|golden| Arc::new(golden) as _),
             path: config.dump_path,
             manifest: serde_json::from_str(manifest).map_err(invalid)?,
             peers: serde_json::from_str::<Peers>(peers).map_err(invalid)?,

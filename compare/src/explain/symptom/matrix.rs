@@ -2,6 +2,7 @@
 
 use ndarray::{Array1, Array2, ArrayView2, Axis};
 use probe_core::dtype::Dtype;
+use probe_core::value::Layout;
 
 use crate::align::Views;
 use crate::base::Both;
@@ -26,12 +27,22 @@ pub struct Pair<'a> {
     pub picture: Option<Picture>,
     /// That the target ran on.
     pub ranks: u32,
+    /// The error of a row that rounding would explain.
+    pub explained: f64,
+    /// Of the target's whole tensor.
+    pub whole: &'a Layout,
     error: f64,
 }
 
 impl<'a> Pair<'a> {
     /// `None` if there is too little to go by, or a value is not finite.
-    pub fn new(views: &'a Views<'_>, bytes: Both<&'a [u8]>, picture: Option<Picture>, ranks: u32) -> Option<Self> {
+    pub fn new(
+        views: &'a Views<'_>,
+        bytes: Both<&'a [u8]>,
+        picture: Option<Picture>,
+        ranks: u32,
+        explained: f64,
+    ) -> Option<Self> {
         let layout = views.runs.target.layout();
         let count = picture.as_ref().map_or(layout.rows(), |picture| picture.grid.iter().product());
         let width = layout.elements().checked_div(count)?;
@@ -59,6 +70,8 @@ impl<'a> Pair<'a> {
             weights,
             picture,
             ranks,
+            explained,
+            whole: &views.whole,
             error: 0.0,
         };
         pair.error = pair.distance(pair.target.view(), pair.golden.view());

@@ -104,6 +104,10 @@ impl Symptom {
         matches!(self.kind, Kind::Rows | Kind::Channels | Kind::Zeros | Kind::Stale | Kind::Permuted)
     }
 
+    pub(super) fn shows_rows(&self) -> bool {
+        (self.shows_places() && self.kind != Kind::Channels) || self.kind == Kind::Shifted
+    }
+
     /// Whether its text gives away values of the tensor.
     pub fn shows_values(&self) -> bool {
         matches!(self.kind, Kind::Offset | Kind::Clipped | Kind::ChannelLine)
@@ -140,7 +144,8 @@ const GUESSES_FOR_PICTURES: [fn(&Pair<'_>) -> Option<Symptom>; 10] = [
 ];
 
 /// `ranks` is how many the target ran on. `picture` is the shape of the tensors with their channels first, if they have one.
-pub fn describe(views: &Views<'_>, picture: Option<Shape>, ranks: u32) -> Result<Option<Symptom>> {
+/// A row is healthy if its error is `explained`.
+pub fn describe(views: &Views<'_>, picture: Option<Shape>, ranks: u32, explained: f64) -> Result<Option<Symptom>> {
     let layouts = views.runs.as_ref().map(View::layout);
     let is_in_reach = layouts.all(|layout| layout.dtype.is_float() && layout.elements() <= matrix::MOST_ELEMENTS);
     if !is_in_reach || !layouts.map(Layout::elements).are_equal() {
@@ -148,12 +153,12 @@ pub fn describe(views: &Views<'_>, picture: Option<Shape>, ranks: u32) -> Result
     }
     let Some(bytes) = views.elements()? else { return Ok(None) };
     let Some(shape) = picture else {
-        let pair = Pair::new(views, bytes.as_ref().map(|bytes| &bytes[..]), None, ranks);
+        let pair = Pair::new(views, bytes.as_ref().map(|bytes| &bytes[..]), None, ranks, explained);
         return Ok(pair.and_then(|pair| GUESSES.iter().find_map(|guess| guess(&pair))));
     };
     let layouts = layouts.map(|layout| Layout::contiguous(layout.dtype.clone(), &shape));
     let by_pixel = Both::from_fn(|run| pixels::channels_last(&layouts[run], &bytes[run]));
     let picture = Picture::of_layout(&layouts.target.channels_last());
-    let pair = Pair::new(views, by_pixel.as_ref().map(Vec::as_slice), Some(picture), ranks);
+    let pair = Pair::new(views, by_pixel.as_ref().map(Vec::as_slice), Some(picture), ranks, explained);
     Ok(pair.and_then(|pair| GUESSES_FOR_PICTURES.iter().find_map(|guess| guess(&pair))))
 }

@@ -4,7 +4,7 @@ use ndarray::{Array1, Array2, ArrayView1, Axis};
 
 use super::matrix::Pair;
 use super::{Kind, Symptom};
-use crate::base::words::numbered;
+use crate::base::words::{self, numbered};
 
 /// A wrong row or channel stands out from the middle one by this factor.
 const STANDS_OUT: f64 = 5.0;
@@ -53,12 +53,19 @@ fn sources(pair: &Pair<'_>, axis: usize) -> Option<Vec<usize>> {
     is_sure.then_some(sources)
 }
 
+/// Rows go by their coordinates, as everywhere else.
+fn named(pair: &Pair<'_>, axis: usize, lines: &[usize]) -> String {
+    match axis {
+        0 => words::rows(pair.whole, &lines.iter().map(|&line| pair.row_numbers[line]).collect::<Vec<_>>()),
+        _ => numbered("channel", &lines.iter().map(|&line| line as u64).collect::<Vec<_>>()),
+    }
+}
+
 fn moved(pair: &Pair<'_>, axis: usize, noun: &str) -> Option<Symptom> {
     let sources = sources(pair, axis)?;
     let count = sources.len();
-    let place = |line: usize| if axis == 0 { pair.row_numbers[line] as u64 } else { line as u64 };
     let changed: Vec<usize> = (0..count).filter(|&line| sources[line] != line).collect();
-    let lines = numbered(noun, &changed.iter().map(|&line| place(line)).collect::<Vec<_>>());
+    let lines = named(pair, axis, &changed);
     let shift = (count / 2 + count - sources[count / 2]) % count;
     let strays = (0..count).filter(|&line| (sources[line] + shift) % count != line).count();
     let mut sorted = sources.clone();
@@ -71,7 +78,7 @@ fn moved(pair: &Pair<'_>, axis: usize, noun: &str) -> Option<Symptom> {
     } else if let [line] = changed[..] {
         Symptom::new(
             Kind::Stale,
-            format!("{lines} holds what belongs in {noun} {}, and the rest is right", place(sources[line])),
+            format!("{lines} holds what belongs in {}, and the rest is right", named(pair, axis, &[sources[line]])),
         )
     } else {
         Symptom::new(Kind::Stale, format!("{lines} hold what belongs in other {noun}s"))
@@ -86,7 +93,7 @@ pub fn moved_channels(pair: &Pair<'_>) -> Option<Symptom> {
     moved(pair, 1, "channel")
 }
 
-fn only_in(pair: &Pair<'_>, axis: usize, noun: &str, kind: Kind) -> Option<Symptom> {
+fn only_in(pair: &Pair<'_>, axis: usize, kind: Kind) -> Option<Symptom> {
     let squares: Array1<f64> = pair.squares(pair.target.view(), pair.golden.view()).sum_axis(Axis(1 - axis));
     let sizes = pair.squares(pair.golden.view(), Array2::zeros(pair.golden.dim()).view()).sum_axis(Axis(1 - axis));
     // Against its own size too: a large channel has a large error whatever the fault.
@@ -94,17 +101,17 @@ fn only_in(pair: &Pair<'_>, axis: usize, noun: &str, kind: Kind) -> Option<Sympt
     let mut sorted = errors.to_vec();
     sorted.sort_by(f64::total_cmp);
     let middle = sorted[(sorted.len() - 1) / 2];
-    let wrong: Vec<usize> = (0..errors.len()).filter(|&line| errors[line] > STANDS_OUT * middle).collect();
+    // Most rows may be exact, and then any rounding in the others stands out.
+    let least = (STANDS_OUT * middle).max(if axis == 0 { pair.explained } else { 0.0 });
+    let wrong: Vec<usize> = (0..errors.len()).filter(|&line| errors[line] > least).collect();
     // A few wrong lines have a gap below them, where the tail of a spread has none.
     let (least_wrong, most_right) = (*sorted.get(sorted.len() - wrong.len())?, sorted[sorted.len() - wrong.len() - 1]);
     let rest: f64 = (0..errors.len()).filter(|line| wrong.binary_search(line).is_err()).map(|line| squares[line]).sum();
     if least_wrong < 2.0 * most_right || !pair.is_little((rest / pair.rows.len() as f64).sqrt()) {
         return None;
     }
-    let places: Vec<u64> =
-        wrong.iter().map(|&line| if axis == 0 { pair.row_numbers[line] } else { line } as u64).collect();
     let is_tail = wrong[0] + wrong.len() == errors.len();
-    let lines = numbered(noun, &places) + if is_tail { ", the tail," } else { "" };
+    let lines = named(pair, axis, &wrong) + if is_tail { ", the tail," } else { "" };
     let verb = if wrong.len() == 1 { "is" } else { "are" };
     match pair.target.select(Axis(axis), &wrong).iter().all(|&value| value == 0.0) {
         true => Symptom::new(Kind::Zeros, format!("{lines} {verb} all zeros, and the rest is right")),
@@ -113,9 +120,9 @@ fn only_in(pair: &Pair<'_>, axis: usize, noun: &str, kind: Kind) -> Option<Sympt
 }
 
 pub fn some_rows(pair: &Pair<'_>) -> Option<Symptom> {
-    only_in(pair, 0, "row", Kind::Rows)
+    only_in(pair, 0, Kind::Rows)
 }
 
 pub fn some_channels(pair: &Pair<'_>) -> Option<Symptom> {
-    only_in(pair, 1, "channel", Kind::Channels).filter(|_| pair.rows.len() >= 4)
+    only_in(pair, 1, Kind::Channels).filter(|_| pair.rows.len() >= 4)
 }

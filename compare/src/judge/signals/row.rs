@@ -14,7 +14,7 @@ pub const SIGNAL: Signal = Signal {
             return None;
         }
         let of_one = Limits::new(allowance, 1);
-        let figures = allowance.rows.iter().map(|row| Figure {
+        let figures = allowance.rows.iter().chain(&allowance.sketched_rows).map(|row| Figure {
             observed: Some(metrics.signals.worst_row).filter(|&worst| worst > 0.0).unwrap_or(row.observed),
             excess: row.observed / stretched(of_one.error(row)),
         });

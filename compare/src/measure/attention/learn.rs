@@ -81,7 +81,7 @@ impl Survey {
 impl Surveyed {
     fn of(site: Site, graph: &Graph, batch: Batch) -> Self {
         let source = |value: &SiteValue| {
-            let tensor = graph.tensor(value.node).filter(|tensor| tensor.content.has_elements())?;
+            let tensor = graph.tensor(value.node).filter(|tensor| tensor.content.has_whole_rows())?;
             let elements = tensor.layout.bytes() / dtype_of_parts(tensor).size();
             let width = batch.width_in(batch.arrangement_of(&tensor.layout), elements)?;
             Some((Source { value: value.id, width }, !tensor.layout.dtype.is_float()))

@@ -74,6 +74,8 @@ pub enum Obstacle {
     UnrecordedKeys,
     /// The model takes no token ids, so nothing says which rows are whose keys.
     UnknownTokens,
+    /// Its keys or values may be among those of which a run kept only some rows.
+    SomeRows,
 }
 
 impl Obstacle {
@@ -81,6 +83,7 @@ impl Obstacle {
     pub fn reason(self) -> &'static str {
         match self {
             Self::Summaries => "a run kept only summaries",
+            Self::SomeRows => "its form is not known, or a run kept only some rows of its keys",
             Self::UnknownForm => "its form is not one that probe knows",
             Self::UnrecordedKeys => "it read keys that were not recorded",
             Self::UnknownTokens => "the dumps do not say which token each row is",

@@ -53,7 +53,7 @@ impl Recomputer {
             *self = Sites::learn(ranks, models, indexes, pairing)?;
         }
         match self {
-            Self::Ready(sites) => return sites.recompute(pairing, steps),
+            Self::Ready(sites) => sites.recompute(pairing, steps)?,
             Self::Unable(obstacle) => {
                 let results = steps.iter_mut().flat_map(|step| &mut step.attention);
                 results
@@ -61,6 +61,16 @@ impl Recomputer {
                     .for_each(|it| it.obstacle = Some(*obstacle));
             }
             Self::Idle => {}
+        }
+        for step in steps {
+            for index in 0..step.attention.len() {
+                let is_thinned =
+                    step.difference(step.attention[index].pair).metrics().is_some_and(|it| it.other_rows.is_some());
+                let obstacle = &mut step.attention[index].obstacle;
+                if is_thinned && matches!(obstacle, Some(Obstacle::UnknownForm | Obstacle::UnrecordedKeys)) {
+                    *obstacle = Some(Obstacle::SomeRows);
+                }
+            }
         }
         Ok(())
     }
@@ -195,7 +205,7 @@ impl Sites {
                 let usual_distance = USUAL_ATTENTION_ROUNDINGS * roundings.of_floats();
                 for (request, rows) in &step.requests {
                     let candidate = |index: usize| {
-                        let distance = metrics.by_row.errors[index]?.error;
+                        let distance = metrics.by_row.errors[index].filter(|row| !row.is_sketched)?.error;
                         (distance > 0.0).then_some(Candidate {
                             index,
                             position: of_rows[index]?.position as usize,

@@ -3,6 +3,7 @@
 use std::collections::hash_map::Entry;
 
 use probe_core::error::Result;
+use probe_core::thinned::{LONG_PROMPT, PERIOD};
 use rustc_hash::FxHashMap;
 
 use super::fit;
@@ -54,7 +55,8 @@ impl Sample {
         let mut positions: Vec<usize> = EARLY_POSITIONS.iter().map(|&position| position.min(length - 1)).collect();
         positions.dedup();
         let early: Vec<Query> = positions.iter().copied().map(query).collect();
-        let late = [length / 2].into_iter().chain(length.saturating_sub(LAST_POSITIONS)..length);
+        let middle = if length > LONG_PROMPT { length / 2 / PERIOD * PERIOD } else { length / 2 };
+        let late = [middle].into_iter().chain(length.saturating_sub(LAST_POSITIONS)..length);
         let late = late.filter(|position| !positions.contains(position)).map(query);
         Self { all: early.iter().copied().chain(late).collect(), early, context }
     }

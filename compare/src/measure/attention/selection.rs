@@ -1,5 +1,7 @@
 //! Which rows of a step are computed again. Each costs as much as its text is long, so a long text is sampled.
 
+use probe_core::thinned::LONG_PROMPT;
+
 use crate::base::tuning::{FIRST_STEPS_RECOMPUTED, KEYS_PER_TOKEN, MOST_ROWS_RECOMPUTED};
 use crate::semantics::tokens::Request;
 
@@ -20,7 +22,9 @@ pub struct Candidate {
 pub fn choose(rows: &[Candidate], request: &Request, layer: usize, usual_distance: f32) -> Vec<Candidate> {
     let Some(last) = rows.last() else { return Vec::new() };
     let tokens = last.position + 1;
-    let affordable = (rows.len() * KEYS_PER_TOKEN / tokens).min(MOST_ROWS_RECOMPUTED);
+    // Rows that were only sketched lie between those of a long prompt, and have paid for their share.
+    let stretch = rows.len().max(tokens.saturating_sub(rows[0].position) * usize::from(tokens > LONG_PROMPT));
+    let affordable = (stretch * KEYS_PER_TOKEN / tokens).min(MOST_ROWS_RECOMPUTED);
     if rows.len() <= affordable {
         return rows.to_vec();
     }

@@ -10,7 +10,8 @@ use ndarray::Array2;
 use probe_core::dtype::Dtype;
 use probe_core::dump::{Bytes, Rank};
 use probe_core::error::Result;
-use probe_core::value::{Blob, Content, Tensor};
+use probe_core::thinned::Thinned;
+use probe_core::value::{Blob, Content, Layout, Tensor};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
@@ -28,6 +29,8 @@ struct Listed {
     blob: usize,
     dtype: Dtype,
     arrangement: Arrangement,
+    /// Of a thinned tensor: its layout, and how many of its rows are whole.
+    thinning: Option<(Layout, usize)>,
 }
 
 type Directory = FxHashMap<(Key, Key), Listed>;
@@ -93,15 +96,22 @@ impl Stored {
         let mut blobs = Vec::new();
         for site in graph.attention() {
             for value in &site.values {
-                let Some(tensor @ Tensor { content: Content::Elements(blob), .. }) = graph.tensor(value.node) else {
-                    continue;
+                let Some(tensor) = graph.tensor(value.node) else { continue };
+                let (blob, thinning) = match &tensor.content {
+                    Content::Elements(blob) => (blob, None),
+                    Content::Thinned { whole_rows, blob } => (blob, Some((tensor.layout.clone(), *whole_rows))),
+                    _ => continue,
                 };
                 let blob = *places.entry(*blob).or_insert_with(|| {
                     blobs.push(*blob);
                     blobs.len() - 1
                 });
-                let listed =
-                    Listed { blob, dtype: dtype_of_parts(tensor), arrangement: batch.arrangement_of(&tensor.layout) };
+                let listed = Listed {
+                    blob,
+                    dtype: dtype_of_parts(tensor),
+                    arrangement: batch.arrangement_of(&tensor.layout),
+                    thinning,
+                };
                 directory.insert((site.id, value.id), listed);
             }
         }
@@ -126,6 +136,7 @@ struct Opened<'a> {
     bytes: Bytes<'a>,
     dtype: &'a Dtype,
     rows: TokenRows,
+    thinning: Option<&'a (Layout, usize)>,
 }
 
 impl<'a> Reader<'a> {
@@ -140,10 +151,11 @@ impl<'a> Reader<'a> {
                 heads.as_slice_mut().expect("a new matrix is in the standard layout").chunks_exact_mut(width);
             for of_step in rows.chunk_by(|a, b| a.step == b.step) {
                 let Some(opened) = self.open(of_step[0].step, piece.source)? else { return Ok(None) };
-                of_step
-                    .iter()
-                    .zip(&mut matrix_rows)
-                    .for_each(|(row, numbers)| opened.decode(row.index, &spans, numbers));
+                for (row, numbers) in of_step.iter().zip(&mut matrix_rows) {
+                    if opened.decode(row.index, &spans, numbers).is_none() {
+                        return Ok(None);
+                    }
+                }
             }
             offset += piece.width;
         }
@@ -154,15 +166,18 @@ impl<'a> Reader<'a> {
         let (stored, site) = (self.stored, self.site);
         let find = || {
             let step = stored.steps.get(&id)?.as_ref()?;
-            let Listed { blob, dtype, arrangement } = step.directory.get(&(site, source.value))?;
-            let elements = step.blobs[*blob].len as usize / dtype.size();
-            Some((&step.blobs[*blob], dtype, step.batch.rows_in(*arrangement, elements, source.width, step.context)?))
+            let Listed { blob, dtype, arrangement, thinning } = step.directory.get(&(site, source.value))?;
+            let elements = thinning
+                .as_ref()
+                .map_or(step.blobs[*blob].len as usize / dtype.size(), |(layout, _)| layout.elements());
+            let rows = step.batch.rows_in(*arrangement, elements, source.width, step.context)?;
+            Some((&step.blobs[*blob], dtype, rows, thinning.as_ref()))
         };
         Ok(match self.opened.entry((id, source)) {
             Entry::Occupied(known) => known.into_mut().as_ref(),
             Entry::Vacant(place) => {
-                let open = |(blob, dtype, rows)| {
-                    Ok(Opened { bytes: stored.ranks[&id.replica].source.bytes(blob)?, dtype, rows })
+                let open = |(blob, dtype, rows, thinning)| {
+                    Ok(Opened { bytes: stored.ranks[&id.replica].source.bytes(blob)?, dtype, rows, thinning })
                 };
                 place.insert(find().map(open).transpose()?).as_ref()
             }
@@ -171,24 +186,35 @@ impl<'a> Reader<'a> {
 }
 
 impl Opened<'_> {
-    fn decode(&self, token: usize, spans: &[Span], numbers: &mut [f32]) {
+    /// `None` if the token's row was only sketched.
+    fn decode(&self, token: usize, spans: &[Span], numbers: &mut [f32]) -> Option<()> {
         for Span { channels, column } in spans {
             let mut done = 0;
             while done < channels.len() {
                 let (position, side_by_side) = self.rows.find(token, channels.start + done);
-                let part = &mut numbers[column + done..][..side_by_side.min(channels.len() - done)];
-                self.decode_from(position, part);
-                done += part.len();
+                let bytes = self.bytes_from(position)?;
+                let count = side_by_side.min(channels.len() - done).min(bytes.len() / self.dtype.size());
+                self.decode_bytes(bytes, &mut numbers[column + done..][..count]);
+                done += count;
             }
         }
+        Some(())
     }
 
-    fn decode_from(&self, position: usize, numbers: &mut [f32]) {
+    fn bytes_from(&self, position: usize) -> Option<&[u8]> {
+        let Some((layout, whole_rows)) = self.thinning else {
+            return Some(&self.bytes[position * self.dtype.size()..]);
+        };
+        let row = Thinned::new(layout, *whole_rows, &self.bytes).row(position / layout.width())?;
+        Some(&row[position % layout.width() * self.dtype.size()..])
+    }
+
+    fn decode_bytes(&self, bytes: &[u8], numbers: &mut [f32]) {
         if self.dtype.fits_f32() {
-            return self.dtype.decode_f32(&self.bytes[position * self.dtype.size()..], numbers);
+            return self.dtype.decode_f32(bytes, numbers);
         }
         for (index, number) in numbers.iter_mut().enumerate() {
-            *number = self.dtype.float_at(&self.bytes, position + index) as f32;
+            *number = self.dtype.float_at(bytes, index) as f32;
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -31,14 +30,7 @@ pub fn new_folder(wanted: &Path) -> Result<PathBuf> {
 }
 
 pub fn free_bytes(folder: &Path) -> Result<u64> {
-    let path = std::ffi::CString::new(folder.as_os_str().as_bytes())?;
-    let mut found = std::mem::MaybeUninit::<libc::statvfs>::zeroed();
-    // SAFETY: the path ends in a zero, and the struct is valid as zeros.
-    let (status, found) = unsafe { (libc::statvfs(path.as_ptr(), found.as_mut_ptr()), found.assume_init()) };
-    if status != 0 {
-        return Err(std::io::Error::last_os_error()).with_context(|| folder.display().to_string());
-    }
-    Ok(found.f_bavail.saturating_mul(found.f_frsize))
+    probe_core::disk::free_bytes(folder).with_context(|| folder.display().to_string())
 }
 
 /// Of a file, or of all in a folder.

@@ -16,6 +16,8 @@ mod runner;
 mod secrets;
 mod side;
 
+pub(crate) use disk::size_of;
+
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 

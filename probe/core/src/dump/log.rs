@@ -19,6 +19,7 @@ use crate::format::manifest::Manifest;
 use crate::format::record::{RunRecord, StepRecord};
 use crate::format::{BREADCRUMB, INDEX, breadcrumb, segment_name, wire};
 use crate::summary::Sketch;
+use crate::thinned;
 use crate::value::{Blob, Content, Layout, MAX_DIMENSIONS, Tensor, Value};
 
 const MAX_BREADCRUMB_BYTES: u64 = 1 << 20;
@@ -173,6 +174,11 @@ impl Log {
             Content::Absent => true,
             Content::Elements(blob) => blob.len == layout.bytes() as u64,
             Content::Sketch { groups, blob } => is_sketch_of(layout, groups, blob, 0),
+            Content::Thinned { whole_rows, blob } => {
+                layout.dtype.fits_f32()
+                    && layout.rows() > 0
+                    && blob.len == thinned::bytes_for(layout, whole_rows) as u64
+            }
             Content::PixelSketch { groups, blob } => {
                 let layout = layout.channels_last();
                 [0, ChannelSketch::bytes_for(&layout)].into_iter().any(|more| is_sketch_of(&layout, groups, blob, more))

@@ -2,6 +2,7 @@
 
 mod bytes;
 mod log;
+mod rows;
 mod segments;
 mod statements;
 mod step;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use bytes::{Bytes, read_at};
+pub use rows::StoredRows;
 pub use segments::open_regular;
 pub use step::{Call, Phase, Side, Step};
 pub use unverified::Unverified;
@@ -154,6 +156,11 @@ impl Rank {
             Content::Elements(blob) => self.source.bytes(blob).map(Some),
             _ => Ok(None),
         }
+    }
+
+    /// One row along the last dimension, if it was kept whole.
+    pub fn decoded_row(&self, tensor: &Tensor, row: usize) -> Result<Option<Vec<f64>>> {
+        Ok(StoredRows::read(&*self.source, tensor)?.and_then(|rows| rows.decoded_row(row)))
     }
 
     /// Shows `reader` one of a step's notes.

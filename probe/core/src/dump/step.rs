@@ -109,7 +109,7 @@ pub struct Step {
 
 impl Step {
     /// The slots that statements name are not checked here: see `statements`.
-    pub(super) fn from_records(number: u64, records: impl IntoIterator<Item = StepRecord>) -> Result<Self, String> {
+    pub(crate) fn from_records(number: u64, records: impl IntoIterator<Item = StepRecord>) -> Result<Self, String> {
         let mut step = Self { number, ..Self::default() };
         let (mut indexes, mut depths) = (FxHashMap::default(), Vec::new());
         let mut open_notes = FxHashMap::default();

@@ -4,15 +4,25 @@ use std::str::FromStr;
 
 use super::switch::Command;
 use crate::format::folder::{IfExists, Peers};
-use crate::format::manifest::{Task, selects};
+use crate::format::manifest::{Rows, Task, selects};
 use crate::pattern::Pattern;
 use crate::recorder::{self, OnFull, say};
 
 /// An engine taps the points that it chooses, so whatever else the other run has is not missing in its dump.
 pub const ANY_MODULE: &str = "*";
 /// These need the Python package.
-const NOT_READ: [&str; 9] =
-    ["CONFIG", "FOLLOW", "REPLAY", "WATCH", "BACKWARD", "KEEP_WEIGHTS", "KV_CACHE", "SYNCHRONOUS", "ARENA_BYTES"];
+const NOT_READ: [&str; 10] = [
+    "CONFIG",
+    "FOLLOW",
+    "GOLDEN",
+    "REPLAY",
+    "WATCH",
+    "BACKWARD",
+    "KEEP_WEIGHTS",
+    "KV_CACHE",
+    "SYNCHRONOUS",
+    "ARENA_BYTES",
+];
 
 pub struct Options {
     pub recorder: recorder::Options,
@@ -107,6 +117,8 @@ impl Options {
             filter.modules = patterns.iter().map(|text| Pattern::new(text)).collect();
             manifest.modules = patterns;
         }
+        let usual_rows = if filter.modules.is_empty() { Rows::Some } else { Rows::All };
+        manifest.rows = choice("ROWS", [("all", Rows::All), ("some", Rows::Some)])?.unwrap_or(usual_rows);
         (filter.steps, filter.layers_only) = (manifest.steps.clone(), flag("LAYERS_ONLY")?.unwrap_or(false));
         recorder.max_bytes = number::<u64>("MAX_BYTES")?.map(|bytes| bytes / u64::from(manifest.world_size));
         recorder.queue_bytes = number("QUEUE_BYTES")?.unwrap_or(recorder.queue_bytes);

@@ -36,6 +36,10 @@ pub const HOOKED: &str = "hooked";
 pub const NOT_HOOKED: &str = "not hooked";
 /// The setting that says which state of the model the ledger does not cover.
 pub const NOT_IN_LEDGER: &str = "not in the ledger";
+/// The setting of a run that was compared while it ran, which says how that went for the steps that it did not keep.
+pub const SCREENED: &str = "compared while it ran";
+/// The setting of such a run that has diverged: the first and the last step that hold more than their tokens.
+pub const KEPT_STEPS: &str = "kept steps";
 const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +48,15 @@ pub enum Task {
     #[default]
     Tensor,
     Statistics,
+}
+
+/// Which rows of a long prompt are kept whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Rows {
+    #[default]
+    All,
+    Some,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -57,6 +70,7 @@ pub struct Manifest {
     pub world_size: u32,
     pub pid: u32,
     pub task: Task,
+    pub rows: Rows,
     pub level: String,
     /// Inclusive ranges of the steps and ranks that were asked for; empty for all.
     pub steps: Vec<(u64, u64)>,

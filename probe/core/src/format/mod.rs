@@ -6,6 +6,7 @@ pub mod folder;
 pub mod frame;
 pub mod manifest;
 pub mod record;
+pub mod sink;
 pub mod stated;
 pub(crate) mod wire;
 pub mod writer;

@@ -10,12 +10,11 @@ use serde::Serialize;
 
 use super::manifest::Manifest;
 use super::record::{RunRecord, StepRecord};
+use super::sink::Sink;
 use super::wire;
 use super::{INDEX, create_private, frame, segment_name};
-use crate::channels::ChannelSketch;
 use crate::error::{Error, Result};
-use crate::summary::Sketch;
-use crate::value::{Blob, Content, Layout, Slot, Tensor, Value, content_hash};
+use crate::value::Blob;
 
 const ALIGNMENT: u64 = 64;
 const SEGMENT_BYTES: u64 = 1 << 30;
@@ -78,57 +77,8 @@ impl Writer {
         })
     }
 
-    /// Stores bytes whose [`content_hash`] is `hash`, unless they were stored lately.
-    pub fn store(&mut self, bytes: &[u8], hash: u64) -> Result<Blob> {
-        if let Some(blob) = self.stored.get(&(hash, bytes.len())) {
-            return Ok(blob);
-        }
-        if self.segment_len >= SEGMENT_BYTES {
-            self.data.flush().map_err(|cause| self.data_error(cause))?;
-            self.data = open_segment(&self.folder, self.segment + 1)?;
-            (self.segment, self.segment_len) = (self.segment + 1, 0);
-        }
-        let offset = self.segment_len.next_multiple_of(ALIGNMENT);
-        let padding = &[0; ALIGNMENT as usize][..(offset - self.segment_len) as usize];
-        let written = self.data.write_all(padding).and_then(|()| self.data.write_all(bytes));
-        written.map_err(|cause| self.data_error(cause))?;
-        let blob = Blob { segment: self.segment, offset, len: bytes.len() as u64, hash };
-        self.written += offset + blob.len - self.segment_len;
-        self.segment_len = offset + blob.len;
-        self.stored.insert((hash, bytes.len()), blob);
-        Ok(blob)
-    }
-
-    /// `bytes` are what [`crate::logits::likeliest`] gives for the logits in this slot.
-    pub fn store_likeliest(&mut self, slot: &str, logits: &Layout, bytes: &[u8]) -> Result<Slot> {
-        let (name, layout) = crate::logits::slot_of_likeliest(slot, logits);
-        let hash = content_hash(bytes);
-        let stats = Some(crate::summary::stats(&layout, bytes));
-        let content = Content::Elements(self.store(bytes, hash)?);
-        let tensor = Tensor { stats, hash: Some(hash), content, ..Tensor::of_layout(layout) };
-        Ok(Slot { name, value: Value::Tensor(tensor) })
-    }
-
-    pub fn store_sketch(&mut self, sketch: &Sketch) -> Result<Content> {
-        let bytes = sketch.as_bytes();
-        Ok(Content::Sketch { groups: sketch.groups(), blob: self.store(bytes, content_hash(bytes))? })
-    }
-
-    pub fn store_pixel_sketch(&mut self, pixels: &Sketch, channels: &ChannelSketch) -> Result<Content> {
-        let bytes = [pixels.as_bytes(), zerocopy::IntoBytes::as_bytes(&channels.values[..])].concat();
-        Ok(Content::PixelSketch { groups: pixels.groups(), blob: self.store(&bytes, content_hash(&bytes))? })
-    }
-
     pub fn bytes_written(&self) -> u64 {
         self.written
-    }
-
-    pub fn step_record(&mut self, step: u64, record: StepRecord) -> Result<()> {
-        self.append(Some(step), &wire::StepRecord::from(record))
-    }
-
-    pub fn run_record(&mut self, record: RunRecord) -> Result<()> {
-        self.append(None, &wire::RunRecord::from(record))
     }
 
     /// Data goes first, so that the index never names bytes that were not written.
@@ -166,6 +116,36 @@ impl Writer {
 
     fn index_error(&self, cause: io::Error) -> Error {
         Error::Io { path: self.folder.join(INDEX), cause }
+    }
+}
+
+impl Sink for Writer {
+    fn store(&mut self, bytes: &[u8], hash: u64) -> Result<Blob> {
+        if let Some(blob) = self.stored.get(&(hash, bytes.len())) {
+            return Ok(blob);
+        }
+        if self.segment_len >= SEGMENT_BYTES {
+            self.data.flush().map_err(|cause| self.data_error(cause))?;
+            self.data = open_segment(&self.folder, self.segment + 1)?;
+            (self.segment, self.segment_len) = (self.segment + 1, 0);
+        }
+        let offset = self.segment_len.next_multiple_of(ALIGNMENT);
+        let padding = &[0; ALIGNMENT as usize][..(offset - self.segment_len) as usize];
+        let written = self.data.write_all(padding).and_then(|()| self.data.write_all(bytes));
+        written.map_err(|cause| self.data_error(cause))?;
+        let blob = Blob { segment: self.segment, offset, len: bytes.len() as u64, hash };
+        self.written += offset + blob.len - self.segment_len;
+        self.segment_len = offset + blob.len;
+        self.stored.insert((hash, bytes.len()), blob);
+        Ok(blob)
+    }
+
+    fn step_record(&mut self, step: u64, record: StepRecord) -> Result<()> {
+        self.append(Some(step), &wire::StepRecord::from(record))
+    }
+
+    fn run_record(&mut self, record: RunRecord) -> Result<()> {
+        self.append(None, &wire::RunRecord::from(record))
     }
 }
 

@@ -1,12 +1,18 @@
 //! Turns snapshots into stored tensors: the hashing, summarising and I/O that callers are spared.
 
+use rustc_hash::FxBuildHasher;
+use std::hash::BuildHasher;
+
 use super::snapshot::{Held, Keep, Snapshot};
+use super::thinner::Thinner;
 use crate::dtype::Dtype;
 use crate::error::Result;
 use crate::format::record::{RunRecord, StepRecord, Weight};
-use crate::format::writer::{Recent, Writer};
+use crate::format::sink::Sink;
+use crate::format::writer::Recent;
 use crate::logits;
 use crate::summary::{self, GroupedSummary};
+use crate::thinned;
 use crate::value::{Content, Layout, Slot, Stats, Tensor, content_hash};
 
 /// Equal bytes have equal summaries if they are read as the same type, in rows of the same length.
@@ -17,27 +23,36 @@ struct Reading {
     dtype: Dtype,
     /// The length of a row and the number of groups; and the number of samples, if the channels are moved.
     sketch: Option<(usize, usize, Option<usize>)>,
+    /// Of a thinned tensor: a hash of the length of a row, and of which rows are whole.
+    thinning: Option<u64>,
 }
 
-pub struct Encoder {
-    pub writer: Writer,
+pub(super) struct Encoder<S> {
+    pub writer: S,
+    pub thinner: Thinner,
     seen: Recent<Reading, (Option<Stats>, Content)>,
     /// The rows of the largest embedding so far.
     vocabulary: u64,
 }
 
-impl Encoder {
-    pub fn new(writer: Writer) -> Self {
-        Self { writer, seen: Recent::default(), vocabulary: 0 }
+impl<S: Sink> Encoder<S> {
+    pub fn new(writer: S) -> Self {
+        Self { writer, thinner: Thinner::default(), seen: Recent::default(), vocabulary: 0 }
+    }
+
+    /// For a sink that has let go of its payloads.
+    pub fn forget_what_is_stored(&mut self) {
+        self.seen = Recent::default();
     }
 
     pub fn step_record(&mut self, step: u64, record: StepRecord<Snapshot>) -> Result<()> {
+        let thinnable = self.thinner.meet(&record);
         let record = match record {
             StepRecord::Enter { call, parent, thread, site, inputs } => {
-                StepRecord::Enter { call, parent, thread, site, inputs: self.slots(inputs)? }
+                StepRecord::Enter { call, parent, thread, site, inputs: self.inputs(inputs, thinnable)? }
             }
             StepRecord::Exit { call, outcome, outputs, dropped } => {
-                StepRecord::Exit { call, outcome, outputs: self.results(outputs)?, dropped }
+                StepRecord::Exit { call, outcome, outputs: self.results(outputs, thinnable > 0)?, dropped }
             }
             StepRecord::Rows(runs) => StepRecord::Rows(runs),
             StepRecord::Stated { call, stated } => StepRecord::Stated { call, stated },
@@ -50,7 +65,7 @@ impl Encoder {
     pub fn run_record(&mut self, record: RunRecord<Snapshot>) -> Result<()> {
         let record = match record {
             RunRecord::Weight(Weight { module, name, buffer, tensor }) => {
-                RunRecord::Weight(Weight { module, name, buffer, tensor: self.tensor(tensor)? })
+                RunRecord::Weight(Weight { module, name, buffer, tensor: self.tensor(&tensor, false)? })
             }
             RunRecord::Gap(gap) => RunRecord::Gap(gap),
             RunRecord::Table(table) => {
@@ -70,39 +85,44 @@ impl Encoder {
         self.writer.run_record(record)
     }
 
-    fn slots(&mut self, slots: Vec<Slot<Snapshot>>) -> Result<Vec<Slot>> {
-        let store = |Slot { name, value }: Slot<_>| Ok(Slot { name, value: value.try_map(|t| self.tensor(t))? });
-        slots.into_iter().map(store).collect()
+    /// The first `thinnable` float tensors may be thinned.
+    fn inputs(&mut self, slots: Vec<Slot<Snapshot>>, thinnable: usize) -> Result<Vec<Slot>> {
+        let mut floats = 0;
+        let mut store = |snapshot: Snapshot| {
+            floats += usize::from(snapshot.layout.dtype.is_float());
+            self.tensor(&snapshot, floats <= thinnable)
+        };
+        slots.into_iter().map(|Slot { name, value }| Ok(Slot { name, value: value.try_map(&mut store)? })).collect()
     }
 
-    fn results(&mut self, slots: Vec<Slot<Snapshot>>) -> Result<Vec<Slot>> {
+    fn results(&mut self, slots: Vec<Slot<Snapshot>>, may_be_thinned: bool) -> Result<Vec<Slot>> {
         let mut stored = Vec::with_capacity(slots.len());
         for Slot { name, value } in slots {
-            let likeliest =
-                value.tensor().map(|snapshot| self.likeliest(name.as_str(), snapshot)).transpose()?.flatten();
-            stored.push(Slot { name, value: value.try_map(|snapshot| self.tensor(snapshot))? });
+            let mut likeliest = None;
+            let value = value.try_map(|snapshot| {
+                let tensor = self.tensor(&snapshot, may_be_thinned)?;
+                if !tensor.content.has_elements() {
+                    likeliest = self.likeliest(name.as_str(), &snapshot)?;
+                }
+                Ok(tensor)
+            })?;
+            stored.push(Slot { name, value });
             stored.extend(likeliest);
         }
         Ok(stored)
     }
 
-    /// `None` unless these are logits, and only their summary is kept.
-    fn likeliest(&mut self, slot: &str, snapshot: &Snapshot) -> Result<Option<Slot>> {
-        let is_wanted = snapshot.keep != Keep::Elements && logits::are_logits(slot, &snapshot.layout, self.vocabulary);
-        match snapshot.held.elements() {
-            Some(bytes) if is_wanted => self
-                .writer
-                .store_likeliest(slot, &snapshot.layout, &logits::likeliest(&snapshot.layout, bytes))
-                .map(Some),
-            _ => Ok(None),
-        }
+    /// `None` unless these are logits.
+    fn likeliest(&mut self, slot: &str, Snapshot { layout, held, .. }: &Snapshot) -> Result<Option<Slot>> {
+        let bytes = if logits::are_logits(slot, layout, self.vocabulary) { held.elements() } else { None };
+        bytes.map(|bytes| self.writer.store_likeliest(slot, layout, &logits::likeliest(layout, bytes))).transpose()
     }
 
-    fn tensor(&mut self, snapshot: Snapshot) -> Result<Tensor> {
-        let Snapshot { layout, keep, held } = snapshot;
+    fn tensor(&mut self, snapshot: &Snapshot, may_be_thinned: bool) -> Result<Tensor> {
+        let (layout, keep, held) = (snapshot.layout.clone(), snapshot.keep, &snapshot.held);
         if let Some(bytes) = held.elements() {
             let hash = content_hash(bytes);
-            let (stats, content) = self.content(&layout, keep, bytes, hash)?;
+            let (stats, content) = self.content(&layout, keep, bytes, hash, may_be_thinned)?;
             return Ok(Tensor { stats, hash: Some(hash), content, ..Tensor::of_layout(layout) });
         }
         match held {
@@ -128,20 +148,40 @@ impl Encoder {
         }
     }
 
-    fn content(&mut self, layout: &Layout, keep: Keep, bytes: &[u8], hash: u64) -> Result<(Option<Stats>, Content)> {
+    fn content(
+        &mut self,
+        layout: &Layout,
+        keep: Keep,
+        bytes: &[u8],
+        hash: u64,
+        may_be_thinned: bool,
+    ) -> Result<(Option<Stats>, Content)> {
         let sketch = match keep {
             Keep::Elements => None,
             Keep::Summary { max_groups } => Some((layout.width(), max_groups, None)),
             Keep::SummaryByPixel => Some((layout.shape[1], keep.groups(layout), Some(layout.shape[0]))),
         };
-        let reading = Reading { hash, bytes: bytes.len(), dtype: layout.dtype.clone(), sketch };
+        let mut reading = Reading { hash, bytes: bytes.len(), dtype: layout.dtype.clone(), sketch, thinning: None };
         if let Some(known) = self.seen.get(&reading) {
+            return Ok(known);
+        }
+        let whole_rows = if may_be_thinned && keep == Keep::Elements { self.thinner.whole_rows(layout) } else { None };
+        reading.thinning = whole_rows.as_ref().map(|rows| FxBuildHasher.hash_one((layout.width(), rows)));
+        if let Some(known) = whole_rows.as_ref().and_then(|_| self.seen.get(&reading)) {
             return Ok(known);
         }
         let numeric = layout.dtype.is_numeric();
         let stored = match keep {
             Keep::Elements => {
-                (numeric.then(|| summary::stats(layout, bytes)), Content::Elements(self.writer.store(bytes, hash)?))
+                let stats = numeric.then(|| summary::stats(layout, bytes));
+                match whole_rows {
+                    Some(rows) if stats.is_some_and(thinned::can_be_sketched) => {
+                        let stored = thinned::encode(layout, bytes, &rows);
+                        let blob = self.writer.store(&stored, content_hash(&stored))?;
+                        (stats, Content::Thinned { whole_rows: rows.len(), blob })
+                    }
+                    _ => (stats, Content::Elements(self.writer.store(bytes, hash)?)),
+                }
             }
             Keep::Summary { max_groups } if numeric => {
                 let summary = summary::summarize(layout, bytes, max_groups);

@@ -8,14 +8,19 @@ mod digest;
 mod encoder;
 mod flight;
 mod fork;
+mod growth;
 mod heads;
+mod output;
 mod padding;
 mod page;
+mod positions;
 mod queue;
+mod screen;
 mod shipment;
 mod snapshot;
 mod statement;
 mod tape;
+mod thinner;
 mod track;
 mod watching;
 mod worker;
@@ -31,6 +36,7 @@ pub use budget::OnFull;
 pub use digest::{Digester, device_summary_bytes};
 pub use padding::Batch;
 pub use page::Slots;
+pub use screen::{Finding, Judge, Steps};
 pub use shipment::{Delivery, Place};
 pub use snapshot::{Keep, Room, Snapshot};
 pub use statement::{Output, Statement};
@@ -66,6 +72,8 @@ pub struct Options {
     pub on_full: OnFull,
     /// Recording stops once this much is on the disk.
     pub max_bytes: Option<u64>,
+    /// With one, only the steps that diverge are written.
+    pub judge: Option<Arc<dyn Judge>>,
 }
 
 impl Options {
@@ -78,6 +86,7 @@ impl Options {
             queue_bytes: DEFAULT_QUEUE_BYTES,
             on_full: OnFull::Drop,
             max_bytes: None,
+            judge: None,
         }
     }
 }

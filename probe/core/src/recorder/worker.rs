@@ -1,22 +1,26 @@
 //! The writer thread. It alone touches the disk.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::budget::Budget;
-use super::encoder::Encoder;
 use super::flight::Flight;
+use super::growth::Growth;
 use super::heads::HeadFolder;
+use super::output::{Destination, Output};
 use super::padding::Trimmer;
 use super::page::Page;
 use super::queue::{Entry, Parcel, Queue, Queued, room_for};
+use super::screen::Screen;
 use super::snapshot::Snapshot;
 use super::watching::Watching;
 use super::{Options, Phase, Shared, locked, say};
 use crate::error::Result;
 use crate::format::breadcrumb::Breadcrumb;
 use crate::format::folder;
+use crate::format::manifest::{Manifest, Rows};
 use crate::format::record::{RunRecord, StepRecord};
 use crate::format::writer::Writer;
 use crate::value::{Value, content_hash};
@@ -39,7 +43,7 @@ pub fn run(shared: &Shared, options: Options) {
 }
 
 fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
-    let Options { path, mut manifest, peers, if_exists, max_bytes, .. } = options;
+    let Options { path, mut manifest, peers, if_exists, max_bytes, judge, .. } = options;
     let claim = folder::claim(&path, manifest.rank, &peers, if_exists)?;
     if claim.root != path && path.file_name().is_some() {
         say(&format!("{} holds another run, so this one goes to {}", path.display(), claim.root.display()));
@@ -50,19 +54,32 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
     manifest.machine = boot.map(|id| format!("{:016x}", content_hash(&id))).unwrap_or_default();
     manifest.pid = std::process::id();
     let breadcrumb = Breadcrumb::create(&claim.folder)?;
-    let mut encoder = Encoder::new(Writer::create(&claim.folder, &manifest)?);
+    let writer = Writer::create(&claim.folder, &manifest)?;
     shared.breadcrumb.get_or_init(|| Arc::new(breadcrumb));
     shared.root.get_or_init(|| claim.root.clone());
     shared.advance(Phase::Writing);
 
+    let growth = Growth::new(&claim.folder, max_bytes, manifest.rank == 0);
+    let thins = manifest.rows == Rows::Some;
+    match judge {
+        Some(judge) => {
+            let screen = Screen::new(writer, &claim.folder, judge, shared.budget.limit() / 2);
+            drain_queue(shared, &manifest, &claim.root, Output::new(screen, growth, thins))
+        }
+        None => drain_queue(shared, &manifest, &claim.root, Output::new(writer, growth, thins)),
+    }
+}
+
+fn drain_queue(shared: &Shared, manifest: &Manifest, root: &Path, mut output: Output<impl Destination>) -> Result<()> {
     let mut flight = manifest.keep_last.map(Flight::new);
     // Only a flight recorder holds on to unpacked records, so only there do they count.
     let charged = flight.is_some().then_some(&shared.budget);
-    let mut watching = Watching::new(&manifest, claim.root.clone());
+    let mut watching = Watching::new(manifest, root.to_owned());
     let mut trimmer = Trimmer::default();
     // Under a filter, operators are few, and their rows may be paired with those of another batch.
     let mut head_folder = manifest.modules.is_empty().then(HeadFolder::default);
     let (mut batch, mut pause) = (Queue::default(), BUSY_POLL);
+    let mut is_over = false;
     while !batch.closed {
         {
             let mut queue = locked(&shared.queue);
@@ -75,28 +92,36 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
         // Gaps go first: were the process to die in this batch, they must not be what is lost.
         for gap in batch.gaps.drain(..) {
             if flight.as_mut().is_none_or(Flight::has_room_for_a_gap) {
-                encoder.run_record(RunRecord::Gap(gap))?;
+                output.write(Entry::Run(RunRecord::Gap(gap)))?;
             }
         }
         for mut queued in batch.entries.drain(..).flat_map(|parcel| unpack(parcel, charged)) {
-            if let Some(quota) = max_bytes.filter(|&quota| encoder.writer.bytes_written() >= quota) {
-                shared.fail(&format!("{} of {quota} bytes", super::QUOTA_IS_WRITTEN));
+            if is_over {
                 break;
             }
             complete(&mut queued.entry, &mut trimmer, shared);
+            if let Some(reason) = output.reason_to_stop(&queued.entry) {
+                shared.fail(&reason);
+                is_over = true;
+                break;
+            }
             if let (Some(folder), Entry::Step(_, record)) = (&mut head_folder, &mut queued.entry) {
                 folder.fold(record);
             }
             let raised = watching.see(&queued.entry);
             for queued in [queued].into_iter().chain(raised.into_iter().map(|entry| Queued { entry, _room: None })) {
                 match &mut flight {
-                    Some(flight) => write(&mut encoder, flight.admit(queued, &shared.budget))?,
-                    None => write(&mut encoder, [queued])?,
+                    Some(flight) => write(&mut output, flight.admit(queued, &shared.budget))?,
+                    None => write(&mut output, [queued])?,
                 }
             }
             shared.budget.note_progress();
+            if output.is_done() {
+                shared.stop();
+                is_over = true;
+            }
         }
-        encoder.writer.flush()?;
+        output.flush()?;
         let pressed = !idle && shared.budget.used() > shared.budget.limit() / 8;
         if !batch.closed && !pressed {
             std::thread::park_timeout(pause);
@@ -104,13 +129,13 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
     }
     // The recording may have failed because a device did.
     if let Some(flight) = flight.as_mut().filter(|_| shared.failure.get().is_some()) {
-        write(&mut encoder, flight.release())?;
+        write(&mut output, flight.release())?;
     }
     if let Some(tally) = watching.tally() {
-        encoder.run_record(tally)?;
+        output.write(Entry::Run(tally))?;
     }
-    encoder.run_record(RunRecord::End { failure: shared.failure.get().map(Into::into) })?;
-    encoder.writer.flush()
+    output.write(Entry::Run(RunRecord::End { failure: shared.failure.get().map(Into::into) }))?;
+    output.flush()
 }
 
 fn unpack(parcel: Parcel, charged: Option<&Arc<Budget>>) -> impl Iterator<Item = Queued> {
@@ -148,10 +173,6 @@ fn complete(entry: &mut Entry, trimmer: &mut Trimmer, shared: &Shared) {
     }
 }
 
-fn write(encoder: &mut Encoder, entries: impl IntoIterator<Item = Queued>) -> Result<()> {
-    entries.into_iter().try_for_each(|queued| match queued.entry {
-        Entry::Step(step, record) => encoder.step_record(step, record),
-        Entry::Run(record) => encoder.run_record(record),
-        Entry::Flush | Entry::Batch(_) => Ok(()),
-    })
+fn write(output: &mut Output<impl Destination>, entries: impl IntoIterator<Item = Queued>) -> Result<()> {
+    entries.into_iter().try_for_each(|queued| output.write(queued.entry))
 }

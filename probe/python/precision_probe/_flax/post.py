@@ -58,7 +58,8 @@ def _send_the_whole_batch(operands: Sequence[Any], axes: Sequence[int | None], *
 _send = Primitive("probe_send")
 _send.multiple_results = True
 _send.def_effectful_abstract_eval(lambda *operands, receive: ([], {_SENDING}))
-mlir.register_lowering(_send, _lower)
+# A lowering that is cached would lose its token on a TPU.
+mlir.register_lowering(_send, _lower, cacheable=False)
 batching.primitive_batchers[_send] = _send_the_whole_batch
 
 

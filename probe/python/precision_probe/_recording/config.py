@@ -20,7 +20,10 @@ from .parsers import Ranges
 _Value = TypeVar("_Value")
 
 TENSORS_OF_MODULES = {"task": "tensor", "level": "L0"}
-"""The defaults of `record` and `probe run`. Those of `Config` are msprobe's."""
+"""The defaults of `record`. Those of `Config` are msprobe's."""
+UNDER_PROBE_RUN = {**TENSORS_OF_MODULES, "rows": "some"}
+_CLOSE_LOOKS = ("modules", "keep_weights", "backward", "kv_cache", "replay")
+"""Whoever gives one of these wants every row."""
 _WATCHING = {"task": "statistics", "level": "debug", "keep_last": 256, "arena_bytes": 32 << 20}
 """The defaults under `watch`, which records no module unless it is asked to."""
 
@@ -40,6 +43,7 @@ class Config:
     dump_path: Path = _option(parsers.folder, Path("dump_path"))
     task: str = _option(parsers.one_of("tensor", "statistics"), "statistics")
     level: str = _option(parsers.one_of("L0", "L1", "mix", "debug"), "L1")
+    rows: str = _option(parsers.one_of("all", "some"), "all")
     step: Ranges = _option(parsers.ranges, ())
     rank: Ranges = _option(parsers.ranges, ())
     modules: tuple[str, ...] = _option(parsers.patterns, ())
@@ -59,6 +63,7 @@ class Config:
     inside_fusions: bool = _option(parsers.flag, False)
     replay: Path | None = _option(parsers.folder, None)
     follow: Path | None = _option(parsers.folder, None)
+    golden: Path | None = _option(parsers.folder, None)
     backward: bool = _option(parsers.flag, False)
     if_exists: str = _option(parsers.one_of("sibling", "error", "replace"), "sibling")
     list: tuple[str, ...] = _option(parsers.patterns, ())
@@ -101,16 +106,22 @@ def load(
         if "dump_enable" in in_file:
             options["switch_file"] = path.absolute()
     options.update(given)
+    if options.get("level", "L0") != "L0" or any(options.get(name) for name in _CLOSE_LOOKS):
+        options.setdefault("rows", "all")
     options = {**(defaults or {}), **(_WATCHING if options.get("watch") else {}), **options}
     # Made absolute now, since the engine may change directory before the first step.
     options["dump_path"] = options.get("dump_path", Config.dump_path).absolute()
+    if "golden" in options:
+        options["golden"] = options["golden"].absolute()
     if "replay" in options:
         options.update(task="tensor", level="L0", on_full="block")
     if modes := options.get("data_mode"):
         options.setdefault("backward", "backward" in modes)
     if "replay" in options and options.get("backward"):
         raise ConfigError("a replay has no backward pass; leave out one of replay and backward")
-    read = [options[name].resolve() for name in ("replay", "follow") if name in options]
+    if "golden" in options and (other := next(filter(options.get, ("replay", "watch", "keep_last")), None)):
+        raise ConfigError(f"golden and {other} each choose which steps are kept; leave out one of them")
+    read = [options[name].resolve() for name in ("replay", "follow", "golden") if name in options]
     if options.get("if_exists") == "replace" and options["dump_path"].resolve() in read:
         raise ConfigError(f"{options['dump_path']}: this run reads it, so it cannot replace it")
     return Config(**options)

@@ -25,6 +25,7 @@ def describe(config: Config, steps: Steps, target: Target | None, rank: int, wor
         "rank": rank,
         "world_size": world_size,
         "task": config.task,
+        "rows": config.rows,
         "level": config.level,
         "steps": config.step,
         "ranks": config.rank,

@@ -70,6 +70,11 @@ class Session:
         target = target or (OpenDump(config.replay) if config.replay else None)
         self._target = Target(config.replay, target, observers) if target else None
         self.steps = Steps(config, driver)
+        if config.golden:
+            try:
+                OpenDump(config.golden)
+            except DumpError as error:
+                raise ConfigError(f"golden: {error}") from None
         # `probe run` has set the folder aside already.
         if "PROBE_LAUNCH" not in os.environ and "PROBE_RUN_ID" not in os.environ:
             try:
