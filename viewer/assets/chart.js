@@ -7,7 +7,17 @@ let chart;
 /** @type {(colour: string) => uPlot.Axis} */
 function plainAxis(colour) {
   const line = themeColour("line");
-  return { stroke: colour, font: "11.5px system-ui, sans-serif", grid: { stroke: line, width: 1 }, ticks: { show: false } };
+  // uPlot scales the size for a dense screen, and reads only whole numbers.
+  return { stroke: colour, font: "12px system-ui, sans-serif", grid: { stroke: line, width: 1 }, ticks: { show: false } };
+}
+
+/** A hint, which gives way to a button once the chart is zoomed. @type {(plot: uPlot) => HTMLElement} */
+function zoomKey(plot) {
+  const whole = { min: plot.data[0][0], max: plot.data[0][plot.data[0].length - 1] };
+  const key = element("span", { style: "margin-left: auto" }, "drag to zoom");
+  const reset = element("button", { onclick: () => plot.setScale("x", whole) }, "Show all");
+  (plot.hooks.setScale ??= []).push(() => fill(key, plot.scales.x.min > whole.min || plot.scales.x.max < whole.max ? reset : "drag to zoom"));
+  return key;
 }
 
 /** In decades. @type {(values: Value[]) => {floor: number, ceiling: number, hasZero: boolean, hasInfinite: boolean}} */
@@ -96,7 +106,7 @@ function showChart(step) {
     element("span", {}, element("b", { style: `color: ${fine}` }, "●"), isPair() ? "within it" : "a tensor"),
     values.some(isCarried) && element("span", {}, element("b", { style: `color: ${carried}` }, "●"), isPair() ? "inherits error" : "holds NaN or inf"),
     found.length > 0 && findingKey(),
-    element("span", { style: "margin-left: auto" }, "drag to zoom"),
+    zoomKey(chart),
   );
 }
 

@@ -1,6 +1,6 @@
 // Gets the parts of the report, from this file or from the server. The Rust structs of the same names define them.
 
-/** @typedef {{rank: number, step: number, call?: number | null, value?: number | null}} Address */
+/** @typedef {{rank: number, step: number, call?: number | null, value?: number | null, weight?: string | null}} Address */
 /** @typedef {{text: string, at: Address}} Link */
 /** @typedef {{name: string, class: string, parent: number, mark: number, repeat: number, level: number, children: number[]}} Call */
 /** @typedef {{call: number, slot: string, isOutput: boolean, isNew: boolean, mark: number, level: number, explained: number}} Value */

@@ -6,8 +6,8 @@ let impactChart;
 
 /** @type {() => void} */
 function showOutcome() {
-  const positions = overview.impact?.by_position.filter((/** @type {Plain} */ at) => Number.isFinite(at.kl_max)) ?? [];
-  const isDrawn = positions.length > 1 && positions.some((/** @type {Plain} */ at) => at.kl_max > 0);
+  const positions = overview.impact?.by_position ?? [];
+  const isDrawn = positions.length > 1 && positions.some((/** @type {Plain} */ at) => movement(at.kl_max) > 0);
   const [plot, legend] = [element("div", { id: "impact-chart" }), element("div", { class: "legend" })];
   const title = ["How far the output moves, by position ", quiet(`KL in nats${overview.impact?.estimated ? ", estimated" : ""}`)];
   fill(byId("outcome"), isDrawn && section("impact", title, plot, legend), overview.harm.length > 0 && harmSection());
@@ -18,19 +18,26 @@ function showOutcome() {
 /** @type {(box: HTMLElement, legend: HTMLElement, positions: Plain[]) => void} */
 function drawImpact(box, legend, positions) {
   const [fine, bad, text] = ["fine", "bad", "quiet"].map(themeColour);
-  const describe = (/** @type {Plain} */ { position, kl_mean, kl_max, top1_agreement }) =>
-    `position ${position}\nKL ${plainNumber(kl_mean)}, at worst ${plainNumber(kl_max)}${top1_agreement < 1 ? "\nanother token comes first" : ""}`;
+  const isFinite = (/** @type {Plain} */ at) => movement(at.kl_max) < Infinity;
+  const most = Math.max(...positions.filter(isFinite).map((at) => at.kl_max), 0) || 1;
+  const describe = (/** @type {Plain} */ { position, first_position, last_position, kl_mean, kl_max, top1_agreement }) => [
+    `position ${position}`,
+    `KL ${movementText(kl_max)}`,
+    kl_mean !== kl_max && `${movementText(kl_mean)} on average over ${first_position < last_position ? `positions ${first_position}–${last_position}` : "the requests"}`,
+    top1_agreement < 1 && "another token comes first",
+  ].filter(Boolean).join("\n");
+  const dots = (/** @type {string} */ fill) => ({ paths: () => null, points: { show: true, size: 7, width: 0, fill } });
   const options = {
     width: box.clientWidth,
     height: IMPACT_HEIGHT,
     legend: { show: false },
     cursor: { y: false, points: { show: false } },
-    scales: { x: { time: false }, y: { range: (/** @type {uPlot} */ _, /** @type {number} */ __, /** @type {number} */ most) => [0, 1.1 * most] } },
+    scales: { x: { time: false }, y: { range: [0, 1.1 * most] } },
     axes: [
       { ...plainAxis(text), grid: { show: false }, size: 26, incrs: [1, 2, 5, 10, 20, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 1e5] },
       { ...plainAxis(text), size: 58, values: (/** @type {uPlot} */ _, /** @type {number[]} */ ticks) => ticks.map(plainNumber) },
     ],
-    series: [{}, { stroke: fine, fill: faded(fine, 0.12), width: 1.5, points: { show: false } }, { paths: () => null, points: { show: true, size: 7, width: 0, fill: bad } }],
+    series: [{}, { stroke: fine, fill: faded(fine, 0.12), width: 1.5, points: { show: false } }, dots(bad), dots(css(BEYOND_SCALE))],
     hooks: {
       setCursor: [(/** @type {uPlot} */ plot) => {
         const [at, area] = [positions[plot.cursor.idx], plot.over.getBoundingClientRect()];
@@ -38,11 +45,15 @@ function drawImpact(box, legend, positions) {
       }],
     },
   };
-  const columns = [positions.map((at) => at.position), positions.map((at) => at.kl_mean), positions.map((at) => (at.top1_agreement < 1 ? at.kl_mean : null))];
+  const column = (/** @type {(at: Plain) => number | false} */ height) => positions.map(height).map((it) => (it === false ? null : it));
+  const worst = column((at) => isFinite(at) && at.kl_max);
+  const otherTokens = column((at) => isFinite(at) && at.top1_agreement < 1 && at.kl_max);
+  const nonFinite = column((at) => !isFinite(at) && 1.05 * most);
   impactChart?.destroy();
-  impactChart = new uPlot(/** @type {any} */ (options), /** @type {any} */ (columns), box);
-  const differs = positions.some((at) => at.top1_agreement < 1);
-  fill(legend, swatch(fine, "mean over the requests"), differs && element("span", {}, element("b", { style: `color: ${bad}` }, "●"), "another token comes first"));
+  impactChart = new uPlot(/** @type {any} */ (options), /** @type {any} */ ([column((at) => at.position), worst, otherTokens, nonFinite]), box);
+  const key = (/** @type {number[]} */ heights, /** @type {string} */ colour, /** @type {string} */ words) =>
+    heights.some((it) => it !== null) && element("span", {}, element("b", { style: `color: ${colour}` }, "●"), words);
+  fill(legend, swatch(fine, "the worst request"), key(otherTokens, bad, "another token comes first"), key(nonFinite, css(BEYOND_SCALE), "NaN or inf"), zoomKey(impactChart));
 }
 
 /** @type {() => HTMLElement} */

@@ -25,6 +25,7 @@ async function showPanel(step, at) {
   const button = (/** @type {Plain} */ card) => {
     const onclick = () => {
       at.value = card.value;
+      at.weight = panel.weights.includes(card) ? card.label : null;
       history.replaceState(null, "", fragmentOf(at, step));
       choose(card);
     };
@@ -42,7 +43,8 @@ async function showPanel(step, at) {
   );
   /** @type {Plain[]} */
   const cards = [...panel.outputs, ...panel.inputs];
-  const chosen = [...cards, ...panel.weights].find((card) => card.value === at.value) ?? cards.find((card) => isFinding(card.mark)) ?? cards.find((card) => card.picture !== null);
+  const named = panel.weights.find((/** @type {Plain} */ card) => card.label === at.weight) ?? cards.find((card) => card.value === at.value);
+  const chosen = named ?? cards.find((card) => isFinding(card.mark)) ?? cards.find((card) => card.picture !== null);
   detail.hidden = !chosen;
   if (chosen) await choose(chosen);
 }
@@ -66,7 +68,7 @@ async function showDetail(box, at, card, allRoles) {
   const heading = element("h3", { class: "wide", style: "margin: 0 0 -8px; font-size: 15px" }, card.label, " ", quiet(MARKS[card.mark].word));
   const figures = [
     card.facts.length > 0 && element("div", { id: "metrics" }, element("h3", {}, "Metrics"), grid(null, card.facts)),
-    element("div", {}, element("h3", {}, "Statistics"), grid(["", ...roles], [["recorded as", ...sides.map((side) => side.text)], ...statistics])),
+    element("div", {}, element("h3", {}, "Statistics ", quiet(card.statistics_of)), grid(["", ...roles], [["recorded as", ...sides.map((side) => side.text)], ...statistics])),
   ];
   fill(box, heading, figures);
   if (card.picture === null) return;
@@ -74,10 +76,9 @@ async function showDetail(box, at, card, allRoles) {
   if (!heading.isConnected) return;
   if (picture instanceof Error) return box.append(element("div", { class: "wide" }, notice(picture.message)));
 
-  const hasElements = picture.has_elements && !overview.is_redacted;
-  const reader = isServed && hasElements ? sliceReader(at, roles) : null;
+  const reader = isServed && picture.has_elements && !overview.is_redacted ? sliceReader(at, roles) : null;
   const plot = picture.histogram && element("div", { id: "histogram" });
-  const why = overview.is_redacted ? "Values are left out of this report." : 'This tensor\'s elements are not in the dump. Record with task="tensor" for histograms and the worst elements.';
+  const why = overview.is_redacted ? "Values are left out of this report." : picture.lack;
   fill(
     box,
     heading,
@@ -86,7 +87,7 @@ async function showDetail(box, at, card, allRoles) {
     plot,
     picture.worst.length > 0 && worstTable(picture.worst, roles),
     reader?.box,
-    !hasElements && element("div", { class: "wide" }, notice(why)),
+    why && element("div", { class: "wide" }, notice(withCode(why))),
   );
   if (plot) drawHistogram(plot, picture.histogram, roles);
 }

@@ -1,7 +1,12 @@
 // One tensor's error map, histograms and worst elements.
 
 /** The cells of a map that are not tenths of a decade. */
-const CELLS = { nonFinite: 999, zero: -998, padding: -999 };
+const CELLS = { nonFinite: 999, zero: -998, padding: -999, notCompared: -997 };
+/** @type {Record<number, {colour: number[], words: string}>} */
+const LEFT_OUT = {
+  [CELLS.padding]: { colour: [128, 128, 128, 110], words: "padding, left out" },
+  [CELLS.notCompared]: { colour: [200, 160, 60, 70], words: "not whole in both runs" },
+};
 /** @type {uPlot | undefined} */
 let histogram;
 
@@ -41,7 +46,7 @@ function mapFigure(map, isDifference, pick) {
   const canvas = element("canvas", { width: columns, height: rows, style: `height: ${height}px` });
   const image = new ImageData(columns, rows);
   map.cells.forEach((/** @type {number} */ code, /** @type {number} */ at) =>
-    image.data.set(code === CELLS.padding ? [128, 128, 128, 110] : [...scale.colour(levelOf(code)), 255], 4 * at));
+    image.data.set(LEFT_OUT[code]?.colour ?? [...scale.colour(levelOf(code)), 255], 4 * at));
   canvas.getContext("2d").putImageData(image, 0, 0);
 
   const cellAt = (/** @type {MouseEvent} */ event) => {
@@ -53,7 +58,7 @@ function mapFigure(map, isDifference, pick) {
   const rowName = (/** @type {number} */ row) => bracketed(rowIndex(map.shape, row));
   canvas.addEventListener("mousemove", (/** @type {MouseEvent} */ event) => {
     const { code, down, across } = cellAt(event);
-    const what = code === CELLS.padding ? "padding" : code === CELLS.nonFinite ? "NaN or inf" : `up to ${text(levelOf(code))}`;
+    const what = LEFT_OUT[code]?.words ?? (code === CELLS.nonFinite ? "NaN or inf" : `up to ${text(levelOf(code))}`);
     tip(`${rowNoun} ${span(down.map(rowName), " to ")}, ${noun} ${span(across, "–")}\n${what}`, event.clientX, event.clientY);
   });
   canvas.addEventListener("mouseleave", () => tip());
@@ -64,6 +69,8 @@ function mapFigure(map, isDifference, pick) {
     pick?.([...index, `${across[0]}:${across[0] + Math.max(map.cell[1], 8)}`].join(", "));
   });
 
+  const leftOut = Object.entries(LEFT_OUT).filter(([code]) => map.cells.includes(Number(code)));
+  const leftOutKeys = leftOut.map(([, { colour, words }]) => swatch(faded(css(colour.slice(0, 3)), colour[3] / 255), words));
   const ticks = (/** @type {string} */ kind, /** @type {Child[]} */ texts) => element("div", { class: `ticks ${kind}` }, texts.map((each) => element("span", {}, each)));
   const ofSketch = `estimated from sketches${map.is_by_pixel ? "" : ": a bucket holds every 64th channel"}`;
   const ofCell = map.is_by_pixel ? "over all channels, with one sample below another" : map.cell[0] * map.cell[1] > 1 && "each cell shows its worst element";
@@ -80,7 +87,7 @@ function mapFigure(map, isDifference, pick) {
       element("i"),
       ticks("", ["0", noun, String(map.size[1] - 1)]),
     ),
-    element("div", { class: "legend" }, scale.legend(map.cells.includes(CELLS.nonFinite) && "NaN or inf", text), map.cells.includes(CELLS.padding) && swatch("#8080806e", "padding, left out")),
+    element("div", { class: "legend" }, scale.legend(map.cells.includes(CELLS.nonFinite) && "NaN or inf", text), leftOutKeys),
   );
 }
 

@@ -13,6 +13,7 @@ function fragmentOf(at, step) {
   if (call) words.set("op", call.name);
   if (call?.repeat) words.set("call", String(call.repeat));
   if (call && step.values[at.value]) words.set("slot", slotName(step, at));
+  if (call && at.weight) words.set("weight", at.weight);
   // The names of a step that has not been read yet are not known.
   if (!step && Number.isInteger(at.call)) words.set("at", Number.isInteger(at.value) ? `${at.call}.${at.value}` : String(at.call));
   return `#${words}`;
@@ -34,7 +35,7 @@ async function addressInFragment() {
   const isNamed = (/** @type {Value} */ value, /** @type {number} */ index) =>
     (value.call === call || isFinding(value.mark)) && slotName(step, { ...at, call, value: index }) === words.get("slot");
   const value = step.values.findIndex(isNamed);
-  return { ...at, call, value: value < 0 ? null : value };
+  return { ...at, call, value: value < 0 ? null : value, weight: words.get("weight") };
 }
 
 /** @type {(at: Address, properties: Record<string, any>, ...children: Child[]) => HTMLElement} */

@@ -36,7 +36,7 @@ function sliceReader(at, roles) {
 function sliceTable({ columns, rows, is_cut }) {
   const cell = (/** @type {Plain[]} */ sides) => {
     const [target, golden] = [sides[0].value, sides.at(-1).value];
-    const isApart = target !== golden && !(Math.abs(target - golden) <= APART * Math.abs(golden));
+    const isApart = target !== golden && sides.every((side) => side.bits) && !target.endsWith("j") && !(Math.abs(target - golden) <= APART * Math.abs(golden));
     return element("td", { class: isApart ? "apart" : undefined, title: sides.map((side) => side.bits).join("\n") }, target, sides.length > 1 && quiet(`\n${golden}`));
   };
   const head = element("tr", {}, element("th"), columns.map((/** @type {number} */ column) => element("th", {}, String(column))));

@@ -65,14 +65,24 @@ function ownPart(name, other = "") {
   return parts.slice(first < others.length && /^\d+$/.test(parts[first]) ? first - 1 : first).join(".");
 }
 
+/** A star in the search stands for any text between these parts. @type {(text: string, parts: string[]) => boolean} */
+function holdsInOrder(text, parts) {
+  let end = 0;
+  return parts.every((part) => {
+    const start = text.indexOf(part, end);
+    end = start + part.length;
+    return start >= 0;
+  });
+}
+
 /** Each row is a call and its depth. A search or a filter gives a flat list. @type {() => void} */
 function listRows() {
-  const [calls, wanted] = [tree.step?.calls ?? [], query()];
+  const [calls, wanted] = [tree.step?.calls ?? [], query().split("*")];
   tree.rows = [];
   if (isNarrowed()) {
     calls.forEach((call, index) => {
       const isMarked = tree.filters.size === 0 || tree.filters.has(call.mark);
-      if (isMarked && `${call.name} ${call.class}`.toLowerCase().includes(wanted)) tree.rows.push([index, 0]);
+      if (isMarked && holdsInOrder(`${call.name} ${call.class}`.toLowerCase(), wanted)) tree.rows.push([index, 0]);
     });
   } else {
     const pending = (tree.step?.roots ?? []).map((call) => [call, 0]).reverse();
@@ -120,7 +130,8 @@ function treeRow(index, depth, place) {
       onclick: () => selectRow(index),
     },
     !isNarrowed() && element("span", { class: "fold", onclick: folds ? fold : null }, folds && (tree.open.has(index) ? "▾" : "▸")),
-    element("span", { class: "name", style: isFinding(mark) ? `${markStyle(mark)}; font-weight: 600` : undefined }, shown, " ", quiet(aside)),
+    element("span", { class: "name", style: isFinding(mark) ? `${markStyle(mark)}; font-weight: 600` : undefined }, element("bdi", {}, shown)),
+    element("span", { class: "aside quiet" }, aside),
     element("span", { class: "level", style: markStyle(mark) }, levelText(level)),
     element("span", { class: "sign", style: markStyle(mark), title: MARKS[mark].word }, MARKS[mark].sign),
   );

@@ -104,7 +104,8 @@ pub fn html(site: &Site) -> Result<String> {
     let mut steps: Vec<(u32, u64)> = ranks.flat_map(|heat| heat.steps.iter().map(|&step| (heat.rank, step))).collect();
     let recorded: FxHashSet<(u32, u64)> = steps.iter().copied().collect();
     let spots = overview.start.into_iter().chain(overview.findings.iter().map(|link| link.at).take(MOST_ILLUSTRATED));
-    let spots: Vec<Address> = spots.filter(|at| recorded.contains(&(at.rank, at.step))).collect();
+    let spots: Vec<Address> =
+        spots.chain(overview.harmful_modules()).filter(|at| recorded.contains(&(at.rank, at.step))).collect();
     steps.sort_by_key(|&(rank, step)| {
         let importance = spots.iter().position(|at| (at.rank, at.step) == (rank, step)).unwrap_or(usize::MAX);
         (importance, spots.first().map_or(step, |first| first.step.abs_diff(step)), rank)

@@ -7,7 +7,7 @@ use probe_compare::explain::inspect::Subject;
 use probe_compare::judge::ArchivedStep;
 use probe_compare::{Result, Run};
 use probe_core::dump::{Call, Rank, Step};
-use probe_core::value::Value;
+use probe_core::value::{Layout, Value};
 
 use crate::outline::Outline;
 
@@ -50,6 +50,13 @@ impl Opened {
         match &self.recorded {
             Recorded::Plan(plan) => Ok(plan.views(index)?),
             Recorded::Step(..) => Ok(None),
+        }
+    }
+
+    pub fn recorded_layouts(&self, index: usize, run: Run) -> Vec<&Layout> {
+        match &self.recorded {
+            Recorded::Plan(plan) => plan.recorded_layouts(index, run),
+            Recorded::Step(..) => Vec::new(),
         }
     }
 

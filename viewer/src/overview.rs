@@ -136,6 +136,11 @@ impl Overview {
         Ok(overview)
     }
 
+    /// The most harmful first.
+    pub fn harmful_modules(&self) -> impl Iterator<Item = Address> {
+        self.harm.iter().filter_map(|harmful| harmful.at)
+    }
+
     pub fn without_dumps(report: &Report, evidence: Vec<(&'static str, String)>, diagnosis: Diagnosis) -> Self {
         let mut overview = Self { version: env!("CARGO_PKG_VERSION"), evidence, ..Self::default() };
         overview.add_verdict(report);

@@ -1,13 +1,14 @@
 //! What an op's panel says of its inputs, weights and outputs.
 
-use probe_compare::Result;
-use probe_compare::base::words::{counted, number, redacted_error, redacted_value, share, special_values};
+use probe_compare::base::words::{counted, number, redacted_error, redacted_value, share, some_of, special_values};
+use probe_compare::explain::inspect::compared_statistics;
 use probe_compare::judge::weights::{WeightStatus, weight_status};
 use probe_compare::judge::{Settings, Status, StepView};
 use probe_compare::measure::metrics::{Basis, Metrics};
 use probe_compare::measure::values::Difference;
 use probe_compare::measure::weights::WeightPair;
 use probe_compare::semantics::paths;
+use probe_compare::{Result, Run};
 use probe_core::dump::{Rank, Side};
 use probe_core::format::record::{CallKind, Outcome};
 use probe_core::value::{Name, Tensor, Value};
@@ -21,6 +22,7 @@ use crate::weights::Weights;
 
 /// How many calls' panels are made and sent together. The page knows this number too.
 pub const CALLS_IN_A_RUN: usize = 64;
+const MOST_LAYOUTS: usize = 3;
 
 #[derive(Default, Serialize)]
 pub struct Panel {
@@ -43,6 +45,8 @@ struct Card {
     /// One for each dump.
     sides: Vec<Option<Described>>,
     facts: Vec<(&'static str, String)>,
+    /// Which rows the statistics cover, unless they cover all.
+    statistics_of: &'static str,
 }
 
 #[derive(Serialize)]
@@ -113,17 +117,21 @@ impl Writer<'_> {
                 WeightStatus::Unknown => Mark::NotCompared,
                 WeightStatus::Suspect | WeightStatus::Different => Mark::Finding,
             });
-            let (difference, tensors) = (pair.map(|pair| &pair.difference), listed.tensors(&self.ranks));
+            // The distance between integers and the floats that they stand for means nothing.
+            let is_compared = mark != Mark::NotCompared;
+            let (difference, tensors) =
+                (pair.filter(|_| is_compared).map(|pair| &pair.difference), listed.tensors(&self.ranks));
             let has_elements = tensors.iter().flatten().any(|tensor| tensor.content.has_elements());
             let value = self.opened.outline.values.len() + index;
             Card {
                 label: listed.name.to_string(),
                 value: Some(value),
-                picture: has_elements.then_some(value as u32),
+                picture: (has_elements && (is_compared || tensors.contains(&None))).then_some(value as u32),
                 mark: mark as u8,
                 level: short_level(difference.and_then(Difference::metrics).map(|metrics| metrics.relative_l2 as f32)),
                 sides: tensors.into_iter().map(|tensor| Some(self.described_tensor(tensor?))).collect(),
                 facts: self.facts(difference),
+                statistics_of: "",
             }
         };
         self.weights.by_module.get(module).into_iter().flatten().map(card).collect()
@@ -146,22 +154,35 @@ impl Writer<'_> {
             }
             facts.extend(self.facts(Some(view.measured.difference(index))));
         }
+        let mut statistics_of = "";
         let sides = match self.opened.views(index)? {
             Some(views) => {
                 if !views.is_whole() {
-                    facts.push(("rows", format!("only those of {} that both runs have", views.whole)));
+                    facts.push(("rows", "only those that both runs have kept".into()));
                 }
                 if views.is_completed {
                     facts.push(("target", "the sum over its ranks, of which this one holds a term".into()));
                 } else if views.is_summed {
                     facts.push(("golden run", "worked out from recorded values".into()));
                 }
-                views.runs.into_iter().map(|view| Some(self.described_tensor(&view.tensor))).collect()
+                let stats;
+                (stats, statistics_of) = compared_statistics(&views)?;
+                let described = |run: Run| {
+                    let text = some_of(self.opened.recorded_layouts(index, run), MOST_LAYOUTS);
+                    Some(Described {
+                        text,
+                        ..self.described_tensor(&Tensor {
+                            stats: stats[run],
+                            ..Tensor::of_layout(views.runs[run].layout().clone())
+                        })
+                    })
+                };
+                Run::BOTH.map(described).into()
             }
             None => self.opened.values(index).into_iter().map(|value| Some(self.described(&*value?))).collect(),
         };
         let (picture, level) = (value.is_tensor.then_some(value.original), short_level(value.level));
-        Ok(Card { label, value: Some(index), picture, mark: value.mark as u8, level, sides, facts })
+        Ok(Card { label, value: Some(index), picture, mark: value.mark as u8, level, sides, facts, statistics_of })
     }
 
     fn facts(&self, difference: Option<&Difference>) -> Vec<(&'static str, String)> {
@@ -209,6 +230,11 @@ fn float_facts(metrics: &Metrics, is_redacted: bool) -> Vec<(&'static str, Strin
         }
         facts.push(("within 0.1%, 0.5%", format!("{tight:.1}%, {loose:.1}% of elements")));
     }
+    facts.extend(
+        metrics
+            .other_rows
+            .map(|_| ("basis", "the rows that were kept whole; the worst row may be a sketched one".into())),
+    );
     facts.extend((metrics.basis == Basis::Sketch).then(|| ("basis", "estimated from sketches".into())));
     facts
 }

@@ -294,6 +294,25 @@ impl Plan {
         }
     }
 
+    /// For each row of the target's tensor, whether it is padding.
+    pub fn padding(&self, entry: usize) -> Option<Vec<bool>> {
+        self.paddings.rows(self.entries[entry].call, &self.tensor(entry, Run::Target)?.layout)
+    }
+
+    /// Of the tensors that one run has recorded for an entry, each once. A gathered value may come from several.
+    pub fn recorded_layouts(&self, entry: usize, run: Run) -> Vec<&Layout> {
+        let Counterpart::Gathered(gathering) = &self.entries[entry].counterpart else {
+            return Vec::from_iter(self.tensor(entry, run).map(|tensor| &tensor.layout));
+        };
+        let mut layouts: Vec<&Layout> = Vec::from_iter(self.tensor(entry, run).map(|tensor| &tensor.layout));
+        for part in gathering.parts.iter().filter(|part| run == Run::Golden && part.sign > 0.0) {
+            if layouts.iter().all(|known| known.shape != part.tensor.layout.shape) {
+                layouts.push(&part.tensor.layout);
+            }
+        }
+        layouts
+    }
+
     /// One run's tensor by itself, whole.
     pub fn view(&self, entry: usize, run: Run) -> Option<View<'_>> {
         self.tensor(entry, run).map(|tensor| View::recorded(&self.ranks[run], tensor))

@@ -16,6 +16,11 @@ pub const ROW_TAIL: f32 = 2.0;
 pub const CALIBRATED_TAIL: f32 = 1.15;
 /// A row's error that is estimated from a few sums may come out this many times too large.
 pub const SKETCHED_ROW_LUCK: f32 = 1.5;
+/// A sketched row of attention is a doubt if it is this many times further off than the usual one. Healthy rows reach 9.
+pub const SKETCHED_ROW_LEAD: f32 = 12.0;
+/// The same for the median of so many neighbours, as a wrong tile has. Healthy ones reach 3.
+pub const ROWS_IN_A_STRETCH: usize = 8;
+pub const SKETCHED_STRETCH_LEAD: f32 = 4.0;
 /// Beyond this error, one token's row gets only `ROW_TAIL` times those factors, where the op keeps tokens apart.
 pub const LARGE_ROW_ERROR: f32 = 0.75;
 /// A row of a sum may come right up to the errors of its terms together, and must not seem near its limit then.

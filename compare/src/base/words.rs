@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use probe_core::dtype::Dtype;
 use probe_core::value::{Layout, Name, Stats, Value};
 
 use super::Both;
@@ -139,6 +140,20 @@ pub fn zoom_settings(module: &Name, step: u64) -> String {
 /// With its point, and in the fewest digits that give it back: -1.0, 0.7.
 pub fn float(value: f64) -> String {
     if f64::from(value as f32) == value { format!("{:?}", value as f32) } else { format!("{value:?}") }
+}
+
+/// An element with enough digits to tell it from its neighbours in its type.
+pub fn in_full(dtype: &Dtype, value: f64) -> String {
+    let short = number(value);
+    let reads_back =
+        short.parse::<f64>().is_ok_and(|read| read == value || (dtype.size() == 4 && read as f32 == value as f32));
+    if reads_back || dtype.size() < 4 || value.is_nan() { short } else { float(value) }
+}
+
+/// Two numbers, in more digits if they would read alike.
+pub fn told_apart(values: Both<f64>) -> Both<String> {
+    let short = values.map(number);
+    if short.are_equal() && values.target != values.golden { values.map(float) } else { short }
 }
 
 /// A number may be a token id, and text a prompt.

@@ -8,11 +8,11 @@ use probe_core::value::Layout;
 use super::case::Case;
 use super::symptom::Symptom;
 use crate::align::Skip;
-use crate::base::Run;
 use crate::base::next_step::{Advice, Comparing, NextStep, Recording, Replay, Runs};
 use crate::base::precision::Precision;
 use crate::base::tuning::MIXING_LIMIT;
 use crate::base::words::{self, number, share, some_of};
+use crate::base::{Both, Run};
 use crate::judge::{Kind, Signal, layers_at_fault};
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::values::Difference;
@@ -233,7 +233,8 @@ fn worst_places(metrics: &Metrics, layout: &Layout, redact: bool) -> Option<Stri
     let mut worst = Vec::new();
     if let Some(elements) = metrics.elements.filter(|_| !metrics.is_worst_element_unknown) {
         let index = layout.coordinates(elements.worst.position as usize);
-        let values = format!("is {} and should be {}", number(elements.worst.target), number(elements.worst.golden));
+        let Both { target, golden } = words::told_apart(Both::new(elements.worst.target, elements.worst.golden));
+        let values = format!("is {target} and should be {golden}");
         worst.push(format!("element {index:?} {}", if redact { "is furthest off" } else { &values }));
     }
     if metrics.rows > 1 && metrics.special_mismatches == 0 {

@@ -1,6 +1,6 @@
 //! A sampler's faults, in words.
 
-use probe_core::dump::Dump;
+use probe_core::dump::{Dump, Rank};
 
 use super::Explanation;
 use crate::base::words::{self, counted, number, rounded, share};
@@ -9,8 +9,8 @@ use crate::measure::sampler::{Breach, SamplerFault};
 use crate::semantics::runs;
 
 /// With its word, if the run's tokenizer is at hand.
-pub fn named_token(dump: &Dump, id: usize) -> String {
-    let word = runs::tokenizer(dump).map(|tokenizer| tokenizer.text(&[id as i64]));
+pub fn named_token(rank: &Rank, id: usize) -> String {
+    let word = runs::tokenizer_of_rank(rank).map(|tokenizer| tokenizer.text(&[id as i64]));
     words::token(id as i64, word.as_deref())
 }
 
@@ -41,7 +41,7 @@ pub fn clause(token: &str, breach: Breach, is_draft: bool) -> String {
 }
 
 pub fn explain(target: &Dump, fault: &SamplerFault, redact: bool) -> Explanation {
-    let token = if redact { "a token".into() } else { named_token(target, fault.token) };
+    let token = if redact { "a token".into() } else { named_token(&target.ranks[0], fault.token) };
     let sentence = clause(&token, fault.breach, fault.is_draft);
     Explanation::plain(sentence, fault.place.clone(), Kind::Sampler, fault.position.clone())
 }

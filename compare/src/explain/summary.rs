@@ -89,6 +89,9 @@ fn of_match(alignment: &Alignment, ranks: &[JudgedRank], coverage: &Coverage, po
     let bounded = power.and_then(|power| power.bounded_attention).map(|error| {
         format!("; attention was only bounded, so a fault under {} could pass there in a single step", share(error))
     });
+    let bounded = bounded.or(power.and_then(|power| power.sketched_attention).map(|error| {
+        format!("; a long prompt was mostly sketched, so attention could be {} off in a single row of it", share(error))
+    }));
     let op = &peak.op;
     format!(
         "match within {bound}: over {scope}, the error {} {} in {op}{}{}.",

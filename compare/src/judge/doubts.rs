@@ -468,7 +468,7 @@ fn loose_attention(&Facts { alignment, ranks, has_finding, .. }: &Facts<'_>) -> 
     };
     let next = match check.obstacle {
         Some(Obstacle::Summaries) => record(Runs::Both, Recording::Tensors).into(),
-        Some(Obstacle::SomeRows) => record(Runs::Both, Recording::AllRows).into(),
+        Some(Obstacle::SomeRows | Obstacle::SketchedRow) => record(Runs::Both, Recording::AllRows).into(),
         Some(Obstacle::UnrecordedKeys) => record(Runs::Both, Recording::AllSteps)
             .worded(|step| format!("{step}, so that the dump holds all that is cached")),
         _ => sharper_check(alignment),

@@ -16,6 +16,7 @@ use super::reading::{
     Reading, Readings, RequestReadings, StepLimits, beyond_own_inputs, standing_out, unusual_requests,
 };
 use super::recomputed::Recomputed;
+use super::sketched::SketchedRows;
 use super::walk::Walk;
 use super::weights::Owned;
 use super::{Signal, classes, near_misses, regions, sum};
@@ -53,6 +54,7 @@ pub(super) struct Evidence {
     pub obstacle: Option<Obstacle>,
     /// For that too: the largest error of a request that its own rows' inputs do not explain, or 0.
     pub beyond_own_inputs: f32,
+    pub sketched_rows: Option<SketchedRows>,
     pub precision: Precision,
     pub downcast_to: Option<Precision>,
     pub grounds: Option<Grounds>,
@@ -130,6 +132,7 @@ impl Evidence {
             own_error: allowance.own_error,
             obstacle: None,
             beyond_own_inputs: 0.0,
+            sketched_rows: SketchedRows::of(allowance),
             precision,
             downcast_to: None,
             grounds: None,

@@ -60,7 +60,10 @@ pub struct Worst {
 /// Over all requests.
 #[derive(Clone, Debug, Serialize)]
 pub struct AtPosition {
+    /// That with the largest KL, if the entry stands for several.
     pub position: usize,
+    pub first_position: usize,
+    pub last_position: usize,
     pub kl_mean: Number,
     pub kl_max: Number,
     pub top1_agreement: f64,
@@ -79,17 +82,23 @@ fn agreement<'a>(tokens: impl Iterator<Item = &'a TokenImpact>) -> Option<f64> {
 fn by_position(tokens: &[&TokenImpact]) -> Vec<AtPosition> {
     let positions = || tokens.iter().enumerate().map(|(index, it)| it.token.map_or(index, |it| it.position as usize));
     let span = positions().max().unwrap_or(0) - positions().min().unwrap_or(0) + 1;
-    let mut groups = BTreeMap::<usize, Vec<&TokenImpact>>::new();
+    let mut groups = BTreeMap::<usize, Vec<(usize, &TokenImpact)>>::new();
     for (position, token) in positions().zip(tokens) {
-        groups.entry(position - position % span.div_ceil(MOST_POSITIONS)).or_default().push(token);
+        groups.entry(position / span.div_ceil(MOST_POSITIONS)).or_default().push((position, token));
     }
-    let entry = |(position, group): (usize, Vec<&TokenImpact>)| AtPosition {
-        position,
-        kl_mean: Number(mean(group.iter().map(|token| token.kl)).unwrap_or(0.0)),
-        kl_max: Number(group.iter().map(|token| token.kl).fold(0.0, f64::max)),
-        top1_agreement: agreement(group.iter().copied()).unwrap_or(1.0),
+    let entry = |group: Vec<(usize, &TokenImpact)>| {
+        let (positions, tokens) = (|| group.iter().map(|&(position, _)| position), || group.iter().map(|&(_, it)| it));
+        let &(position, worst) = group.iter().rev().max_by(|a, b| a.1.kl.total_cmp(&b.1.kl))?;
+        Some(AtPosition {
+            position,
+            first_position: positions().min()?,
+            last_position: positions().max()?,
+            kl_mean: Number(mean(tokens().map(|token| token.kl))?),
+            kl_max: Number(worst.kl),
+            top1_agreement: agreement(tokens())?,
+        })
     };
-    groups.into_iter().map(entry).collect()
+    groups.into_values().filter_map(entry).collect()
 }
 
 impl Impact {

@@ -31,6 +31,7 @@ mod regions;
 mod scope;
 mod seen;
 mod signals;
+mod sketched;
 mod softmax;
 mod spikes;
 mod statuses;

@@ -23,13 +23,21 @@ pub struct Power {
     pub limited_by: Term,
     /// At the weakest attention that was not computed again, if there is any.
     pub bounded_attention: Option<f32>,
+    /// What attention would have to make in one row of a long prompt, if that row was only sketched.
+    pub sketched_attention: Option<f32>,
 }
 
 impl Power {
     pub(super) fn of_ranks<'a>(ranks: impl Iterator<Item = &'a Self> + Clone) -> Option<Self> {
         let weakest = ranks.clone().max_by(|a, b| a.weakest.total_cmp(&b.weakest))?;
         let bounded_attention = ranks.clone().filter_map(|rank| rank.bounded_attention).reduce(f32::max);
-        Some(Self { typical: median(ranks.map(|rank| rank.typical)), bounded_attention, ..weakest.clone() })
+        let sketched_attention = ranks.clone().filter_map(|rank| rank.sketched_attention).reduce(f32::max);
+        Some(Self {
+            typical: median(ranks.map(|rank| rank.typical)),
+            bounded_attention,
+            sketched_attention,
+            ..weakest.clone()
+        })
     }
 }
 
@@ -51,6 +59,9 @@ pub(super) struct Weakest {
     by_place: FxHashMap<Key, Sharpness>,
     has_met_flips: bool,
     bounded_attention: Option<f32>,
+    sketched_attention: Option<f32>,
+    /// The first whose error stands out.
+    sketched_row: Option<LooseCheck>,
 }
 
 struct Sharpness {
@@ -90,6 +101,19 @@ impl Sharpness {
 impl Weakest {
     pub fn add(&mut self, step: &MeasuredStep, evidence: &StepEvidence, judged: &JudgedStep) {
         self.has_met_flips |= evidence.has_flips;
+        for result in &step.attention {
+            let Some(rows) = evidence.of(step, result.pair).and_then(|it| it.sketched_rows) else { continue };
+            self.sketched_attention = Some(rows.catches.max(self.sketched_attention.unwrap_or(0.0)));
+            if rows.stands_out.is_some() {
+                let (place, obstacle) = (step.place_of(result.pair), Some(Obstacle::SketchedRow));
+                self.sketched_row.get_or_insert(LooseCheck {
+                    place,
+                    catches: rows.catches,
+                    obstacle,
+                    near_miss: rows.stands_out,
+                });
+            }
+        }
         for (&pair, evidence) in &evidence.floats {
             let assessment = &judged.assessments[pair];
             if assessment.limit == 0.0 && assessment.status != Status::Identical {
@@ -164,6 +188,7 @@ impl Weakest {
             weakest_at: weakest.place.clone(),
             limited_by: weakest.term,
             bounded_attention: self.bounded_attention,
+            sketched_attention: self.sketched_attention,
         })
     }
 
@@ -179,6 +204,6 @@ impl Weakest {
         });
         let bounded = self.worst_by(|it| it.loose_bound().map_or(0.0, |check| check.catches));
         let bounded = bounded.and_then(Sharpness::loose_bound).cloned();
-        blind.into_iter().chain(bounded).collect()
+        blind.into_iter().chain(bounded).chain(self.sketched_row.clone()).collect()
     }
 }

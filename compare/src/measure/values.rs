@@ -91,7 +91,7 @@ pub(super) fn precision_of(tensor: &Tensor) -> Option<Precision> {
     if let Some(precision) = import::rounded_to(tensor) {
         return Some(precision);
     }
-    match complex_part(tensor).unwrap_or(&tensor.layout.dtype) {
+    match tensor.layout.dtype.complex_part().unwrap_or(&tensor.layout.dtype) {
         Dtype::I8 => Some(Precision::Int8),
         dtype => Precision::of_float(dtype),
     }
@@ -124,15 +124,6 @@ fn same_shape(a: &Layout, b: &Layout) -> bool {
 fn is_quantized(tensor: &Tensor) -> bool {
     tensor.layout.dtype == Dtype::I8
         && tensor.stats.is_some_and(|stats| stats.min < -QUANTISED_REACH && stats.max > QUANTISED_REACH)
-}
-
-/// The type of a complex tensor's real and imaginary parts.
-fn complex_part(tensor: &Tensor) -> Option<&'static Dtype> {
-    match (tensor.layout.dtype.name(), tensor.layout.dtype.size()) {
-        ("complex64", 8) => Some(&Dtype::F32),
-        ("complex128", 16) => Some(&Dtype::F64),
-        _ => None,
-    }
 }
 
 pub(super) fn compare_tensors(views: &Views<'_>, axis: Option<TokenAxis>) -> Result<Difference> {
@@ -172,7 +163,7 @@ fn compare_payloads(
     let hashes = tensors.map(|tensor| tensor.hash).complete().map(|hashes| hashes.are_equal());
     let same_bytes =
         hashes.or_else(|| elements.map(|it| it.target.bytes == it.golden.bytes)).filter(|_| has_same_dtype);
-    if let Some((elements, parts)) = elements.zip(tensors.map(complex_part).complete()) {
+    if let Some((elements, parts)) = elements.zip(tensors.map(|tensor| tensor.layout.dtype.complex_part()).complete()) {
         return Ok(Difference::Floats(Box::new(of_complex(elements, parts, views.whole.width()))));
     }
     if !tensors.all(|tensor| tensor.layout.dtype.is_numeric()) {

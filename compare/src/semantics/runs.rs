@@ -130,7 +130,11 @@ pub fn checkpoint(dump: &Dump) -> Option<&str> {
 
 /// If this machine has it. It is read anew at each call.
 pub fn tokenizer(dump: &Dump) -> Option<Tokenizer> {
-    Tokenizer::read(&hub::folder_of(checkpoint(dump)?)?, setting(&dump.ranks[0], TOKENIZER)?)
+    tokenizer_of_rank(&dump.ranks[0])
+}
+
+pub fn tokenizer_of_rank(rank: &Rank) -> Option<Tokenizer> {
+    Tokenizer::read(&hub::folder_of(setting(rank, CHECKPOINT)?)?, setting(rank, TOKENIZER)?)
 }
 
 /// A replay of the whole target, with the checkpoint that either run names.

@@ -125,6 +125,15 @@ impl Dtype {
         values
     }
 
+    /// The type of a complex number's real and imaginary parts.
+    pub fn complex_part(&self) -> Option<&'static Self> {
+        match (self.name(), self.size()) {
+            ("complex64", 8) => Some(&F32),
+            ("complex128", 16) => Some(&F64),
+            _ => None,
+        }
+    }
+
     /// Whether float32 holds each of its values exactly.
     pub fn fits_f32(&self) -> bool {
         self.is_float() && *self != F64

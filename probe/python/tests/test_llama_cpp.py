@@ -36,7 +36,7 @@ def smol():
 def mixture():
     sizes = {"vocab_size": 49152, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
     experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
-    config = transformers.Qwen3MoeConfig(num_hidden_layers=3, initializer_range=0.1, **sizes, **experts)
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=3, initializer_range=0.05, **sizes, **experts)
     return transformers.Qwen3MoeForCausalLM(config).eval()
 
 

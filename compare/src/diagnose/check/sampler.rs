@@ -5,7 +5,7 @@ use probe_core::dump::{Rank, Step};
 use super::{Finding, Kind, Observations};
 use crate::Result;
 use crate::base::place::{Place, Spot};
-use crate::explain::sampler::clause;
+use crate::explain::sampler::{clause, named_token};
 use crate::measure::sampler::first_breach;
 use crate::semantics::sampling::{self, Sampler};
 
@@ -34,7 +34,7 @@ pub(super) fn examine(rank: &Rank, step: &Step, seen: &mut Observations) -> Resu
             spot,
             Kind::Sampler,
             step.timeline.len(),
-            clause(&format!("token {token}"), breach, draft_row.is_some()),
+            clause(&named_token(rank, token), breach, draft_row.is_some()),
         );
         seen.findings.push(Finding { request, advice, ..finding });
     }

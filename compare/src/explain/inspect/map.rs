@@ -14,6 +14,7 @@ const MOST_COLUMNS: usize = 128;
 const NON_FINITE: i16 = 999;
 const ZERO: i16 = -998;
 const PADDING: i16 = -999;
+const NOT_COMPARED: i16 = -997;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Map {
@@ -27,6 +28,18 @@ pub struct Map {
     pub is_sketch: bool,
     /// Each cell is a pixel or a frame with all its channels, and `shape` is without them.
     pub is_by_pixel: bool,
+}
+
+impl Map {
+    /// Takes a flag for each row of the whole tensor. A cell that has any other row is none of padding.
+    pub(super) fn mark_padding(&mut self, is_padding: &[bool]) {
+        let across = self.size[1].div_ceil(self.cell[1]);
+        for (rows, cells) in is_padding.chunks(self.cell[0]).zip(self.cells.chunks_mut(across)) {
+            if !rows.contains(&false) {
+                cells.fill(PADDING);
+            }
+        }
+    }
 }
 
 pub(super) struct Grid {
@@ -52,7 +65,7 @@ impl Grid {
     pub fn finish(self, layout: &Layout, is_sketch: bool) -> Map {
         let code = |&peak: &f64| match peak {
             0.0 => ZERO,
-            ..0.0 => PADDING,
+            ..0.0 => NOT_COMPARED,
             _ if peak.is_nan() => NON_FINITE,
             _ => (10.0 * peak.log10()).round().clamp(-900.0, 900.0) as i16,
         };

@@ -3,18 +3,20 @@
 mod histogram;
 mod map;
 pub mod slice;
+mod statistics;
 mod worst;
 
 use probe_core::dump::Bytes;
-use probe_core::value::Layout;
+use probe_core::value::{Content, Layout};
 use serde::Serialize;
 
 pub use histogram::Histogram;
 pub use map::Map;
+pub use statistics::compared_statistics;
 pub use worst::WorstElement;
 
 use crate::align::{Plan, View, Views};
-use crate::base::words::number;
+use crate::base::words;
 use crate::base::{Both, Result, Run};
 
 /// A longer row is read in parts of this many elements.
@@ -28,21 +30,23 @@ pub struct Subject<'a> {
     pair: Option<Views<'a>>,
     /// The same with a row for each pixel or frame, if it is a picture or a sound.
     by_pixel: Option<Views<'a>>,
+    /// For each row of `whole`.
+    padding: Option<Vec<bool>>,
 }
 
 impl<'a> Subject<'a> {
     pub fn alone(whole: View<'a>) -> Self {
-        Self { whole, pair: None, by_pixel: None }
+        Self { whole, pair: None, by_pixel: None, padding: None }
     }
 
     pub fn of_pair(views: Both<View<'a>>, whole: View<'a>) -> Self {
-        Self { whole, pair: Some(Views::whole(views, None)), by_pixel: None }
+        Self { whole, pair: Some(Views::whole(views, None)), by_pixel: None, padding: None }
     }
 
     pub fn of_entry(plan: &'a Plan, entry: usize) -> Result<Option<Self>> {
         let Some(whole) = Both::from_fn(|run: Run| plan.view(entry, run)).either() else { return Ok(None) };
         let by_pixel = if plan.is_by_pixel(entry) { plan.views_by_row(entry)? } else { None };
-        Ok(Some(Self { whole, pair: plan.views(entry)?, by_pixel }))
+        Ok(Some(Self { whole, pair: plan.views(entry)?, by_pixel, padding: plan.padding(entry) }))
     }
 
     /// The target first.
@@ -64,8 +68,10 @@ pub struct Picture {
     pub histogram: Option<Histogram>,
     pub map: Option<Map>,
     pub worst: Vec<WorstElement>,
-    /// The first of the tensors has its elements, so it can be sliced.
+    /// One of the tensors has elements, so it can be sliced.
     pub has_elements: bool,
+    /// A sentence on the elements that are not there.
+    pub lack: Option<String>,
 }
 
 /// An element as it reads, and as it is stored.
@@ -84,10 +90,15 @@ impl Loaded<'_> {
     fn read(&self, position: usize) -> Reading {
         let (dtype, bytes) = (&self.layout.dtype, &self.bytes);
         let bits = format!("0x{:01$X}", dtype.bits_at(bytes, position), 2 * dtype.size().min(8));
-        let value = match dtype {
-            _ if dtype.is_float() => number(dtype.float_at(bytes, position)),
-            _ if dtype.is_numeric() => dtype.integer_at(bytes, position).to_string(),
-            _ => bits.clone(),
+        let value = match dtype.complex_part() {
+            Some(part) => {
+                let [real, imaginary] =
+                    [0, 1].map(|half| words::in_full(part, part.float_at(bytes, 2 * position + half)));
+                format!("{real}{}{imaginary}j", if imaginary.starts_with('-') { "" } else { "+" })
+            }
+            None if dtype.is_float() => words::in_full(dtype, dtype.float_at(bytes, position)),
+            None if dtype.is_numeric() => dtype.integer_at(bytes, position).to_string(),
+            None => bits.clone(),
         };
         Reading { value, bits }
     }
@@ -103,6 +114,29 @@ fn load<'a>(view: &'a View<'_>) -> Result<Option<Loaded<'a>>> {
 }
 
 pub fn picture(subject: &Subject<'_>) -> Result<Picture> {
+    let mut picture = drawn(subject)?;
+    if let Some((map, padding)) = picture.map.as_mut().filter(|map| !map.is_by_pixel).zip(subject.padding.as_ref()) {
+        map.mark_padding(padding);
+    }
+    let have_elements =
+        subject.views().into_iter().map(|view| Ok(view.elements()?.is_some())).collect::<Result<Vec<_>>>()?;
+    let lacking = match have_elements[..] {
+        [false, true] => Some("The target has only a summary of this tensor"),
+        [true, false] => Some("The golden run has only a summary of this tensor"),
+        [false] | [false, false] => Some("This tensor's elements are not in the dump"),
+        _ => None,
+    };
+    picture.has_elements = have_elements.contains(&true);
+    picture.lack = match subject.whole.tensor.content {
+        Content::Thinned { .. } => {
+            Some("Only some rows of this long prompt were kept whole. `--rows all` keeps every one.".into())
+        }
+        _ => lacking.map(|lack| format!("{lack}. Record with task=\"tensor\" for histograms and the worst elements.")),
+    };
+    Ok(picture)
+}
+
+fn drawn(subject: &Subject<'_>) -> Result<Picture> {
     let views = subject.views();
     if !views.iter().all(|view| view.layout().dtype.is_numeric() && view.layout().elements() > 0) {
         return Ok(Picture::default());
@@ -112,12 +146,11 @@ pub fn picture(subject: &Subject<'_>) -> Result<Picture> {
     let lines_up = views.iter().all(|view| view.layout().elements() == layout.elements());
     let Some(loaded) = views.iter().map(|view| load(view)).collect::<Result<Option<Vec<_>>>>()? else {
         let map = of_pixels.or(subject.pair.as_ref().map(map::of_sketches).transpose()?.flatten());
-        let has_elements = subject.whole.tensor.content.has_elements();
-        return Ok(Picture { map, has_elements, ..Picture::default() });
+        return Ok(Picture { map, ..Picture::default() });
     };
     let histogram = histogram::of(&loaded);
     if !lines_up {
-        return Ok(Picture { histogram, has_elements: true, ..Picture::default() });
+        return Ok(Picture { histogram, ..Picture::default() });
     }
     let width = layout.width();
     let mut runs = vec![Vec::new(); loaded.len()];
@@ -137,7 +170,7 @@ pub fn picture(subject: &Subject<'_>) -> Result<Picture> {
         }
     }
     let (map, worst) = (of_pixels.or(Some(grid.finish(whole, false))), worst.finish(subject, &loaded));
-    Ok(Picture { histogram, map, worst, has_elements: true })
+    Ok(Picture { histogram, map, worst, ..Picture::default() })
 }
 
 /// Each element's absolute error, and that against the larger of its own size and its row's. NaN marks a non-finite

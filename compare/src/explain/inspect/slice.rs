@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{Reading, Subject, load};
-use crate::{Error, Result};
+use crate::{Both, Error, Result, Run};
 
 const MOST_ROWS: usize = 64;
 const MOST_COLUMNS: usize = 64;
@@ -40,12 +40,19 @@ pub struct Row {
 
 /// The index is for the target's shape. A cell has no golden element where that run has none for it.
 pub fn slice(subject: &Subject<'_>, index: &str) -> Result<Slice> {
-    let absent = || Error::Request("this tensor's elements are not in the dump; record with task=\"tensor\"".into());
-    let whole = load(&subject.whole)?.ok_or_else(absent)?;
-    let layout = whole.layout;
+    let (whole, layout) = (load(&subject.whole)?, subject.whole.layout());
     let pair = subject.pair.as_ref().filter(|pair| pair.runs.as_ref().map(|view| view.layout().elements()).are_equal());
-    let golden = pair.map(|pair| load(&pair.runs.golden)).transpose()?.flatten();
-    let of_golden = |position: usize| Some(golden.as_ref()?.read(pair?.position_in_views(position)?));
+    let compared = Both::from_fn(|run| pair.map_or(Ok(None), |pair| load(&pair.runs[run]))).transpose()?;
+    if whole.is_none() && compared.as_ref().all(Option::is_none) {
+        return Err(Error::Request(
+            "this tensor's elements are not in the dump; record with `--task tensor --rows all`".into(),
+        ));
+    }
+    let of_run = |run: Run, position: usize| Some(compared[run].as_ref()?.read(pair?.position_in_views(position)?));
+    let of_target = |position: usize| match &whole {
+        Some(whole) => whole.read(position),
+        None => of_run(Run::Target, position).unwrap_or_else(|| Reading { value: "–".into(), bits: String::new() }),
+    };
     let mut ranges = parse(index, &layout.shape).map_err(Error::Request)?;
     let columns = ranges.pop().unwrap_or(Places { first: 0, stride: 1, count: 1 });
     let rows = if layout.elements() == 0 { 0 } else { ranges.iter().map(|places| places.count).product() };
@@ -56,7 +63,9 @@ pub fn slice(subject: &Subject<'_>, index: &str) -> Result<Slice> {
             (*at, number) = (range.at(number % range.count), number / range.count);
         }
         let start = index.iter().zip(&layout.shape).fold(0, |row, (at, size)| row * size + at) * layout.width();
-        let cell = |column: &usize| [whole.read(start + column)].into_iter().chain(of_golden(start + column)).collect();
+        let cell = |column: &usize| {
+            [of_target(start + column)].into_iter().chain(of_run(Run::Golden, start + column)).collect()
+        };
         Row { index, cells: shown.iter().map(cell).collect() }
     };
     let is_cut = rows > MOST_ROWS || columns.count > MOST_COLUMNS;

@@ -76,6 +76,7 @@ pub enum Obstacle {
     UnknownTokens,
     /// Its keys or values may be among those of which a run kept only some rows.
     SomeRows,
+    SketchedRow,
 }
 
 impl Obstacle {
@@ -84,6 +85,7 @@ impl Obstacle {
         match self {
             Self::Summaries => "a run kept only summaries",
             Self::SomeRows => "its form is not known, or a run kept only some rows of its keys",
+            Self::SketchedRow => "that row of a long prompt was only sketched",
             Self::UnknownForm => "its form is not one that probe knows",
             Self::UnrecordedKeys => "it read keys that were not recorded",
             Self::UnknownTokens => "the dumps do not say which token each row is",

@@ -1,6 +1,7 @@
 //! How fast a dump grows, and when it must stop.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytesize::ByteSize;
 
@@ -70,7 +71,9 @@ impl Growth {
     }
 
     fn tell(&self, bytes: u64, tokens: usize, written: u64) {
-        if bytes < LARGE_STEP {
+        // A program may make many recordings.
+        static IS_TOLD: AtomicBool = AtomicBool::new(false);
+        if bytes < LARGE_STEP || IS_TOLD.swap(true, Ordering::Relaxed) {
             return;
         }
         let on_disk = free_bytes(&self.folder).unwrap_or(u64::MAX).saturating_sub(self.left_free);
