@@ -45,6 +45,7 @@ impl Part {
 }
 
 /// A golden value that a gathering takes from.
+#[derive(Clone)]
 pub(crate) struct Origin {
     pub path: Path,
     pub kind: Kind,
@@ -53,6 +54,7 @@ pub(crate) struct Origin {
     pub block: Option<Block>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Gathering {
     pub(super) parts: Vec<Part>,
     /// The elements of a row.

@@ -115,6 +115,7 @@ pub(super) fn plan(alignment: &Alignment, recipes: &Recipes, pair: &RankPair, nu
     };
     plan.leave_out_bookkeeping();
     rules::apply(&mut plan);
+    plan.gather_whole_rows()?;
     Ok(plan)
 }
 

@@ -4,6 +4,7 @@ use probe_core::error::Result;
 
 use super::gathering::Gathering;
 
+#[derive(Clone)]
 pub(super) struct Rotation {
     /// These two have the same rows as what is rotated, and may cover only the start of each head.
     pub cosines: Gathering,

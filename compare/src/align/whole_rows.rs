@@ -11,7 +11,10 @@ use probe_core::value::Tensor;
 use super::Skip;
 use super::gathering::{Gathering, Part};
 use super::plan::{Counterpart, Plan};
+use super::rotation::Rotation;
 use crate::base::{Both, Run};
+use crate::semantics::axes::TokenAxis;
+use crate::semantics::runs;
 
 /// The rows of an entry that are not whole in both runs.
 pub(crate) struct SketchedRows {
@@ -19,6 +22,14 @@ pub(crate) struct SketchedRows {
     pub width: usize,
     /// Each of the target's rows, with its sums in both runs.
     pub rows: Vec<(usize, Both<Vec<f32>>)>,
+}
+
+fn counterpart_of(gathering: Gathering) -> Counterpart {
+    if gathering.rows.is_empty() {
+        Counterpart::None(Skip::Thinned)
+    } else {
+        Counterpart::Gathered(Arc::new(gathering))
+    }
 }
 
 impl Gathering {
@@ -37,14 +48,23 @@ impl Gathering {
         Ok(if is_lacking.contains(&true) { self.with_rows(|row| !is_lacking[row]) } else { self })
     }
 
-    fn with_rows(mut self, is_kept: impl Fn(usize) -> bool) -> Self {
+    fn with_rows(self, is_kept: impl Fn(usize) -> bool + Copy) -> Self {
         let cut = |part: &Part| {
             let rows = part.rows.iter().copied().filter(|&(row, _)| is_kept(row));
             Part { rows: Arc::new(rows.collect()), ..part.clone() }
         };
         let kept = Self::new(self.parts.iter().map(cut).collect(), self.width, self.is_sum);
-        let (origins, reordered) = (std::mem::take(&mut self.origins), self.reordered);
-        Self { origins, reordered, of_all_rows: Some(Box::new(self)), ..kept }
+        let rotation = self.rotation.clone().map(|rotation| {
+            let Rotation { cosines, sines, head_width } = *rotation;
+            Box::new(Rotation { cosines: cosines.with_rows(is_kept), sines: sines.with_rows(is_kept), head_width })
+        });
+        Self {
+            origins: self.origins.clone(),
+            reordered: self.reordered,
+            rotation,
+            of_all_rows: Some(Box::new(self)),
+            ..kept
+        }
     }
 
     /// For each of its rows. `None` unless the blocks of all parts fall on those of a target whose rows have `last` elements.
@@ -70,34 +90,68 @@ impl Gathering {
 }
 
 impl Plan {
-    /// Gives the golden call's own value the form of a gathering, if either run has thinned it.
+    /// Cuts each entry down to the rows that can be judged by their elements.
     pub(super) fn gather_whole_rows(&mut self) -> Result<()> {
         for entry in 0..self.entries.len() {
-            let (Counterpart::Recorded, Some(tensors)) =
-                (&self.entries[entry].counterpart, Both::from_fn(|run| self.tensor(entry, run)).complete())
-            else {
-                continue;
-            };
-            let shapes = tensors.map(|tensor| (tensor.layout.rows(), tensor.layout.width()));
-            if !tensors.any(|tensor| tensor.content.is_thinned()) || !shapes.are_equal() {
-                continue;
+            let is_thinned =
+                Both::from_fn(|run| self.tensor(entry, run)).any(|it| it.is_some_and(|it| it.content.is_thinned()));
+            if is_thinned && let Some(gathering) = self.as_a_gathering(entry) {
+                let target = self.tensor(entry, Run::Target).map(|tensor| (&*self.ranks.target, tensor));
+                self.entries[entry].counterpart = counterpart_of(gathering.cut_to_whole_rows(target)?);
             }
-            let ((count, width), padding) =
-                (shapes.target, self.paddings.rows(self.entries[entry].call, &tensors.target.layout));
-            let rows = (0..count).filter(|&row| !padding.as_ref().is_some_and(|padding| padding[row]));
-            let part = Part {
-                rows: Arc::new(rows.map(|row| (row, row)).collect()),
-                ..Part::whole(self.ranks.golden.source.clone(), Arc::new(tensors.golden.clone()), width)
+        }
+        // Keys are whole, but an error in them cannot be judged in a row whose inputs went unseen.
+        let Some(is_seen) = self.tokens_seen_throughout() else { return Ok(()) };
+        for entry in 0..self.entries.len() {
+            let is_float = self.tensor(entry, Run::Target).is_some_and(|tensor| tensor.layout.dtype.is_float());
+            let (Some(axis), true) = (self.token_axis(entry), is_float && !self.has_sketched_rows(entry)) else {
+                continue;
             };
-            let gathering = Gathering::new(vec![part], width, false)
-                .cut_to_whole_rows(Some((&self.ranks.target, tensors.target)))?;
-            self.entries[entry].counterpart = if gathering.rows.is_empty() {
-                Counterpart::None(Skip::Thinned)
-            } else {
-                Counterpart::Gathered(Arc::new(gathering))
+            let gathering = match &self.entries[entry].counterpart {
+                Counterpart::Gathered(gathering) => Some(Gathering::clone(gathering)),
+                _ => self.as_a_gathering(entry),
             };
+            if let Some(gathering) = gathering {
+                let width = gathering.width;
+                self.entries[entry].counterpart =
+                    counterpart_of(gathering.with_rows(|row| is_seen[axis.token_at(row * width)]));
+            }
         }
         Ok(())
+    }
+
+    /// The golden call's own value, without the padding.
+    fn as_a_gathering(&self, entry: usize) -> Option<Gathering> {
+        let tensors = Both::from_fn(|run| self.tensor(entry, run)).complete()?;
+        let shapes = tensors.map(|tensor| (tensor.layout.rows(), tensor.layout.width()));
+        if !matches!(self.entries[entry].counterpart, Counterpart::Recorded) || !shapes.are_equal() {
+            return None;
+        }
+        let ((count, width), padding) = (shapes.target, self.padding(entry));
+        let rows = (0..count).filter(|&row| !padding.as_ref().is_some_and(|padding| padding[row]));
+        let part = Part {
+            rows: Arc::new(rows.map(|row| (row, row)).collect()),
+            ..Part::whole(self.ranks.golden.source.clone(), Arc::new(tensors.golden.clone()), width)
+        };
+        Some(Gathering::new(vec![part], width, false))
+    }
+
+    fn token_axis(&self, entry: usize) -> Option<TokenAxis> {
+        self.graphs.target.token_axis(self.node(entry, Run::Target)?)
+    }
+
+    /// A flag for each token, if sketched rows cannot be compared: against a summary, or against a replay.
+    fn tokens_seen_throughout(&self) -> Option<Vec<bool>> {
+        let is_replay = runs::is_rank_of_a_replay(&self.ranks.golden);
+        (0..self.entries.len()).filter(|&entry| self.has_sketched_rows(entry)).find_map(|entry| {
+            let Counterpart::Gathered(whole) = &self.entries[entry].counterpart else { return None };
+            let can_be_compared =
+                !is_replay && whole.has_elements() && self.tensor(entry, Run::Target)?.content.has_whole_rows();
+            let axis = if can_be_compared { None } else { self.token_axis(entry) }?;
+            let mut is_seen = vec![false; axis.tokens()];
+            whole.rows.iter().for_each(|row| is_seen[axis.token_at(row * whole.width)] = true);
+            Some(is_seen)
+        })
     }
 
     pub(crate) fn has_sketched_rows(&self, entry: usize) -> bool {

@@ -115,6 +115,8 @@ impl RankJudge<'_> {
         let amplification = match role {
             _ if matches!(law, Law::Sum(_)) || own_call.purpose == Purpose::Noise => 1.0,
             _ if step.is_prediction(pair) => step.pairs[pair].blend.as_ref().map_or(UNSEEN_GUIDANCE, |it| it.terms),
+            // It is a product of two values that were not recorded, and has the errors of both.
+            _ if is_gradient && own_call.kind == CallKind::Saved => 2.0,
             _ if is_gradient => scope.forward.map_or(1.0, |forward| forward.amplification),
             _ if scope.has_unseen_inputs && (role != Role::Attention || scope.results.is_empty()) => {
                 softmax::amplification_by_sizes(walk.scope(maker_call.and_then(|call| call.parent)), rounding)

@@ -33,6 +33,8 @@ SLOW = {
     "test_incidents.py::test_the_op_in_which_the_process_was_killed",
     "test_labs.py::test_the_lab_comes_out_as_expected",
     "test_llama_cpp.py",
+    "test_long_prompts.py::test_a_replay_judges_the_whole_rows_and_calls_nothing_a_match",
+    "test_long_prompts.py::test_only_probe_run_thins_by_default",
     "test_mindspore.py",
     "test_onnx.py",
     "test_pages.py::test_a_replay_shows_harm_a_cause_and_every_fault",
@@ -61,6 +63,7 @@ SLOW = {
     "test_survival.py::test_a_full_or_unwritable_disk_stops_only_the_recording",
     "test_survival.py::test_a_long_recording_holds_no_more_memory_or_files_than_a_short_one",
     "test_survival.py::test_sigkill_at_any_moment_leaves_a_dump_that_is_right_as_far_as_it_goes",
+    "test_what_pages_state.py::test_the_page_of_harm_shows_its_modules_and_blames_no_quantised_weight",
 }
 """The files and tests that take more than some seconds. `./test.sh` leaves them to `./test.sh --all`."""
 

@@ -40,7 +40,7 @@ def command(port, *flags):
 def test_a_right_port_matches(probe, golden, port):
     assert probe("run", "--dump-path", "port", "--", *command(*port.split())).out == "260\n"
     ran = probe("compare", "port", golden)
-    assert ran.status == 0 and ran.json["coverage"]["compared"] > 700, ran.out
+    assert ran.status == 0 and ran.json["coverage"]["compared"] > 650, ran.out
 
 
 @pytest.mark.parametrize("mistake", smol.MISTAKES)
