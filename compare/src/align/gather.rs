@@ -26,6 +26,7 @@ use crate::semantics::runs;
 use crate::semantics::tokens::{StepId, StepRows, Unit};
 
 const CACHED_STEPS: usize = 32;
+const STEPS_HELD: usize = 128;
 
 /// The two runs, and how their rows pair.
 pub(crate) struct Runs {
@@ -65,6 +66,30 @@ pub(crate) struct Wanted<'a> {
     pub rows: Vec<usize>,
     /// The value itself, unless the rows are wanted for another's sake.
     tensor: Option<&'a Tensor>,
+}
+
+/// One of several equal parts of a step's rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Stretch {
+    index: usize,
+    count: usize,
+}
+
+impl Stretch {
+    pub const ALL: Self = Self { index: 0, count: 1 };
+
+    fn of<T>(self, rows: &[T]) -> &[T] {
+        &rows[rows.len() * self.index / self.count..rows.len() * (self.index + 1) / self.count]
+    }
+}
+
+/// What a recipe has found so far for a value.
+#[derive(Default)]
+pub(super) struct Found {
+    parts: Vec<Part>,
+    origins: Vec<Origin>,
+    has_golden_rows: bool,
+    fits: bool,
 }
 
 /// Where the golden run has one of the target's rows.
@@ -160,13 +185,27 @@ impl Runs {
         })
     }
 
-    /// The golden steps that have the rows of one of the target's. They are read once while these are held.
-    pub fn golden_steps_of(&self, rank: usize, step: u64) -> Result<Vec<Arc<Named>>> {
-        let rows = self.by_token().and_then(|pairing| pairing.tokens.target.rows(rank, step));
-        let tokens = rows.into_iter().flat_map(|rows| rows.rows(Unit::Token)).flatten();
-        let steps: BTreeSet<StepId> = tokens.filter_map(|&token| Some(self.pairing.golden(token)?.1.step)).collect();
+    /// The golden steps that have a stretch of the rows of one of the target's steps.
+    pub fn golden_steps_of(&self, rank: usize, step: u64, stretch: Stretch) -> BTreeSet<StepId> {
+        let Some(pairing) = self.by_token() else { return BTreeSet::new() };
+        let rows = pairing.tokens.target.rows(rank, step).map_or(&[][..], |rows| rows.rows(Unit::Token));
+        stretch.of(rows).iter().flatten().filter_map(|&token| Some(pairing.golden(token)?.1.step)).collect()
+    }
+
+    /// Steps are read once while these are held.
+    pub fn hold(&self, golden_steps: BTreeSet<StepId>) -> Result<Vec<Arc<Named>>> {
         let of_ranks = |step: StepId| self.ranks_in(Run::Golden, step).into_iter().map(move |rank| (rank, step.number));
-        steps.into_par_iter().flat_map_iter(of_ranks).map(|(rank, step)| self.named(Run::Golden, rank, step)).collect()
+        golden_steps
+            .into_par_iter()
+            .flat_map_iter(of_ranks)
+            .map(|(rank, step)| self.named(Run::Golden, rank, step))
+            .collect()
+    }
+
+    /// A step that draws on many golden steps is gathered a stretch at a time, so that few of those are in memory.
+    pub fn stretches(&self, rank: usize, step: u64) -> impl DoubleEndedIterator<Item = Stretch> + use<> {
+        let count = self.golden_steps_of(rank, step, Stretch::ALL).len().div_ceil(STEPS_HELD).max(1);
+        (0..count).map(move |index| Stretch { index, count })
     }
 
     pub fn stage_of(&self, rank: usize) -> usize {
@@ -308,17 +347,30 @@ impl Runs {
 
     /// `None` if the recipe fits none of the golden steps that hold these rows.
     pub fn gather(&self, recipe: &Recipe, wanted: &Wanted<'_>) -> Result<Option<Gathering>> {
+        let mut found = Found::default();
+        self.find_parts(recipe, wanted, Stretch::ALL, &mut found)?;
+        self.assemble(recipe, wanted, found)
+    }
+
+    pub(super) fn find_parts(
+        &self,
+        recipe: &Recipe,
+        wanted: &Wanted<'_>,
+        stretch: Stretch,
+        found: &mut Found,
+    ) -> Result<()> {
         let mut by_step = BTreeMap::<StepId, Vec<(usize, GoldenRow)>>::new();
-        for &row in &wanted.rows {
+        for &row in stretch.of(&wanted.rows) {
             if let Some(golden) = self.golden_row(wanted, row) {
                 by_step.entry(golden.step).or_default().push((row, golden));
             }
         }
-        let mut fits = by_step.is_empty();
-        let mut all_parts = Vec::with_capacity(by_step.len());
+        found.has_golden_rows |= !by_step.is_empty();
+        if stretch.index == 0 {
+            found.parts.reserve_exact(by_step.len() * stretch.count);
+        }
         let terms: Option<Vec<String>> = recipe.terms.iter().map(|term| term.at(wanted.path.layer)).collect();
         let (terms, peers) = (terms.unwrap_or_default(), self.peers(wanted.rank));
-        let mut origins = Vec::new();
         for (step, rows) in by_step {
             let Some(parts) = self.columns(recipe, &terms, &peers, wanted, step)? else { continue };
             let Some((count, unit)) = self.golden_rows(wanted, step, &parts[0].tensor.layout) else { continue };
@@ -328,19 +380,24 @@ impl Runs {
             };
             let rows: Vec<_> = rows.iter().filter_map(|(row, golden)| Some((*row, row_in_tensor(golden)?))).collect();
             let have_these_rows = parts.iter().all(|part| part.tensor.layout.elements() == count * part.width);
-            fits |= have_these_rows && (unit.is_some() || !rows.is_empty());
+            found.fits |= have_these_rows && (unit.is_some() || !rows.is_empty());
             if have_these_rows && !rows.is_empty() {
-                if origins.is_empty() {
+                if found.origins.is_empty() {
                     let origin = |term: &String| self.origin(step, term, recipe.rotated.is_some()).transpose();
-                    origins = terms.iter().filter_map(origin).collect::<Result<_>>()?;
+                    found.origins = terms.iter().filter_map(origin).collect::<Result<_>>()?;
                 }
                 let rows = Arc::new(rows);
-                all_parts.extend(parts.into_iter().map(|part| Part { rows: rows.clone(), ..part }));
+                found.parts.extend(parts.into_iter().map(|part| Part { rows: rows.clone(), ..part }));
             }
         }
+        Ok(())
+    }
+
+    pub(super) fn assemble(&self, recipe: &Recipe, wanted: &Wanted<'_>, found: Found) -> Result<Option<Gathering>> {
+        let mut fits = found.fits || !found.has_golden_rows;
         let is_sum = recipe.join == Join::Sum || recipe.share == Share::Partial || recipe.rotated.is_some();
-        let mut gathering = Gathering::new(all_parts, wanted.width, is_sum);
-        (gathering.origins, gathering.reordered) = (origins, recipe.reordered);
+        let mut gathering = Gathering::new(found.parts, wanted.width, is_sum);
+        (gathering.origins, gathering.reordered) = (found.origins, recipe.reordered);
         if recipe.share == Share::Partial && !gathering.rows.is_empty() {
             fits &= self.subtract_other_ranks(&mut gathering, wanted)?;
         }

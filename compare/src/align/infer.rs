@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::candidates::Instance;
-use super::gather::Runs;
+use super::gather::{Runs, Stretch};
 use super::ops::{Lending, OpPairs};
 use super::recipe::{Mapping, Recipe};
 use crate::base::precision::Precision;
@@ -346,7 +346,10 @@ pub fn lending(runs: &Runs) -> Result<Lending> {
 /// Where both runs have the same modules and ranks, each value goes with its namesake however far off that is.
 pub fn infer(runs: &Runs, is_same_model: bool) -> Result<Inferred> {
     let step_pairs = step_pairs(runs)?;
-    let held = step_pairs.iter().map(|it| runs.golden_steps_of(it.rank, it.named.step.number));
+    // Recipes are tried on the last rows.
+    let last_rows =
+        |rank, step| runs.golden_steps_of(rank, step, runs.stretches(rank, step).next_back().unwrap_or(Stretch::ALL));
+    let held = step_pairs.iter().map(|it| runs.hold(last_rows(it.rank, it.named.step.number)));
     let _held = held.collect::<Result<Vec<_>>>()?;
     let pairs = step_pairs.par_iter().map(|step_pair| {
         let pair = |golden: usize| {

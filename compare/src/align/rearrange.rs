@@ -10,7 +10,7 @@ use probe_core::value::Slot;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::gather::Runs;
+use super::gather::{Found, Runs, Stretch, Wanted};
 use super::plan::{Counterpart, Entry, PairedCall, Plan};
 use super::recipe::{Mapping, Recipe};
 use super::{Alignment, RankPair, Skip, by_sample, rules};
@@ -75,10 +75,8 @@ fn names_of_values(runs: &Runs, run: Run) -> Result<BTreeSet<String>> {
 pub(super) fn plan(alignment: &Alignment, recipes: &Recipes, pair: &RankPair, number: u64) -> Result<Plan> {
     let (runs, ranks) = (&alignment.runs, alignment.ranks_of(pair));
     let named = runs.named(Run::Target, pair.target, number)?;
-    let _held = runs.golden_steps_of(pair.target, number)?;
     let recipe = |value| recipes.of_value(runs.stage_of(pair.target), &named, value);
-    let find = |value| counterpart(runs, recipes, &named, value);
-    let mut found = (0..named.values.len()).into_par_iter().map(find).collect::<Result<Vec<_>>>()?;
+    let mut found = counterparts(runs, recipes, &named)?;
 
     // A value with no recipe of its own goes with whatever the same bytes went with before.
     for (value, original) in named.originals().into_iter().enumerate() {
@@ -142,22 +140,58 @@ fn entries(named: &Named, calls: &[PairedCall], found: Vec<Counterpart>) -> Vec<
     entries
 }
 
-fn counterpart(runs: &Runs, recipes: &Recipes, named: &Named, value: usize) -> Result<Counterpart> {
+/// How a value's counterpart is looked for.
+enum Search<'a> {
+    BySample,
+    ByRecipe(&'a Recipe, Wanted<'a>, Found),
+    None(Skip),
+}
+
+fn search_for<'a>(runs: &Runs, recipes: &'a Recipes, named: &'a Named, value: usize) -> Search<'a> {
+    if recipes.are_namesakes || runs.is_by_source(named, value) {
+        return Search::BySample;
+    }
+    let (Some(wanted), false) = (runs.wanted(named, value), runs.is_in_a_layer_left_out(named, value)) else {
+        return Search::None(Skip::Unaligned);
+    };
+    // Sampled ids are what forks are told by, and other integers follow the batch unless they go by token.
+    let is_sampled = named.values[value].side == Side::Outputs && wanted.path.layer.is_none() && wanted.width == 1;
+    if runs.by_token().is_some() && !named.is_float(value) && (is_sampled || wanted.unit != Some(Unit::Token)) {
+        return Search::None(Skip::NoRows);
+    }
+    let recipe = recipes.of_value(runs.stage_of(named.rank), named, value);
+    recipe.map_or(Search::None(Skip::Unaligned), |recipe| Search::ByRecipe(recipe, wanted, Found::default()))
+}
+
+/// One for each value.
+fn counterparts(runs: &Runs, recipes: &Recipes, named: &Named) -> Result<Vec<Counterpart>> {
+    let (rank, step) = (named.rank, named.step.number);
+    let mut searches: Vec<_> = (0..named.values.len()).map(|value| search_for(runs, recipes, named, value)).collect();
+    let needs_all_at_once = searches.iter().any(|search| match search {
+        Search::ByRecipe(recipe, ..) => recipe.rotated.is_some(),
+        search => matches!(search, Search::BySample),
+    });
+    let stretches = if needs_all_at_once { vec![Stretch::ALL] } else { runs.stretches(rank, step).collect() };
+    let mut _held = Vec::new();
+    for stretch in stretches {
+        _held = runs.hold(runs.golden_steps_of(rank, step, stretch))?;
+        searches.par_iter_mut().try_for_each(|search| match search {
+            Search::ByRecipe(recipe, wanted, found) => runs.find_parts(recipe, wanted, stretch, found),
+            _ => Ok(()),
+        })?;
+    }
+    searches.into_par_iter().enumerate().map(|(value, search)| counterpart(runs, named, value, search)).collect()
+}
+
+fn counterpart(runs: &Runs, named: &Named, value: usize, search: Search<'_>) -> Result<Counterpart> {
     let layout = &named.tensor(value).layout;
-    let gathering = if recipes.are_namesakes || runs.is_by_source(named, value) {
-        let target = Some((&runs.dumps.target.ranks[named.rank], named.tensor(value)));
-        by_sample::gather(runs, named, value)?.map(|gathering| gathering.cut_to_whole_rows(target)).transpose()?
-    } else {
-        let (Some(wanted), false) = (runs.wanted(named, value), runs.is_in_a_layer_left_out(named, value)) else {
-            return Ok(Counterpart::None(Skip::Unaligned));
-        };
-        // Sampled ids are what forks are told by, and other integers follow the batch unless they go by token.
-        let is_sampled = named.values[value].side == Side::Outputs && wanted.path.layer.is_none() && wanted.width == 1;
-        if runs.by_token().is_some() && !layout.dtype.is_float() && (is_sampled || wanted.unit != Some(Unit::Token)) {
-            return Ok(Counterpart::None(Skip::NoRows));
+    let gathering = match search {
+        Search::BySample => {
+            let target = Some((&runs.dumps.target.ranks[named.rank], named.tensor(value)));
+            by_sample::gather(runs, named, value)?.map(|gathering| gathering.cut_to_whole_rows(target)).transpose()?
         }
-        let recipe = recipes.of_value(runs.stage_of(named.rank), named, value);
-        recipe.map(|recipe| runs.gather(recipe, &wanted)).transpose()?.flatten()
+        Search::ByRecipe(recipe, wanted, found) => runs.assemble(recipe, &wanted, found)?,
+        Search::None(why) => return Ok(Counterpart::None(why)),
     };
     let Some(gathering) = gathering else { return Ok(Counterpart::None(Skip::Unaligned)) };
     let has_sketch_by_pixel =

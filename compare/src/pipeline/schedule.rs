@@ -18,6 +18,8 @@ use crate::semantics::borrowed::Borrowed;
 const LOTS: usize = 16;
 /// A step keeps the error of each of its rows until it is judged, so only this many for each thread wait for that.
 const STEPS_IN_FLIGHT: usize = 4;
+/// Steps that are gathered from more than this together take turns, and each has work for all threads.
+const GOLDEN_STEPS_IN_FLIGHT: usize = 8192;
 
 pub(super) struct Schedule<'a> {
     alignment: &'a Alignment,
@@ -81,10 +83,8 @@ impl<'a> Schedule<'a> {
             let mut hand_over = |lot: Vec<MeasuredStep>| lot.into_iter().try_for_each(|step| receive(receiver, step));
             // A receiver takes one thread, so the others go on to the next lot meanwhile.
             let mut waiting = Vec::new();
-            for lot in
-                steps_of(pair, steps).chunks(STEPS_IN_FLIGHT * rayon::current_num_threads().div_ceil(pairs.len()))
-            {
-                let (handed, next) = rayon::join(|| hand_over(waiting), || measure_lot(lot));
+            for lot in self.lots(pair, steps, STEPS_IN_FLIGHT * rayon::current_num_threads().div_ceil(pairs.len())) {
+                let (handed, next) = rayon::join(|| hand_over(waiting), || measure_lot(&lot));
                 handed?;
                 waiting = next?;
             }
@@ -94,6 +94,23 @@ impl<'a> Schedule<'a> {
             }
             Ok(())
         })
+    }
+
+    /// The steps that are measured side by side, at most `most` at a time.
+    fn lots(&self, pair: &RankPair, steps: &[u64], most: usize) -> Vec<Vec<u64>> {
+        let (mut lots, mut golden_steps) = (Vec::<Vec<u64>>::new(), 0);
+        for step in steps_of(pair, steps) {
+            let behind = self.alignment.golden_steps_behind(pair, step);
+            golden_steps += behind;
+            match lots.last_mut() {
+                Some(lot) if lot.len() < most && golden_steps <= GOLDEN_STEPS_IN_FLIGHT => lot.push(step),
+                _ => {
+                    lots.push(vec![step]);
+                    golden_steps = behind;
+                }
+            }
+        }
+        lots
     }
 
     fn borrowed(&self) -> Box<Both<Borrowed>> {

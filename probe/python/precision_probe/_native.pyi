@@ -104,6 +104,7 @@ class StoredTensor:
     dtype: str
     shape: list[int]
     has_elements: bool
+    def whole_rows(self) -> tuple[list[int], bytearray] | None: ...
     def load(self, widen: bool) -> tuple[bytearray, str]: ...
 
 class OpenDump:

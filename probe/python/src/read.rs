@@ -8,7 +8,7 @@ use probe_compare::Error;
 use probe_compare::base::select::Selection;
 use probe_compare::export::for_numpy;
 use probe_compare::import;
-use probe_core::dump::{Call, Dump, Edge, Mesh, Rank, Side, State, StatedRole, Step};
+use probe_core::dump::{Call, Dump, Edge, Mesh, Rank, Side, State, StatedRole, Step, StoredRows};
 use probe_core::format::folder::{self, IfExists};
 use probe_core::format::manifest::Task;
 use probe_core::format::record::Site;
@@ -278,6 +278,16 @@ impl StoredTensor {
     #[getter]
     fn has_elements(&self) -> bool {
         self.tensor.content.has_elements()
+    }
+
+    /// Of a thinned tensor: the rows that were kept whole, and their bytes.
+    fn whole_rows<'py>(&self, py: Python<'py>) -> PyResult<Option<(Vec<usize>, Bound<'py, PyByteArray>)>> {
+        let (layout, rank) = (&self.tensor.layout, self.dump.get().0.rank(self.rank));
+        let (Some(rank), true) = (rank, self.tensor.content.is_thinned()) else { return Ok(None) };
+        let Some(stored) = StoredRows::read(&*rank.source, &self.tensor).map_err(raise)? else { return Ok(None) };
+        let whole = (0..layout.rows()).filter_map(|row| Some((row, stored.from(row * layout.width())?)));
+        let (rows, bytes): (Vec<usize>, Vec<&[u8]>) = whole.unzip();
+        Ok(Some((rows, PyByteArray::new(py, &bytes.concat()))))
     }
 
     /// The row-major bytes, and NumPy's code for their type; with `widen`, as float32 where NumPy lacks the type.

@@ -112,6 +112,12 @@ def test_a_replay_judges_the_whole_rows_and_calls_nothing_a_match(tmp_path, prob
     assert ran.status == 1 and "2 times the model's" in ran.out, ran.out + ran.err
 
 
+def test_a_programs_own_replay_is_given_the_whole_rows(tmp_path):
+    target = prefill(llama(torch.bfloat16), tmp_path / "target")
+    report = compare(target, prefill(llama(), tmp_path / "replay", replay=target, rows="all")).to_dict()
+    assert [doubt["kind"] for doubt in report["doubts"]] == ["unseen_rows"] and report["verdict"] == "inconclusive"
+
+
 def test_only_probe_run_thins_by_default(tmp_path, probe):
     script = "import torch; torch.nn.Embedding(9, 640)(torch.arange(1300)[None] % 9)"
     for name, flags in [("some", []), ("all", ["--rows", "all"]), ("all", ["--backward"])]:

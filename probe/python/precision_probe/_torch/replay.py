@@ -137,12 +137,14 @@ class Replay:
     def _tensor(self, slot: str, ours: Tensor, side: _Side) -> Tensor:
         is_new = self._meet(ours)
         stored = side.recorded.get("output.0" if slot == "output" else slot)
-        theirs = _load(stored)
+        theirs, rows = _load(stored)
         if theirs is None or theirs.is_floating_point() != ours.is_floating_point():
             return ours
         dtype, theirs = theirs.dtype, theirs.to(ours.device, ours.dtype)
-        if isinstance(stored, FedTensor) and (rows := stored.rows):
-            # The target did not compute the other rows, so those stay the reference's own.
+        if rows:
+            if ours.numel() % (theirs.numel() // len(rows)) or ours.numel() < (rows[-1] + 1) * theirs.numel() // len(rows):
+                return ours
+            # The target did not compute or keep the other rows, so those stay the reference's own.
             patched = ours.detach().reshape(-1, theirs.numel() // len(rows)).clone()
             patched[rows] = theirs.reshape(len(rows), -1)
             theirs = patched.reshape(ours.shape)
@@ -176,9 +178,12 @@ class Replay:
         return True
 
 
-def _load(stored: object) -> Tensor | None:
+def _load(stored: object) -> tuple[Tensor | None, list[int] | None]:
+    """With the rows that it has, unless it has all."""
     if isinstance(stored, StoredTensor) and stored.has_elements:
-        return RecordedTensor(stored).torch()
+        return RecordedTensor(stored).torch(), None
+    if isinstance(stored, StoredTensor) and (whole := stored.whole_rows()) and whole[0]:
+        return torch.frombuffer(whole[1], dtype=getattr(torch, stored.dtype)), whole[0]
     if isinstance(stored, FedTensor) and (data := stored.elements()):
-        return torch.frombuffer(data, dtype=getattr(torch, stored.dtype)).reshape(stored.shape)
-    return None
+        return torch.frombuffer(data, dtype=getattr(torch, stored.dtype)).reshape(stored.shape), stored.rows
+    return None, None
