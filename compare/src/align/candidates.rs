@@ -16,7 +16,7 @@ use crate::semantics::callee::Purpose;
 use crate::semantics::fused::HEAD_WIDTHS;
 use crate::semantics::named::Named;
 use crate::semantics::paths::LayerPattern;
-use crate::semantics::rope;
+use crate::semantics::{rope, slots};
 
 const MOST_RANKS_TRIED: usize = 8;
 
@@ -284,6 +284,11 @@ impl<'a> Instance<'a> {
             .and_then(|partner| golden.values_of(partner, Side::Inputs).last());
         let parent = self.named.step.calls[own.call].parent;
         let is_in_an_adapter = parent.is_some_and(|parent| self.named.holds_adapter(parent));
+        // A made-up prompt often counts from 0, as its positions do.
+        let is_positions = slots::is_positions(self.named.slot(self.value));
+        let is_token_ids = |term: usize| {
+            (term..originals.len()).any(|later| originals[later] == term && slots::is_token_ids(golden.slot(later)))
+        };
         let mut recipes = Vec::new();
         for term in (handed.map_or(0, |last| last + 1)..golden.values.len()).filter(|&term| originals[term] == term) {
             let is_near = golden.values[term]
@@ -294,6 +299,7 @@ impl<'a> Instance<'a> {
             if is_near
                 && golden.tensor(term).layout.dtype.is_float() == self.is_float()
                 && (is_in_an_adapter || !lacks_its_adapter(golden, term))
+                && !(is_positions && is_token_ids(term))
             {
                 recipes.extend(self.recipes(golden, &Expectation::of(vec![term]))?);
             }

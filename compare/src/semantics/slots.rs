@@ -92,3 +92,11 @@ pub fn is_in_an_engines_pooler(step: &Step, call: usize) -> bool {
 pub fn may_have_late_inputs(call: &Call) -> bool {
     call.site.kind == CallKind::Module && !call.site.alias.is_empty()
 }
+
+pub fn is_positions(slot: &Slot) -> bool {
+    ["position_ids", "positions", "cache_position"].iter().any(|word| slot.name.as_str().ends_with(word))
+}
+
+pub fn is_token_ids(slot: &Slot) -> bool {
+    slot.name.as_str().ends_with("input_ids")
+}

@@ -1,5 +1,6 @@
 //! The `probe` command: arguments in, terminal output and an exit status out.
 
+mod allocator;
 mod check;
 mod compare;
 mod completions;
@@ -81,6 +82,7 @@ enum Command {
 /// Runs a command line, whose first word is the program's name, and returns its exit status.
 /// `python` is the interpreter that the command is installed in, if any.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<OsString>) -> u8 {
+    allocator::use_mimalloc();
     let arguments = msprobe::respell(arguments.into_iter().collect());
     let status = without_panics(|| run_command(&arguments, python));
     // The status of `probe run` is its program's, and so are the flags after its own.

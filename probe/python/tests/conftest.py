@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -114,10 +115,14 @@ def seeded():
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "these tests need Chromium on the PATH"
+    """Chromium, or the Firefox that the variable FIREFOX names."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=CHROMIUM_FLAGS)
+        if firefox := os.environ.get("FIREFOX"):
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which(firefox))
+        else:
+            program = shutil.which("chromium") or shutil.which("chromium-browser")
+            assert program, "these tests need Chromium on the PATH"
+            yield playwright.chromium.launch(executable_path=program, args=CHROMIUM_FLAGS)
 
 
 @pytest.fixture

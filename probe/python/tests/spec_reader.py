@@ -1,6 +1,7 @@
 """A second reader, written from docs/format.md alone. It keeps the specification true."""
 
 import json
+import math
 import struct
 import zlib
 from collections import defaultdict
@@ -66,7 +67,8 @@ class Records:
         tensor |= {"storage": self.uint(), "offset": self.uint()}
         tensor["stats"] = self.optional(lambda: [self.float() for _ in range(4)] + [self.uint() for _ in range(4)])
         tensor["hash"] = self.optional(self.uint)
-        tensor |= self.choice(dict, lambda: {"elements": self.blob()}, self.sketch, lambda: self.pixel_sketch(tensor))
+        by_layout = lambda: self.pixel_sketch(tensor), lambda: self.thinned(tensor)
+        tensor |= self.choice(dict, lambda: {"elements": self.blob()}, self.sketch, *by_layout)
         tensor["gap"] = bool(self.uint())
         self.tensors.append(tensor)
         return tensor
@@ -79,6 +81,17 @@ class Records:
         groups, numbers = self.uint(), np.frombuffer(self.blob(), "<f4")
         pixels, channels = np.split(numbers, [groups * (1 + min(64, tensor["shape"][1]))])
         return {"pixel_sketch": pixels.reshape(groups, -1), "channel_sketch": channels.reshape(-1, 9)}
+
+    def thinned(self, tensor):
+        count, data, width = self.uint(), self.blob(), tensor["shape"][-1]
+        integer = "<i4" if tensor["dtype"] == "f4" else "<i2"
+        sketch = np.dtype([("unit", "<f4"), ("multiples", integer, (-(-width // 32),))])
+        sketches = np.frombuffer(data, sketch, math.prod(tensor["shape"][:-1]), 4 * count)
+        return {
+            "whole_rows": np.frombuffer(data, "<u4", count),
+            "sums": sketches["unit"][:, None] * sketches["multiples"],
+            "their_elements": data[4 * count + sketches.nbytes :],
+        }
 
     def unread(self):
         causes = dict.fromkeys(["Failed", "NoStorage", "TooManyValues", "NestedTooDeeply"], str)
@@ -206,3 +219,9 @@ def channel_sketch_of(pixels):
         fold, bucket = divmod(row, 8)
         sketch[:, 1 + bucket] += values * (-1) ** (mix(2**64 - 1 - fold) & 1 if fold else 0)
     return sketch
+
+
+def block_sums_of(rows):
+    """For a matrix whose width is a multiple of 32."""
+    signs = [(-1) ** (0x9A314C4C >> channel & 1) for channel in range(32)]
+    return rows.reshape(len(rows), -1, 32) @ signs

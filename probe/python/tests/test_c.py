@@ -5,9 +5,8 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
-
 import precision_probe
+import pytest
 
 ROOT = Path(__file__).parents[3]
 

@@ -5,9 +5,8 @@ import subprocess
 import sys
 
 import numpy as np
-import pytest
-
 import precision_probe
+import pytest
 
 MODELS = """
 import jax, jax.numpy as jnp, numpy as np, precision_probe

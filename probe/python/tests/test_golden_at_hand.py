@@ -49,5 +49,5 @@ def test_steps_that_the_golden_run_lacks_are_not_said_to_agree(tmp_path, probe):
 
 
 def test_a_golden_run_that_is_not_there_is_refused_at_once(tmp_path):
-    with pytest.raises(ConfigError, match="golden: .*nowhere"):
+    with pytest.raises(ConfigError, match=r"golden: .*nowhere"):
         decode(llama(), tmp_path / "target", golden=tmp_path / "nowhere")

@@ -11,11 +11,11 @@ import sys
 import time
 import urllib.request
 
+import precision_probe
 import pytest
 import torch
 import transformers
 
-import precision_probe
 from portlab.conversion import convert, numbers_of, weights_of
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"

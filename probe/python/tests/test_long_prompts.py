@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from precision_probe import PrecisionDebugger, compare, open_dump, record
+from spec_reader import block_sums_of, read_tensors
 from toys import change_output
 
 TOKENS, SKETCHED = 1300, 700
@@ -139,3 +140,11 @@ def test_the_first_step_says_how_fast_the_dump_grows(tmp_path):
     """
     said = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True).stderr
     assert "the first step took 20.0 MB for its 5000 tokens, and there is room for" in said
+
+
+def test_a_reader_written_from_the_specification_agrees(golden):
+    embedded = llama().model.embed_tokens(IDS)[0].detach().numpy()
+    thinned = next(tensor for tensor in read_tensors(golden / "rank0") if "sums" in tensor)
+    kept = sorted({*range(32), *range(0, TOKENS, 127), *range(TOKENS - 8, TOKENS)})
+    assert thinned["whole_rows"].tolist() == kept and thinned["their_elements"] == embedded[kept].tobytes()
+    assert thinned["sums"] == pytest.approx(block_sums_of(embedded), abs=1e-6)

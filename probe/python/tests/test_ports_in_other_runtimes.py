@@ -5,14 +5,13 @@ import shlex
 import sys
 from pathlib import Path
 
+import precision_probe
 import pytest
 import smol
 import torch
 import transformers
 from huggingface_hub import snapshot_download
 from toys import WITH_MINDSPORE
-
-import precision_probe
 
 MODEL, PORTS = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(smol.__file__).parent
 

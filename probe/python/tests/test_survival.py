@@ -48,7 +48,7 @@ def test_sigkill_at_any_moment_leaves_a_dump_that_is_right_as_far_as_it_goes(tmp
     assert len({report["coverage"]["compared"] for report in reports}) > 3
 
 
-@pytest.mark.parametrize(("options", "cause"), [("size=600k", "No space left"), ("ro", "Read-only file system")])
+@pytest.mark.parametrize(("options", "cause"), [("size=600k", "is nearly full"), ("ro", "Read-only file system")])
 def test_a_full_or_unwritable_disk_stops_only_the_recording(tmp_path, options, cause):
     script = f"""if True:
         import sys; sys.path.insert(0, {TESTS!r})

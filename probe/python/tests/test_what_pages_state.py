@@ -114,7 +114,9 @@ def test_labels_keep_their_size_on_a_dense_screen(tmp_path, probe, browser):
         page = context.new_page()
         page.goto((tmp_path / "r.html").as_uri())
         page.wait_for_selector("#histogram canvas")
-        assert {axis[0] for axis in page.evaluate("chart.axes.map((axis) => axis.font)")} == {"24px system-ui, sans-serif"}
+        assert {axis[0] for axis in page.evaluate("chart.axes.map((axis) => axis.font)")} == {
+            "24px system-ui, sans-serif"
+        }
 
 
 BROKEN_NUMBERS = """() => {
@@ -139,7 +141,10 @@ def test_no_number_is_broken_and_no_name_is_cut_off(tmp_path, probe, visit, widt
     expect(page.locator("html")).to_have_js_property("scrollWidth", width)
     expect(page.locator("#worst")).to_be_visible()
     assert page.evaluate(BROKEN_NUMBERS) == []
-    assert page.eval_on_selector_all(".row .name", "names => names.filter((it) => it.scrollWidth > it.clientWidth).length") == 0
+    assert (
+        page.eval_on_selector_all(".row .name", "names => names.filter((it) => it.scrollWidth > it.clientWidth).length")
+        == 0
+    )
 
 
 def test_a_zoomed_chart_has_a_way_back(tmp_path, probe, visit):

@@ -1,7 +1,7 @@
 //! Folds the sketches of attention's heads while each sequence decodes one token.
 //!
-//! A head's row is no wider than its sketch, and operators hand on the whole KV cache in every step. So its rows share
-//! their sketches. In a batch, the rows that the step adds keep their own, since they tell the requests apart.
+//! A head's row is no wider than its sketch, and operators hand on the whole KV cache in every step. So these rows share
+//! their sketches. The values around attention keep a row for each request.
 
 use rustc_hash::FxHashSet;
 
@@ -16,8 +16,7 @@ const FEWEST_DIMENSIONS: usize = 4;
 
 #[derive(Default)]
 pub(super) struct HeadFolder {
-    /// How many sequences the pass has, if each has one token.
-    sequences: Option<usize>,
+    is_decoding: bool,
     open_operators: FxHashSet<u64>,
 }
 
@@ -26,39 +25,33 @@ impl HeadFolder {
         match record {
             StepRecord::Enter { parent: None, site, inputs, .. } if site.kind == CallKind::Module => {
                 let first = inputs.iter().find_map(|slot| slot.value.tensor());
-                self.sequences = first.and_then(|tensor| decoding_sequences(&tensor.layout));
+                self.is_decoding = first.is_some_and(|tensor| has_one_token_each(&tensor.layout));
             }
             StepRecord::Enter { call, parent: Some(_), site, inputs, .. }
-                if self.sequences.is_some() && site.kind == CallKind::Operator =>
+                if self.is_decoding && site.kind == CallKind::Operator =>
             {
                 self.open_operators.insert(*call);
-                self.fold_rows(inputs);
+                fold_rows(inputs);
             }
-            StepRecord::Exit { call, outputs, .. } if self.open_operators.remove(call) => self.fold_rows(outputs),
+            StepRecord::Exit { call, outputs, .. } if self.open_operators.remove(call) => fold_rows(outputs),
             _ => {}
-        }
-    }
-
-    fn fold_rows(&self, slots: &mut [Slot<Snapshot>]) {
-        for slot in slots {
-            if let Value::Tensor(Snapshot { layout, keep: Keep::Summary { max_groups }, .. }) = &mut slot.value
-                && layout.shape.len() >= FEWEST_DIMENSIONS
-                && (self.sequences == Some(1) || holds_earlier_tokens(layout))
-            {
-                *max_groups = layout.rows().div_ceil(ROWS_IN_A_GROUP).clamp(1, *max_groups);
-            }
         }
     }
 }
 
 /// A model is given ids, or else hidden states.
-fn decoding_sequences(input: &Layout) -> Option<usize> {
+fn has_one_token_each(input: &Layout) -> bool {
     let tokens = if input.dtype.is_float() { input.rows() } else { input.elements() };
     let is_a_column = matches!(input.shape[..], [_, 1] | [_, 1, _]) && tokens == input.shape[0];
-    (tokens == 1 || is_a_column).then_some(tokens)
+    tokens == 1 || is_a_column
 }
 
-/// The heads of one token have a length of one along the axis of the tokens, wherever that is.
-fn holds_earlier_tokens(layout: &Layout) -> bool {
-    layout.shape[1] > 1 && layout.shape[layout.shape.len() - 2] > 1
+fn fold_rows(slots: &mut [Slot<Snapshot>]) {
+    for slot in slots {
+        if let Value::Tensor(Snapshot { layout, keep: Keep::Summary { max_groups }, .. }) = &mut slot.value
+            && layout.shape.len() >= FEWEST_DIMENSIONS
+        {
+            *max_groups = layout.rows().div_ceil(ROWS_IN_A_GROUP).clamp(1, *max_groups);
+        }
+    }
 }

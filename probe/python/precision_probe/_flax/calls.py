@@ -131,7 +131,8 @@ def _follow_nnx_class(kind: type) -> None:
 
 
 def _subclasses(kind: type) -> set[type]:
-    return {found for direct in type.__subclasses__(kind) for found in (direct, *_subclasses(direct))}
+    children: list[type] = type.__subclasses__(kind)
+    return {found for child in children for found in (child, *_subclasses(child))}
 
 
 @functools.cache

@@ -24,6 +24,10 @@ _DEFAULT = "torch"
 """For a recording that opens before the program has handed over a model or imported a framework."""
 
 
+def _has_parameters(module: Any) -> bool:
+    return any(parameter is not None for _, parameter in module._parameters.items())
+
+
 class Modules(NamedTuple):
     """How a framework builds a model from modules."""
 
@@ -31,7 +35,7 @@ class Modules(NamedTuple):
     """Each call of a module goes through this class's `__call__`."""
     children: Callable[[Any], Iterable[Any]]
     is_compiling: Callable[[], bool]
-    has_weights: Callable[[Any], bool] = lambda module: any(it is not None for _, it in module._parameters.items())
+    has_weights: Callable[[Any], bool] = _has_parameters
     """Of its own."""
 
 

@@ -46,6 +46,8 @@ def load(name: str, target: OpenDump, device: str) -> Any:
     ran = {path for path, *_ in target.weights()}
     if lacking := sorted(key for key in loaded["missing_keys"] if key in ran or Layers({}).is_inside_one(key)):
         raise ConfigError(f"{name}: it lacks {len(lacking)} of its model's weights, such as {lacking[0]}")
+    # Transformers was handed the weights, and so does not know where they came from.
+    model.config._name_or_path = name
     _place(model, device)
     return model.eval()
 

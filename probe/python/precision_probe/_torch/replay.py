@@ -142,7 +142,9 @@ class Replay:
             return ours
         dtype, theirs = theirs.dtype, theirs.to(ours.device, ours.dtype)
         if rows:
-            if ours.numel() % (theirs.numel() // len(rows)) or ours.numel() < (rows[-1] + 1) * theirs.numel() // len(rows):
+            if ours.numel() % (theirs.numel() // len(rows)) or ours.numel() < (rows[-1] + 1) * theirs.numel() // len(
+                rows
+            ):
                 return ours
             # The target did not compute or keep the other rows, so those stay the reference's own.
             patched = ours.detach().reshape(-1, theirs.numel() // len(rows)).clone()
