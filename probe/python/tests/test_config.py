@@ -73,13 +73,14 @@ def test_each_flag_of_probe_run_sets_its_option(tmp_path, probe):
     values |= {"step": "4-6", "rank": 2, "keep_last": 3, "follow": other}
     values |= {"max_bytes": 1 << 20, "queue_bytes": 2 << 20, "arena_bytes": 3 << 20}
     switches = ["watch", "layers_only", "synchronous", "keep_weights", "kv_cache", "backward", "skip_compiled"]
-    conflicting = ["inside_fusions", "replay"]
+    conflicting = ["inside_fusions", "replay", "golden", "rows"]
     of_the_launcher = ["dump_path", "config", "off", "if_exists", "as_msprobe", "help"]
     flags = re.findall(r"^ +(?:-\w, )?--([\w-]+)", probe("run", "--help").out, re.MULTILINE)
     assert {flag.replace("-", "_") for flag in flags} == {*values, *switches, *conflicting, *of_the_launcher}
 
     show = [sys.executable, "-c", "from precision_probe._engines import load_config; print(load_config())"]
-    for given in (values | dict.fromkeys(switches, True), {"inside_fusions": True, "replay": other}):
+    others = [{"inside_fusions": True, "replay": other}, {"golden": other, "rows": "all"}]
+    for given in (values | dict.fromkeys(switches, True), *others):
         words = [f"--{name.replace('_', '-')}" + ("" if it is True else f"={it}") for name, it in given.items()]
         expected = load(None, {**given, "dump_path": tmp_path / "dump", "dump_enable": False})
         assert all(getattr(expected, name) != getattr(Config(), name) for name in given if name != "task")
@@ -90,6 +91,6 @@ def test_each_choice_of_probe_run_is_one_of_its_option(probe):
     described = re.split(r"^ +--", probe("run", "--help").out, flags=re.MULTILINE)
     found = [re.match(r"([\w-]+).*\[possible\s+values:\s+(.*?)\]", flag, re.DOTALL) for flag in described]
     choices = {it[1].replace("-", "_"): re.split(r",\s+", it[2]) for it in found if it}
-    assert set(choices) == {"task", "level", "on_full", "if_exists"}
+    assert set(choices) == {"task", "level", "on_full", "if_exists", "rows"}
     for name, listed in choices.items():
         assert list(map(OPTIONS[name], listed)) == listed

@@ -55,7 +55,7 @@ def desk(tmp_path):
     "page", [page for page in PAGES if commands(page) and page != TRANSLATED], ids=lambda page: page.name
 )
 def test_the_commands_of_a_page(desk, page):
-    if page.name not in ("diffusion.md", "incidents.md", "walkthrough.md"):
+    if page.name not in ("incidents.md", "pictures.md", "walkthrough.md"):
         for name in ("npu", "gpu", "npu_dump", "gpu_dump"):
             run(Stack(), desk / name)
     environment = os.environ | {"PATH": f"{desk}:{Path(sys.executable).parent}:{os.environ['PATH']}"}

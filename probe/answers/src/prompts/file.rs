@@ -83,11 +83,9 @@ fn of_lines(text: &str) -> Vec<Prompt> {
 fn of_json(text: &str) -> Result<Vec<Prompt>> {
     let mut records: Vec<Value> =
         serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>().context("it is no JSON")?;
-    if let [only] = &mut records[..]
-        && input_of(only).is_none_or(|input| matches!(input, Input::Text(_)))
-    {
+    if let [only] = &mut records[..] {
         match only.take() {
-            Value::Array(listed) => records = listed,
+            Value::Array(listed) if !listed.first().is_some_and(is_part_of_a_prompt) => records = listed,
             // OpenCompass numbers its records by their keys.
             Value::Object(numbered) if numbered.contains_key("0") => records = numbered.into_values().collect(),
             other => *only = other,
@@ -98,6 +96,11 @@ fn of_json(text: &str) -> Result<Vec<Prompt>> {
         None => bail!("record {number} holds no prompt; expected text under `prompt`, or a list under `messages`"),
     };
     (1..).zip(&records).map(prompt).collect()
+}
+
+/// A message or a token.
+fn is_part_of_a_prompt(item: &Value) -> bool {
+    item["role"].is_string() || item.is_u64()
 }
 
 fn input_of(value: &Value) -> Option<Input> {
