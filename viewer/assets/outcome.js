@@ -10,7 +10,7 @@ function showOutcome() {
   const isDrawn = positions.length > 1 && positions.some((/** @type {Plain} */ at) => movement(at.kl_max) > 0);
   const [plot, legend] = [element("div", { id: "impact-chart" }), element("div", { class: "legend" })];
   const title = ["How far the output moves, by position ", quiet(`KL in nats${overview.impact?.estimated ? ", estimated" : ""}`)];
-  fill(byId("outcome"), isDrawn && section("impact", title, plot, legend), overview.harm.length > 0 && harmSection());
+  fill(byId("outcome"), overview.cache && cacheSection(overview.cache), isDrawn && section("impact", title, plot, legend), overview.harm.length > 0 && harmSection());
   byId("outcome").hidden = byId("outcome").childElementCount === 0;
   if (isDrawn) drawImpact(plot, legend, positions);
 }

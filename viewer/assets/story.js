@@ -17,7 +17,9 @@ function showVerdict() {
   const { word, summary, evidence, cautions } = overview;
   const sentence = summary.startsWith(word) ? summary.slice(word.length) : ` ${summary}`;
   const first = overview.findings[0];
-  const start = first && overview.command !== "check" ? sentence.indexOf(first.text) : -1;
+  // A module may be named "0", as the step before the colon is.
+  const afterStep = summary.startsWith(word) ? sentence.indexOf(": ") : 0;
+  const start = first && overview.command !== "check" ? sentence.indexOf(first.text, afterStep) : -1;
   const words = start < 0 ? [sentence] : [sentence.slice(0, start), linkTo(first.at, {}, first.text), sentence.slice(start + first.text.length)];
   const rows = evidence.map((/** @type {string[]} */ [label, text], /** @type {number} */ at) => [evidence[at - 1]?.[0] === label ? "" : label, withCode(text)]);
   const redacted = overview.is_redacted && "Tensor values, prompts and token ids are left out of this report.";

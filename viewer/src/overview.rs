@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use probe_compare::base::damaged_cache::DamagedCache;
 use probe_compare::base::place::Spot;
 use probe_compare::base::words::share;
 use probe_compare::diagnose::check::Checkup;
@@ -48,6 +49,7 @@ pub struct Overview {
     power: Option<Sharpness>,
     impact: Option<Impact>,
     texts: Option<Texts>,
+    cache: Option<DamagedCache>,
     /// Of a diagnosis: each stage's title, and what was run and found in it.
     stages: Vec<(&'static str, Vec<Entry>)>,
     harm: Vec<Harmful>,
@@ -175,6 +177,7 @@ impl Overview {
         self.add_verdict(report);
         self.texts = Texts::of_comparison(comparison);
         self.evidence = report.first_divergence.iter().flat_map(|divergence| divergence.evidence.clone()).collect();
+        self.cache = report.first_divergence.as_ref().and_then(|divergence| divergence.cache.clone());
         self.coverage = Some(coverage_sentence(&report.coverage));
         (self.doubts, self.impact) = (report.doubts.clone(), report.impact.clone());
         self.power = report.power.as_ref().map(|power| Sharpness {
@@ -208,6 +211,7 @@ impl Overview {
         let dump = site.dumps[0].path.display().to_string();
         self.evidence =
             checkup.findings.iter().take(1).flat_map(|root| root.evidence(checkup.has_ranks, &dump)).collect();
+        self.cache = checkup.findings.first().and_then(|root| root.cache.clone());
         for finding in &checkup.findings {
             self.findings.push(Link { text: finding.sentence(checkup.has_ranks), at: address(site, &finding.spot) });
         }

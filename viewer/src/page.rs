@@ -21,7 +21,7 @@ const SCRIPT: &str = concat!(
     assets!("uplot/LICENSE"),
     "*/\n",
     assets!("uplot/uPlot.iife.min.js", "dom.js", "data.js", "levels.js", "route.js", "story.js", "chart.js", "heat.js"),
-    assets!("outcome.js", "texts.js", "tree.js", "pictures.js", "slice.js", "panel.js", "main.js"),
+    assets!("cache.js", "outcome.js", "texts.js", "tree.js", "pictures.js", "slice.js", "panel.js", "main.js"),
 );
 
 /// JSON as gzip in base64.

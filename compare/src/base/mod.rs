@@ -1,6 +1,7 @@
 //! What every stage uses, and that knows nothing of any.
 
 mod both;
+pub mod damaged_cache;
 mod error;
 pub mod losses;
 pub mod next_step;

@@ -7,6 +7,7 @@ use probe_core::value::{Layout, Name, Value};
 use super::Line;
 use super::symptom::{self, Symptom};
 use crate::align::{Alignment, Plan, Skip};
+use crate::base::damaged_cache::DamagedCache;
 use crate::base::next_step::Advice;
 use crate::base::place::Place;
 use crate::base::words::{
@@ -41,6 +42,7 @@ pub struct Explanation {
     pub alone_among: Option<usize>,
     /// It shows in attention that reads earlier steps' keys, and no other cause is known.
     pub may_be_of_a_cache: bool,
+    pub cache: Option<DamagedCache>,
     pub looks_like: Option<Symptom>,
     /// Of the value that shows it.
     pub layout: Option<Layout>,
@@ -78,6 +80,7 @@ impl Explanation {
             token,
             alone_among: None,
             may_be_of_a_cache: false,
+            cache: None,
             looks_like: None,
             layout: None,
             evidence: Vec::new(),
@@ -107,10 +110,11 @@ pub fn explain(alignment: &Alignment, view: StepView<'_>, finding: &Finding, red
     };
     let may_be_of_a_cache = case.reads_a_cache() && !looks_like.as_ref().is_some_and(Symptom::is_cause);
     let is_recomputed = case.assessment().is_some_and(|it| it.signal == Signal::RECOMPUTED);
-    let mut of_cache = String::new();
+    let (mut of_cache, mut cache) = (String::new(), None);
     if may_be_of_a_cache && is_recomputed {
         // A replay explains each of its faults, and has causes of its own for a cache.
-        let foreign = if view.rank.is_replay { None } else { case.foreign_keys()? };
+        let (foreign, pages) = if view.rank.is_replay { None } else { case.foreign_keys()? }.unzip();
+        cache = pages;
         of_cache = format!("; {}", foreign.as_ref().map_or(super::state::KERNEL_OR_CACHE, |found| &found.text));
         looks_like = foreign.or(looks_like);
     }
@@ -131,6 +135,7 @@ pub fn explain(alignment: &Alignment, view: StepView<'_>, finding: &Finding, red
         kind: finding.kind,
         token: case.named_token(),
         may_be_of_a_cache,
+        cache,
         alone_among: None,
         layout: finding.pair.and_then(|pair| case.layout(pair)).cloned(),
         evidence,

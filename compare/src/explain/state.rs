@@ -6,6 +6,7 @@ use super::Explanation;
 use super::symptom::{self, Symptom};
 use crate::align::Alignment;
 use crate::base::Result;
+use crate::base::damaged_cache::DamagedCache;
 use crate::base::place::Place;
 use crate::judge::Kind;
 use crate::semantics::alarms::RankAlarm;
@@ -26,7 +27,10 @@ pub fn explain(alignment: &Alignment, found: &RankAlarm) -> Result<Explanation> 
     }
     let position = objection.and_then(|it| it.positions.first()).map_or(0, |first| first.start as u32);
     let token = alarm.request.clone().map(|request| (request, position));
-    Ok(Explanation::plain(clause(found), place, Kind::State, token))
+    Ok(Explanation {
+        cache: DamagedCache::of_alarm(alarm),
+        ..Explanation::plain(clause(found), place, Kind::State, token)
+    })
 }
 
 impl Explanation {
@@ -40,6 +44,7 @@ impl Explanation {
         if let Some(found) = alarms.iter().find(is_of_it).filter(|_| self.kind != Kind::Weight) {
             // The ledger knows the positions and their owner exactly, where tensors only give the best fit.
             let guess = self.looks_like.take_if(|it| it.kind == symptom::Kind::ForeignKeys);
+            self.cache = DamagedCache::of_alarm(&found.alarm);
             let guessed = format!("; {}", guess.as_ref().map_or(KERNEL_OR_CACHE, |it| &it.text));
             self.sentence = format!("{}; {}", self.sentence.trim_end_matches(&guessed), clause(found));
             self.evidence.retain(|(_, line)| guess.as_ref().is_none_or(|it| *line != it.text));

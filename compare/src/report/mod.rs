@@ -19,6 +19,7 @@ use figures::Figures;
 pub use settings::{SettingDifference, settings_sentence};
 
 use crate::align::Alignment;
+use crate::base::damaged_cache::DamagedCache;
 use crate::base::next_step::Advice;
 use crate::base::place::Place;
 use crate::base::words::{counted, rounded, share};
@@ -88,6 +89,8 @@ pub struct Divergence {
     pub explained: Option<Number>,
     /// How many times its limit it reaches, if it has one.
     pub excess: Option<Number>,
+    #[serde(skip)]
+    pub cache: Option<DamagedCache>,
     /// Labelled lines: what went in, what came out, and so on.
     #[serde(skip)]
     pub evidence: Vec<(&'static str, String)>,
@@ -226,7 +229,8 @@ fn each_once<'a>(advice: impl Iterator<Item = &'a Advice>) -> Vec<Advice> {
 impl Divergence {
     /// A fork has no `finding`.
     fn new(explanation: Explanation, finding: Option<(StepView<'_>, &Finding)>, redact: bool) -> Self {
-        let Explanation { place, kind, token, alone_among, looks_like, layout, evidence, context, .. } = explanation;
+        let Explanation { place, kind, token, alone_among, cache, looks_like, layout, evidence, context, .. } =
+            explanation;
         let pair = finding.and_then(|(view, finding)| Some((view, finding.pair?)));
         let assessment = pair.map(|(view, pair)| view.judged.assessments[pair]);
         let (request, position) = token.unzip();
@@ -244,6 +248,7 @@ impl Divergence {
                 .and_then(|it| it.excess())
                 .filter(|&excess| excess > 1.0)
                 .map(|excess| Number(excess.into())),
+            cache,
             evidence,
             context,
         }

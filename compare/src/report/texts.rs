@@ -67,8 +67,11 @@ impl Texts {
         Self { measure, limit, count: texts.len(), shown: texts.take(MOST_TEXTS).collect() }
     }
 
-    /// `None` unless the runs share the logits of some token.
+    /// `None` unless the runs share the logits of some token. A replay makes its logits from the target's own values.
     pub fn of_comparison(Comparison { alignment, ranks, report }: &Comparison) -> Option<Self> {
+        if runs::is_replay(alignment.dumps().golden) {
+            return None;
+        }
         let mut by_request = FxHashMap::<u32, Impacts<'_>>::default();
         for (place, impact) in ranks.iter().flat_map(|rank| &rank.tally.impacts).filter(|(_, it)| !it.is_of_classes) {
             for (token, measured) in impact.tokens.iter().filter_map(|it| Some((it.token?, it))) {

@@ -133,8 +133,8 @@ def visit(browser, tmp_path):
     def open_page(where, fragment=""):
         url, page = where if where.startswith("http") else (tmp_path / where).as_uri(), context.new_page()
         page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-        page.on("pageerror", troubles.append)
-        page.on("dialog", troubles.append)
+        page.on("pageerror", lambda error: troubles.append(error))
+        page.on("dialog", lambda dialog: troubles.append(dialog))
         page.on("request", lambda request: request.url.startswith(url) or troubles.append(request.url))
         page.goto(url + fragment)
         page.wait_for_selector("body[data-ready]")

@@ -79,7 +79,10 @@ def test_each_flag_of_probe_run_sets_its_option(tmp_path, probe):
     assert {flag.replace("-", "_") for flag in flags} == {*values, *switches, *conflicting, *of_the_launcher}
 
     show = [sys.executable, "-c", "from precision_probe._engines import load_config; print(load_config())"]
-    others = [{"inside_fusions": True, "replay": other}, {"golden": other, "rows": "all"}]
+    others = [
+        {"inside_fusions": True, "replay": other},
+        {"golden": other, "task": "statistics", "level": "mix", "rows": "some"},
+    ]
     for given in (values | dict.fromkeys(switches, True), *others):
         words = [f"--{name.replace('_', '-')}" + ("" if it is True else f"={it}") for name, it in given.items()]
         expected = load(None, {**given, "dump_path": tmp_path / "dump", "dump_enable": False})

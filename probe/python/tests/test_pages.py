@@ -17,11 +17,14 @@ from torch import nn
 from toy_engine import llama
 from toys import IDS, Function, Stack, change_output, run
 
+PHONE = 390
 
-def expect_to_fit_a_phone(page):
-    page.set_viewport_size({"width": 390, "height": 800})
+
+def expect_to_fit(page, width=PHONE):
+    page.set_viewport_size({"width": width, "height": 800})
+    without_scroll_bar = page.evaluate("document.documentElement.clientWidth")
     # The charts are drawn again a moment later. `wait_for_function` would poll with `eval`, which the page forbids.
-    expect(page.locator("html")).to_have_js_property("scrollWidth", 390)
+    expect(page.locator("html")).to_have_js_property("scrollWidth", without_scroll_bar)
 
 
 def test_a_match_shows_its_sharpness_and_its_impact(tmp_path, probe, visit):
@@ -33,7 +36,7 @@ def test_a_match_shows_its_sharpness_and_its_impact(tmp_path, probe, visit):
     expect(page.locator("#tip")).to_contain_text(re.compile(r"position \d+\s+KL"))
     page.click("#power a")
     expect(page.locator("#panel h2")).to_contain_text(power["weakest_at"]["module"])
-    expect_to_fit_a_phone(page)
+    expect_to_fit(page)
 
 
 def test_an_inconclusive_page_names_what_was_lost_and_blames_nothing(tmp_path, probe, visit):
@@ -46,6 +49,7 @@ def test_an_inconclusive_page_names_what_was_lost_and_blames_nothing(tmp_path, p
     expect(page.locator("#doubts")).to_contain_text(doubts[0]["next"].replace("`", ""))
     page.locator("#lost a").first.click()
     expect(page.locator(".card[aria-pressed=true]")).to_contain_text("not recorded")
+    expect(page.locator("#detail .notice")).to_contain_text("have been lost")
 
     assert probe("compare", target, run(llama(), tmp_path / "other"), "--html", "apart.html").status == 3
     expect(visit("apart.html").locator("#inspect, h1 a")).to_have_count(0)
@@ -65,7 +69,7 @@ def test_a_replay_shows_harm_a_cause_and_every_fault(tmp_path, probe, visit):
     expect(page.locator("#faults a")).to_have_count(2)
     page.locator("#harm a").first.click()
     expect(page.locator("#panel h2")).to_contain_text(result["harm"][0]["module"])
-    expect_to_fit_a_phone(page)
+    expect_to_fit(page)
 
 
 def test_a_wrong_gradient_is_shown_in_its_backward_call(tmp_path, probe, visit):
@@ -107,7 +111,7 @@ def test_the_open_op_its_slot_and_a_slice_outlast_a_move(tmp_path, visit):
         page.fill("#slice input", "0, 0, ::16")
         page.keyboard.press("Enter")
         page.click("#theme")
-        expect_to_fit_a_phone(page)
+        expect_to_fit(page)
         expect(page.locator(".card[aria-pressed=true]")).to_contain_text("input.0")
         expect(page.locator(".slice td")).to_have_count(4)
         page.goto(url + "#op=layers.0.up")

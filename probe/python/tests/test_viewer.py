@@ -248,6 +248,7 @@ def test_a_convolutions_error_is_drawn_by_place(tmp_path, probe, visit, dimensio
     change_output(model[0], lambda out: out.index_fill(-1, torch.tensor([23]), 0))
     probe("compare", run(model, tmp_path / "target", given), golden, "--html", "r.html")
     page = visit("r.html")
+    assert page.eval_on_selector("h1 a", "link => link.previousSibling.textContent").endswith("at step 0: ")
     page.click("h1 a")
     expect(page.locator("#map h3")).to_contain_text(title)
     colours = "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"

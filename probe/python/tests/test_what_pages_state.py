@@ -6,7 +6,8 @@ import pytest
 import torch
 from playwright.sync_api import expect
 from precision_probe import record
-from test_pages import expect_to_fit_a_phone, first_cell
+from test_caches import compared, copying
+from test_pages import expect_to_fit, first_cell
 from test_replay_models import Quantised
 from test_viewer import faulty_pair, served
 from torch import nn
@@ -137,10 +138,10 @@ BROKEN_NUMBERS = """() => {
 def test_no_number_is_broken_and_no_name_is_cut_off(tmp_path, probe, visit, width):
     probe("compare", *rebatched(tmp_path), "--html", "r.html")
     page = visit("r.html")
-    page.set_viewport_size({"width": width, "height": 800})
-    expect(page.locator("html")).to_have_js_property("scrollWidth", width)
+    expect_to_fit(page, width)
     expect(page.locator("#worst")).to_be_visible()
     assert page.evaluate(BROKEN_NUMBERS) == []
+    assert width < 1280 or page.eval_on_selector("#worst", "table => table.scrollWidth <= table.clientWidth")
     assert (
         page.eval_on_selector_all(".row .name", "names => names.filter((it) => it.scrollWidth > it.clientWidth).length")
         == 0
@@ -178,8 +179,23 @@ def test_the_page_of_harm_shows_its_modules_and_blames_no_quantised_weight(tmp_p
             model.model.layers.set_submodule(path, Quantised(module.weight, 8))
     probe("replay", run(model, tmp_path / "target", IDS), "--model", "model", "--html", "r.html")
     page = visit("r.html")
+    expect(page.locator(".words")).to_have_count(0)
     page.locator("#harm a").first.click()
     expect(page.locator("#map canvas")).to_be_visible()
     expect(page.locator(".card", has_text="int8").first).to_contain_text("not compared")
     expect(page.locator("#settings")).not_to_contain_text("none differs")
-    expect_to_fit_a_phone(page)
+    expect_to_fit(page)
+
+
+@pytest.mark.parametrize(
+    ("command", "past_the_ledger"),
+    [("compare target golden", True), ("compare target golden", False), ("check target", False)],
+)
+def test_a_damaged_cache_is_drawn_as_its_pages(tmp_path, probe, visit, command, past_the_ledger):
+    compared(tmp_path, copying(slice(32, 64), slice(0, 32), past_the_ledger=past_the_ledger))
+    probe(*command.split(), "--html", "r.html")
+    page = visit("r.html")
+    expect(page.locator("#cache .wrong")).to_have_text(["32", "48"])
+    expect(page.locator("#cache .source")).to_have_text(["0", "16"])
+    expect(page.locator("#cache")).to_contain_text("is wrong at positions 32–63, in 2 of 2 layers")  # noqa: RUF001
+    expect_to_fit(page)

@@ -7,6 +7,7 @@ use probe_core::watch::MOST_ALARMS;
 
 use super::{Finding, Kind, texts};
 use crate::Result;
+use crate::base::damaged_cache::DamagedCache;
 use crate::base::place::{Place, Spot};
 use crate::base::words::{counted, grouped};
 use crate::import::tokenizer::Tokenizer;
@@ -61,7 +62,7 @@ pub(super) fn examine(dump: &Dump) -> Result<Watched> {
 }
 
 fn finding(RankAlarm { rank, alarm }: RankAlarm) -> Finding {
-    let message = alarm.clause(rank);
+    let (message, cache) = (alarm.clause(rank), DamagedCache::of_alarm(&alarm));
     let Alarm { step, request, cause, story } = alarm;
     let (kind, what, advice) = match cause {
         Cause::State(objection) if objection.kind == StateKind::Recurrent => {
@@ -78,6 +79,7 @@ fn finding(RankAlarm { rank, alarm }: RankAlarm) -> Finding {
     Finding {
         request: request.map(|name| name.to_string()),
         advice: Some(advice.into()),
+        cache,
         story: story.filter(|story| !story.prompt.is_empty()),
         ..Finding::new(spot, kind, usize::MAX, message)
     }

@@ -18,6 +18,7 @@ use serde::Serialize;
 
 use crate::Result;
 use crate::base::Progress;
+use crate::base::damaged_cache::DamagedCache;
 use crate::base::losses;
 use crate::base::place::Spot;
 use crate::base::words::{counted, grouped, numbered, sentence};
@@ -59,6 +60,8 @@ pub struct Finding {
     /// The end of that story's text, if the tokenizer is at hand.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_words: Option<String>,
+    #[serde(skip)]
+    pub cache: Option<DamagedCache>,
     /// The first few.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub consequences: Vec<Finding>,
@@ -81,6 +84,7 @@ impl Finding {
             advice: None,
             story: None,
             last_words: None,
+            cache: None,
             consequences: Vec::new(),
             consequence_count: 0,
             position,

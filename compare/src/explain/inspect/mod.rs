@@ -120,6 +120,10 @@ pub fn picture(subject: &Subject<'_>) -> Result<Picture> {
     }
     let have_elements =
         subject.views().into_iter().map(|view| Ok(view.elements()?.is_some())).collect::<Result<Vec<_>>>()?;
+    let is_lost = |(view, &has_elements): (&View<'_>, &bool)| {
+        !has_elements && (view.tensor.gap || view.tensor.content.has_elements())
+    };
+    let are_lost = subject.views().into_iter().zip(&have_elements).any(is_lost);
     let lacking = match have_elements[..] {
         [false, true] => Some("The target has only a summary of this tensor"),
         [true, false] => Some("The golden run has only a summary of this tensor"),
@@ -131,6 +135,7 @@ pub fn picture(subject: &Subject<'_>) -> Result<Picture> {
         Content::Thinned { .. } => {
             Some("Only some rows of this long prompt were kept whole. `--rows all` keeps every one.".into())
         }
+        _ if are_lost => Some("This tensor's elements were asked for, and have been lost.".into()),
         _ => lacking.map(|lack| format!("{lack}. Record with task=\"tensor\" for histograms and the worst elements.")),
     };
     Ok(picture)
