@@ -421,9 +421,10 @@ impl Runs {
             let own = &named.values[value];
             let maker = named.maker_of(own.node).unwrap_or(own.call);
             let maker = if is_rotated { named.ops[own.call].parent.unwrap_or(maker) } else { maker };
-            let module = named.module_of(maker).unwrap_or(&named.ops[maker]);
+            let module = named.ops[maker].module.unwrap_or(maker);
+            let block = named.lineage(module).filter_map(|op| named.ops[op].block.clone()).last();
             let (path, kind) = (own.path.clone(), named.kind(value));
-            return Ok(Some(Origin { path, kind, maker: module.name.clone(), block: module.block.clone() }));
+            return Ok(Some(Origin { path, kind, maker: named.name_as_called(module), block }));
         }
         Ok(None)
     }

@@ -171,7 +171,7 @@ impl Case<'_> {
     }
 
     /// Whether the finding is in the result of attention, for a token whose request began in an earlier step.
-    fn reads_a_cache(&self) -> bool {
+    pub(super) fn reads_a_cache(&self) -> bool {
         let is_attention = self.finding.pair.is_some_and(|pair| self.step.attention_at(pair).is_some());
         let rows = self.alignment.rows(self.step.rank, self.step.step).map_or(&[][..], |rows| rows.rows(Unit::Token));
         let begins_here = |token: Token| rows.contains(&Some(Token { position: 0, ..token }));

@@ -135,10 +135,9 @@ impl Case<'_> {
     fn in_every_layer(&self, pair: usize) -> Option<String> {
         let layers = layers_at_fault(self.view, pair)?;
         let count = if layers.faulty == layers.all { "all".into() } else { format!("{} of", layers.faulty) };
-        Some(format!(
-            "the same op is at fault in {count} {} layers, which points to a kernel or a constant",
-            layers.all
-        ))
+        let suspects =
+            if self.reads_a_cache() { "its cache, a kernel or a constant" } else { "a kernel or a constant" };
+        Some(format!("the same op is at fault in {count} {} layers, which points to {suspects}", layers.all))
     }
 
     pub(super) fn hidden_tf32(&self, pair: usize) -> Option<Advice> {

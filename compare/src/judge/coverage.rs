@@ -53,6 +53,8 @@ pub struct Counts {
     pub coverage: Coverage,
     /// The same for modules alone: two back ends may split the same modules into quite different operators.
     pub of_modules: Coverage,
+    /// Without saved values.
+    pub(super) of_ops: Coverage,
     pub gaps: Both<Gaps>,
     /// The first compared step that has lost a tensor.
     pub first_loss: Option<u64>,
@@ -119,6 +121,7 @@ impl Counts {
     fn merge(&mut self, other: &Self) {
         self.coverage.merge(&other.coverage);
         self.of_modules.merge(&other.of_modules);
+        self.of_ops.merge(&other.of_ops);
         self.first_loss = self.first_loss.into_iter().chain(other.first_loss).min();
         for run in Run::BOTH {
             self.gaps[run].lost = self.gaps[run].lost.saturating_add(other.gaps[run].lost);
@@ -136,6 +139,9 @@ impl Counts {
         for (index, pair) in step.pairs.iter().enumerate().filter(|(_, pair)| pair.is_tensor) {
             let status = judged.assessments[index].status;
             self.coverage.count(status);
+            if step.call_of(index).kind != CallKind::Saved {
+                self.of_ops.count(status);
+            }
             let is_expected = matches!(status, Status::Skipped(Skip::NoRows | Skip::Rerouted | Skip::NothingFinite));
             if step.call_of(index).kind == CallKind::Module && !has_bare_modules && !is_expected {
                 self.of_modules.count(status);

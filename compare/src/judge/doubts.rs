@@ -535,12 +535,15 @@ fn little_in_common(&Facts { alignment, counts, .. }: &Facts<'_>, is_only_doubt:
     // What was lost cannot line up, and the loss is then the better thing to say.
     let are_whole = counts.first_loss.is_none()
         && dumps.all(|dump| dump.ranks.iter().all(|rank| rank.ending == Ending::Closed && rank.gaps.is_empty()));
-    if !counts.are_unrelated() && (lined_up >= ENOUGH_COVERAGE || !(are_whole || is_only_doubt)) {
+    // Two filters may have kept other layers, and then only the tokens are left to agree.
+    let has_other_ops = counts.of_ops.compared == 0 && Run::BOTH.iter().all(|&run| counts.of_ops.only_in(run) > 0);
+    if !counts.are_unrelated() && !has_other_ops && (lined_up >= ENOUGH_COVERAGE || !(are_whole || is_only_doubt)) {
         return None;
     }
     let clause = match counts.coverage.steps {
         0 => "the dumps have no step of the same rank in common".into(),
         _ if tensors.compared == 0 => "the dumps have no tensor in common".into(),
+        _ if has_other_ops => "the dumps have only saved values in common, and no op".into(),
         _ => format!("the dumps have too little in common: {} of the tensors line up", share(lined_up)),
     };
     Some(doubt(

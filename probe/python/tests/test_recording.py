@@ -267,3 +267,14 @@ def test_calling_forward_directly_is_still_one_step_a_pass(tmp_path):
         model.forward(IDS)
         model.forward(IDS)
     assert open_dump(tmp_path).steps == [0, 1]
+
+
+def test_dumps_of_other_layers_are_no_match_for_their_saved_values(tmp_path):
+    model = Stack()
+    for layer in (0, 2):
+        with record(model, tmp_path / f"layer{layer}", modules=[f"layers.{layer}"]) as recording:
+            model(IDS)
+            for name in ("ids", "positions", "tokens"):
+                recording.save(IDS, name)
+    report = compare(tmp_path / "layer2", tmp_path / "layer0")
+    assert report.verdict == "inconclusive" and "only saved values in common" in report.summary

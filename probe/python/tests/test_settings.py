@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 from precision_probe import compare, record
+from toy_engine import llama
 from toys import IDS, Stack, change_output, run, tiny_llama
 
 from devicelab import paged_worker
@@ -109,3 +110,15 @@ def test_a_module_that_layers_share_is_named_in_the_layer_that_called_it(tmp_pat
     place = report["first_divergence"]
     assert place["module"] == place["golden_module"] == "layers.2.act" and "layers.2.act (GELU)" in report["summary"]
     assert report["next_steps"][0]["module"] == "layers.0.act"
+
+
+def test_a_shared_module_has_that_layer_in_a_golden_run_of_other_batches_too(tmp_path):
+    model = llama()
+    for layer in model.model.layers:
+        layer.mlp.act_fn = model.model.layers[0].mlp.act_fn
+    golden, calls = run(model, tmp_path / "golden", *IDS.split(1)), itertools.count()
+    change_output(model.model.layers[0].mlp.act_fn, lambda result: result * (2 if next(calls) == 2 else 1))
+    report = compare(run(model, tmp_path / "target", IDS), golden).to_dict()
+    place = report["first_divergence"]
+    assert place["module"] == place["golden_module"] == "model.layers.2.mlp.act_fn"
+    assert [step["module"] for step in report["next_steps"] if step["action"] == "record"] == ["model.layers.2"] * 2
