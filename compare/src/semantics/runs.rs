@@ -114,6 +114,12 @@ pub fn can_record_operators(dump: &Dump) -> bool {
     !["mindspore", "jax", "ggml"].iter().any(|runtime| setting(&dump.ranks[0], runtime).is_some())
 }
 
+/// Whether it was recorded from PyTorch outside any engine whose hooks name the requests.
+pub fn is_plain_program(dump: &Dump) -> bool {
+    let has = |library| setting(&dump.ranks[0], library).is_some();
+    has("torch") && !has("vllm") && !has("sglang")
+}
+
 pub fn is_checkpoint(dump: &Dump) -> bool {
     import::origin(dump) == Some(import::CHECKPOINT)
 }

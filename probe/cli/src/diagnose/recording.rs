@@ -11,6 +11,7 @@ use probe_answers::prompts::Input;
 use probe_answers::server::Server;
 use probe_compare::base::words::{counted, shell_word};
 use probe_compare::replay::follow;
+use probe_compare::semantics::runs;
 use probe_compare::{Run, import};
 use probe_core::dump::{Dump, Ending};
 
@@ -131,7 +132,9 @@ impl Diagnosis {
         let path = served.dump.with_context(|| format!("{run} cannot be recorded: {}", super::HOW_TO_RECORD))?;
         let earlier_steps = last_step(&path);
         // A server that is in use serves others too, and only some engines tell its requests apart.
-        let is_shared = !self.side(run).is_command() && served.server.keeps_request_ids();
+        let names_requests =
+            served.server.keeps_request_ids() && !Dump::open(&path).is_ok_and(|it| runs::is_plain_program(&it));
+        let is_shared = !self.side(run).is_command() && names_requests;
         self.switch(&path, Switch { on: true, steps: None, request: is_shared.then(|| ID_PREFIX.into()) })?;
         self.show_requests(&served.server, work)?;
         // A server that was started elsewhere has no quota of ours.
