@@ -35,7 +35,7 @@ SLOW = {
     "test_labs.py::test_the_lab_comes_out_as_expected",
     "test_llama_cpp.py",
     "test_long_prompts.py::test_a_replay_judges_the_whole_rows_and_calls_nothing_a_match",
-    "test_long_prompts.py::test_only_probe_run_thins_by_default",
+    "test_long_prompts.py::test_every_row_is_kept_by_default",
     "test_mindspore.py",
     "test_onnx.py",
     "test_pages.py::test_a_replay_shows_harm_a_cause_and_every_fault",

@@ -1,4 +1,4 @@
-"""A prompt of over 1,024 tokens, of which `probe run` keeps only some rows whole."""
+"""A prompt of over 1,024 tokens, of which `--rows some` keeps only some rows whole."""
 
 import json
 import subprocess
@@ -119,9 +119,9 @@ def test_a_programs_own_replay_is_given_the_whole_rows(tmp_path):
     assert [doubt["kind"] for doubt in report["doubts"]] == ["unseen_rows"] and report["verdict"] == "inconclusive"
 
 
-def test_only_probe_run_thins_by_default(tmp_path, probe):
+def test_every_row_is_kept_by_default(tmp_path, probe):
     script = "import torch; torch.nn.Embedding(9, 640)(torch.arange(1300)[None] % 9)"
-    for name, flags in [("some", []), ("all", ["--rows", "all"]), ("all", ["--backward"])]:
+    for name, flags in [("some", ["--rows", "some"]), ("all", []), ("all", ["--rows", "all"]), ("all", ["--backward"])]:
         probe("run", "--dump-path", name, "--if-exists", "replace", *flags, "--", sys.executable, "-c", script)
         assert json.loads((tmp_path / name / "rank0" / "manifest.json").read_text())["rows"] == name
     assert size_of(tmp_path / "some") < size_of(tmp_path / "all") / 5
