@@ -50,10 +50,7 @@ impl<'a> Instance<'a> {
         wanted.rows.reverse();
         let sample = match stored.filter(|_| dtype.is_numeric()) {
             Some(stored) => {
-                let mut bytes = vec![0; wanted.rows.len() * width * dtype.size()];
-                let mut rows = wanted.rows.iter().zip(bytes.chunks_mut(width * dtype.size()));
-                let is_read = rows.all(|(row, bytes)| stored.copy(row * width, bytes));
-                is_read.then(|| Sample::of(dtype, tensor.layout.width(), &bytes))
+                stored.copy_rows(&wanted.rows, width).map(|bytes| Sample::of(dtype, tensor.layout.width(), &bytes))
             }
             None => rank
                 .sketch(tensor, ACTIVATION_GROUPS)?

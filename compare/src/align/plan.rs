@@ -301,10 +301,8 @@ impl Plan {
 
     /// Of the tensors that one run has recorded for an entry, each once. A gathered value may come from several.
     pub fn recorded_layouts(&self, entry: usize, run: Run) -> Vec<&Layout> {
-        let Counterpart::Gathered(gathering) = &self.entries[entry].counterpart else {
-            return Vec::from_iter(self.tensor(entry, run).map(|tensor| &tensor.layout));
-        };
         let mut layouts: Vec<&Layout> = Vec::from_iter(self.tensor(entry, run).map(|tensor| &tensor.layout));
+        let Counterpart::Gathered(gathering) = &self.entries[entry].counterpart else { return layouts };
         for part in gathering.parts.iter().filter(|part| run == Run::Golden && part.sign > 0.0) {
             if layouts.iter().all(|known| known.shape != part.tensor.layout.shape) {
                 layouts.push(&part.tensor.layout);

@@ -157,10 +157,7 @@ impl<'a> View<'a> {
         if let Payload::Recorded(rank) = self.payload
             && let Some(stored) = StoredRows::read(&*rank.source, &self.tensor)?
         {
-            let mut bytes = vec![0; layout.bytes()];
-            let mut rows = kept.rows.iter().zip(bytes.chunks_mut(kept.width * layout.dtype.size()));
-            let is_read = rows.all(|(row, bytes)| stored.copy(row * kept.width, bytes));
-            return Ok(is_read.then(|| Self::of_elements(layout, bytes)));
+            return Ok(stored.copy_rows(&kept.rows, kept.width).map(|bytes| Self::of_elements(layout, bytes)));
         }
         let whole = self.layout();
         let sketch = self.sketch(ACTIVATION_GROUPS)?;

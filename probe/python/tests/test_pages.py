@@ -55,12 +55,18 @@ def test_an_inconclusive_page_names_what_was_lost_and_blames_nothing(tmp_path, p
     expect(visit("apart.html").locator("#inspect, h1 a")).to_have_count(0)
 
 
-def test_a_replay_shows_harm_a_cause_and_every_fault(tmp_path, probe, visit):
-    llama().save_pretrained(tmp_path / "model")
+def quantised_llama(checkpoint):
+    """Saves the original there."""
+    llama().save_pretrained(checkpoint)
     model = llama()
     for path, module in list(model.model.layers.named_modules()):
         if isinstance(module, nn.Linear):
             model.model.layers.set_submodule(path, Quantised(module.weight, 8))
+    return model
+
+
+def test_a_replay_shows_harm_a_cause_and_every_fault(tmp_path, probe, visit):
+    model = quantised_llama(tmp_path / "model")
     model.model.layers[1].self_attn.scaling *= 2
     change_output(model.model.layers[3].mlp.act_fn, lambda out: -out)
     result = probe("replay", run(model, tmp_path / "target", IDS), "--model", "model", "--html", "r.html").json

@@ -7,10 +7,8 @@ import torch
 from playwright.sync_api import expect
 from precision_probe import record
 from test_caches import compared, copying
-from test_pages import expect_to_fit, first_cell
-from test_replay_models import Quantised
+from test_pages import expect_to_fit, first_cell, quantised_llama
 from test_viewer import faulty_pair, served
-from torch import nn
 from toy_engine import llama
 from toys import IDS, Function, Stack, change_output, run, saved
 
@@ -172,11 +170,7 @@ def test_search_takes_stars_and_a_weight_is_in_the_address(tmp_path, probe, visi
 
 
 def test_the_page_of_harm_shows_its_modules_and_blames_no_quantised_weight(tmp_path, probe, visit):
-    llama().save_pretrained(tmp_path / "model")
-    model = llama()
-    for path, module in list(model.model.layers.named_modules()):
-        if isinstance(module, nn.Linear):
-            model.model.layers.set_submodule(path, Quantised(module.weight, 8))
+    model = quantised_llama(tmp_path / "model")
     probe("replay", run(model, tmp_path / "target", IDS), "--model", "model", "--html", "r.html")
     page = visit("r.html")
     expect(page.locator(".words")).to_have_count(0)

@@ -55,6 +55,14 @@ impl<'a> StoredRows<'a> {
         true
     }
 
+    /// The elements of these rows, each `width` long. `None` unless all of them were kept.
+    pub fn copy_rows(&self, rows: &[usize], width: usize) -> Option<Vec<u8>> {
+        let size = width * self.layout.dtype.size();
+        let mut bytes = vec![0; rows.len() * size];
+        let is_read = rows.iter().enumerate().all(|(at, row)| self.copy(row * width, &mut bytes[at * size..][..size]));
+        is_read.then_some(bytes)
+    }
+
     pub fn decoded_row(&self, row: usize) -> Option<Vec<f64>> {
         let bytes = if row < self.layout.rows() { self.from(row * self.layout.width()) } else { None };
         bytes.map(|bytes| self.layout.decoded_row(bytes, 0))

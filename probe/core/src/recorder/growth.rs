@@ -55,6 +55,11 @@ impl Growth {
         None
     }
 
+    /// Whether it still has to say how large the first step was.
+    pub fn counts_tokens(&self) -> bool {
+        !matches!(self.first_step, FirstStep::Told)
+    }
+
     /// For each record of a step, with the tokens of the forward pass that it begins.
     pub fn see(&mut self, own_step: u64, written: u64, new_tokens: usize) {
         match &mut self.first_step {

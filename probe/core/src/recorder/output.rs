@@ -99,9 +99,12 @@ impl<D: Destination> Output<D> {
     fn step_record(&mut self, step: u64, record: StepRecord<Snapshot>) -> Result<()> {
         D::before(&mut self.encoder, Some(step))?;
         let mut new_tokens = 0;
+        let wants_positions = self.thins || self.growth.counts_tokens();
         match &record {
             StepRecord::Rows(runs) if self.thins => self.listed = (step, runs.clone()),
-            StepRecord::Enter { parent: None, site, inputs, .. } if site.kind == CallKind::Module => {
+            StepRecord::Enter { parent: None, site, inputs, .. }
+                if wants_positions && site.kind == CallKind::Module =>
+            {
                 let positions = Positions::of_pass(inputs, if self.listed.0 == step { &self.listed.1 } else { &[] });
                 new_tokens = positions.as_ref().map_or(0, |positions| positions.of_tokens.iter().flatten().count());
                 if self.thins {
