@@ -179,6 +179,8 @@ pub const LEAD_OF_A_SOURCE: f64 = 4.0;
 pub const FORM_FITS: f32 = 0.9;
 /// Of one request's rows in one step, at most this many are computed again.
 pub const MOST_ROWS_RECOMPUTED: usize = 16;
+/// And this many more of those that were only sketched.
+pub const MOST_SKETCHES_RECOMPUTED: usize = 64;
 /// A long text is checked at about this many keys for each token, so that time grows no faster than the dump does.
 pub const KEYS_PER_TOKEN: usize = 256;
 /// A request's first so many decode steps are all checked, however long its text is.

@@ -256,6 +256,9 @@ impl RankJudge<'_> {
                 evidence.catches_if_lasting = evidence.catches_if_lasting.min(evidence.catches);
                 evidence.term = if result.rows.is_empty() { Term::Upstream } else { Term::Rounding };
             }
+            if let Some(rows) = &mut evidence.sketched_rows {
+                rows.sharpen(recomputed.catches_in_a_sketched_row(), result.sketched.unchecked);
+            }
             found.floats.insert(result.pair, evidence);
         }
     }

@@ -5,8 +5,8 @@ use super::limits::tail_of_median;
 use super::reading::{Reading, Readings, RequestReadings};
 use super::scope::UNRELATED_ROWS;
 use crate::base::median;
-use crate::base::tuning::{ATTENTION_LIMIT, ENOUGH_ROWS, EXACT_ATTENTION, HEAD_TAIL, STEPS_POOLED};
-use crate::measure::attention::{AttentionResult, RecomputedRow};
+use crate::base::tuning::{ATTENTION_LIMIT, ENOUGH_ROWS, EXACT_ATTENTION, HEAD_TAIL, SKETCHED_ROW_LUCK, STEPS_POOLED};
+use crate::measure::attention::{AttentionResult, RecomputedRow, SketchedAttention};
 use crate::measure::step::MeasuredStep;
 
 pub(super) struct Recomputed<'a> {
@@ -43,16 +43,33 @@ impl<'a> Recomputed<'a> {
         Some(Readings { alone: self.reading(rows, rows.len())?, if_repeated })
     }
 
+    /// The sketched rows that were computed again are those that were furthest off, so only the worst of them counts.
+    fn readings_of_sketched(&self, rows: &[RecomputedRow]) -> Option<Readings> {
+        let worst = rows.iter().max_by(|a, b| a.misfit.ratio.total_cmp(&b.misfit.ratio))?;
+        let reading =
+            Reading::new(Signal::RECOMPUTED, worst.misfit.error, worst.misfit.ratio / self.limit_of_sketched());
+        Some(Readings { alone: Reading { token: Some(worst.index as u32), ..reading }, if_repeated: None })
+    }
+
+    fn limit_of_sketched(&self) -> f32 {
+        SKETCHED_ROW_LUCK * self.limit(1)
+    }
+
     /// `None` if no row was computed again.
     pub fn readings(&self) -> Option<Readings> {
-        self.readings_of(&self.result.rows)
+        let readings = [self.readings_of(&self.result.rows), self.readings_of_sketched(&self.result.sketched.rows)];
+        readings.into_iter().flatten().reduce(Readings::or)
     }
 
     pub fn unusual_requests(&self, step: &MeasuredStep) -> Vec<RequestReadings> {
-        let of_requests = step
+        let of_whole = step
             .by_request(&self.result.rows, |row| row.index)
             .filter_map(|(request, rows)| Some((request, self.readings_of(rows)?)));
-        of_requests
+        let of_sketched = step
+            .by_request(&self.result.sketched.rows, |row| row.index)
+            .filter_map(|(request, rows)| Some((request, self.readings_of_sketched(rows)?)));
+        of_whole
+            .chain(of_sketched)
             .filter(|(_, readings)| readings.are_unusual())
             .map(|(request, readings)| RequestReadings { request, readings })
             .collect()
@@ -60,7 +77,16 @@ impl<'a> Recomputed<'a> {
 
     /// Each row, with how many times the limit for a single row it reaches.
     pub fn excesses(&self) -> impl Iterator<Item = (usize, f32)> {
-        self.result.rows.iter().map(|row| (row.index, row.misfit.ratio / self.limit(1)))
+        let of_whole = self.result.rows.iter().map(|row| (row.index, row.misfit.ratio / self.limit(1)));
+        let sketched = self.result.sketched.rows.iter();
+        of_whole.chain(sketched.map(|row| (row.index, row.misfit.ratio / self.limit_of_sketched())))
+    }
+
+    /// The smallest error in one sketched row that would be over the limit. `None` unless they were computed again.
+    pub fn catches_in_a_sketched_row(&self) -> Option<f32> {
+        let SketchedAttention { rows, left_out, unchecked } = &self.result.sketched;
+        let catches = self.limit_of_sketched() * median(rows.iter().map(|row| row.misfit.expected));
+        (!rows.is_empty()).then_some(catches.max(*left_out).max(*unchecked))
     }
 
     /// What rounding is expected to do to the row that it does most to.

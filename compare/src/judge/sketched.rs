@@ -1,5 +1,5 @@
-//! Attention cannot be computed again for a row that was only sketched, and its bound is loose. So such a row is held
-//! against the other rows of its tensor, and one that stands out is a doubt.
+//! A row of attention that was only sketched is computed again roughly or not at all, and its bound is loose. So it is
+//! also held against the other rows of its tensor, and one that stands out is a doubt.
 
 use super::allowance::{Allowance, RowAllowance};
 use crate::base::median;
@@ -29,5 +29,12 @@ impl SketchedRows {
             catches: NEAR_MISS.max(SKETCHED_ROW_LEAD * usual_error),
             stands_out: tests.into_iter().flat_map(standing_out).reduce(f32::max),
         })
+    }
+
+    /// For attention whose whole rows were computed again. `unchecked` is the error of the worst sketched row that could
+    /// not be, which keeping every row would settle.
+    pub fn sharpen(&mut self, catches: Option<f32>, unchecked: f32) {
+        self.catches = self.catches.min(catches.unwrap_or(f32::INFINITY));
+        self.stands_out = self.stands_out.or((unchecked > NEAR_MISS).then_some(unchecked));
     }
 }

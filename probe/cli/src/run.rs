@@ -45,7 +45,7 @@ pub struct Arguments {
     /// Record modules, operators or both [default: L0]
     #[arg(long, value_parser = ["L0", "L1", "mix"], ignore_case = true)]
     level: Option<String>,
-    /// Of a prompt of over 1,024 tokens, keep some rows whole and sketch the others, or keep all [default: all]
+    /// Of a prompt of over 1,024 tokens, keep some rows whole and sketch the others, or keep all [default: some]
     #[arg(long, value_parser = ["some", "all"])]
     rows: Option<String>,
     /// Only these steps, as in 0,4-6

@@ -84,13 +84,23 @@ class Records:
 
     def thinned(self, tensor):
         count, data, width = self.uint(), self.blob(), tensor["shape"][-1]
-        integer = "<i4" if tensor["dtype"] == "f4" else "<i2"
-        sketch = np.dtype([("unit", "<f4"), ("multiples", integer, (-(-width // 32),))])
-        sketches = np.frombuffer(data, sketch, math.prod(tensor["shape"][:-1]), 4 * count)
+        rows, blocks, size = math.prod(tensor["shape"][:-1]), -(-width // 32), 4 if tensor["dtype"] == "f4" else 2
+        has_roots = tensor["dtype"] == "bf16"
+        codes = ("u1", (-(-blocks // 2), 3)) if has_roots else (f"<i{size}", (blocks,))
+        sketches = np.frombuffer(data, np.dtype([("unit", "<f4"), ("codes", *codes)]), rows, 4 * count)
+        multiples = sketches["codes"]
+        if has_roots:
+            pairs = multiples @ [1, 1 << 8, 1 << 16]
+            roots = (np.stack([pairs & 0xFFF, pairs >> 12], -1).reshape(rows, -1)[:, :blocks] ^ 0x800) - 0x800
+            multiples = roots * abs(roots)
+        rest = data[4 * count + sketches.nbytes :]
+        rough = np.frombuffer(rest[count * width * size :], np.dtype([("step", "<u2"), ("multiples", "i1", (32,))]))
+        steps = (rough["step"].astype("<u4") << 16).view("<f4")
         return {
             "whole_rows": np.frombuffer(data, "<u4", count),
-            "sums": sketches["unit"][:, None] * sketches["multiples"],
-            "their_elements": data[4 * count + sketches.nbytes :],
+            "sums": sketches["unit"][:, None] * multiples,
+            "their_elements": rest[: count * width * size],
+            "rough_copy": (steps[:, None] * rough["multiples"]).reshape(rows, -1)[:, :width] if len(rough) else None,
         }
 
     def unread(self):

@@ -1,4 +1,4 @@
-"""A prompt of over 1,024 tokens, of which `--rows some` keeps only some rows whole."""
+"""A prompt of over 1,024 tokens, of which `probe run` keeps only some rows whole."""
 
 import json
 import subprocess
@@ -19,10 +19,13 @@ def llama(dtype=torch.float32):
     torch.manual_seed(0)
     sizes = {"hidden_size": 640, "intermediate_size": 1600, "num_attention_heads": 10, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(vocab_size=1000, num_hidden_layers=2, initializer_range=0.04, **sizes)
-    model = transformers.LlamaForCausalLM(config).eval()
+    return in_dtype(transformers.LlamaForCausalLM(config), dtype)
+
+
+def in_dtype(model, dtype):
     for weight in model.parameters():
         weight.data = weight.data.bfloat16().to(dtype)
-    return model
+    return model.eval()
 
 
 def prefill(model, path, chunks=(TOKENS,), **options):
@@ -79,23 +82,43 @@ def test_one_sketched_row_that_is_wrong_is_named(tmp_path, golden, chunks, chang
     assert (found["module"], found["position"]) == ("model.layers.1.mlp.up_proj", SKETCHED)
 
 
-def test_attention_that_is_wrong_in_sketched_rows_is_a_doubt_that_all_rows_settle(tmp_path, golden):
-    model = llama(torch.bfloat16)
-    spoil = in_rows(slice(SKETCHED, SKETCHED + 32), lambda rows: 1.15 * rows)
-    projection = model.model.layers[0].self_attn.o_proj
-    # The wrong result must be what the projection is seen to take.
-    attention = model.model.layers[0].self_attn
-    del attention.o_proj
-    attention.projection, attention.o_proj = projection, lambda result: projection(spoil(result))
-    reference = llama()
-    twin = reference.model.layers[0].self_attn
-    twin.projection = twin.o_proj
-    del twin.o_proj
-    twin.o_proj = lambda result: twin.projection(result)
-    for rows, verdict in [("some", "inconclusive"), ("all", "diverged")]:
-        dumps = [prefill(it, tmp_path / f"{name}-{rows}", rows=rows) for name, it in [("t", model), ("g", reference)]]
-        report = compare(*dumps).to_dict()
-        assert report["verdict"] == verdict and "layers.0.self_attn" in report["summary"], report["summary"]
+SIZES = {"vocab_size": 600, "hidden_size": 640, "num_hidden_layers": 2, "initializer_range": 0.06}
+HEADS = {"intermediate_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 80}
+LATENT = {"num_attention_heads": 8, "num_key_value_heads": 8, "q_lora_rank": 576, "first_k_dense_replace": 2}
+GATED = {"layer_types": ["full_attention"] * 2, "mlp_only_layers": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("config", "verdict"),
+    [
+        (transformers.MistralConfig(**SIZES, **HEADS, sliding_window=400), "diverged"),
+        (transformers.Qwen3Config(**SIZES, **HEADS), "diverged"),
+        (transformers.Phi3Config(**SIZES, intermediate_size=64, num_attention_heads=8, pad_token_id=0), "diverged"),
+        (transformers.DeepseekV3Config(**SIZES, **LATENT, intermediate_size=64), "diverged"),
+        (transformers.Qwen3NextConfig(**SIZES, **HEADS, **GATED), "inconclusive"),
+    ],
+    ids=["window", "norm of q", "fused", "latent", "gated"],
+)
+def test_attention_that_is_wrong_in_one_sketched_row_is_no_match(tmp_path, monkeypatch, config, verdict):
+    fused = transformers.AttentionInterface()["sdpa"]
+
+    def spoiled(module, *arguments, **options):
+        result, weights = fused(module, *arguments, **options)
+        return in_rows(SKETCHED, lambda row: 1.15 * row)(result) if module.layer_idx == 1 else result, weights
+
+    def recorded(name, dtype):
+        torch.manual_seed(0)
+        model = in_dtype(transformers.AutoModelForCausalLM.from_config(config), dtype)
+        with torch.no_grad(), record(model, tmp_path / name, rows="some", on_full="block"):
+            model(IDS)
+        return tmp_path / name
+
+    golden = recorded("golden", torch.float32)
+    assert compare(recorded("healthy", torch.bfloat16), golden).to_dict()["verdict"] == "match"
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", spoiled)
+    report = compare(recorded("faulty", torch.bfloat16), golden).to_dict()
+    assert report["verdict"] == verdict and "layers.1.self_attn" in report["summary"], report["summary"]
+    assert verdict == "inconclusive" or report["first_divergence"]["position"] == SKETCHED
 
 
 def test_against_summaries_most_rows_go_unseen_so_there_is_no_match(tmp_path, golden):
@@ -119,9 +142,9 @@ def test_a_programs_own_replay_is_given_the_whole_rows(tmp_path):
     assert [doubt["kind"] for doubt in report["doubts"]] == ["unseen_rows"] and report["verdict"] == "inconclusive"
 
 
-def test_every_row_is_kept_by_default(tmp_path, probe):
+def test_only_probe_run_thins_by_default(tmp_path, probe):
     script = "import torch; torch.nn.Embedding(9, 640)(torch.arange(1300)[None] % 9)"
-    for name, flags in [("some", ["--rows", "some"]), ("all", []), ("all", ["--rows", "all"]), ("all", ["--backward"])]:
+    for name, flags in [("some", []), ("all", ["--rows", "all"]), ("all", ["--backward"])]:
         probe("run", "--dump-path", name, "--if-exists", "replace", *flags, "--", sys.executable, "-c", script)
         assert json.loads((tmp_path / name / "rank0" / "manifest.json").read_text())["rows"] == name
     assert size_of(tmp_path / "some") < size_of(tmp_path / "all") / 5
@@ -145,6 +168,17 @@ def test_the_first_step_says_how_fast_the_dump_grows(tmp_path):
 def test_a_reader_written_from_the_specification_agrees(golden):
     embedded = llama().model.embed_tokens(IDS)[0].detach().numpy()
     thinned = next(tensor for tensor in read_tensors(golden / "rank0") if "sums" in tensor)
-    kept = sorted({*range(32), *range(0, TOKENS, 127), *range(TOKENS - 8, TOKENS)})
+    kept = sorted({*range(32), *range(0, TOKENS, 509), *range(TOKENS - 8, TOKENS)})
     assert thinned["whole_rows"].tolist() == kept and thinned["their_elements"] == embedded[kept].tobytes()
     assert thinned["sums"] == pytest.approx(block_sums_of(embedded), abs=1e-6)
+
+
+def test_that_reader_also_finds_the_queries_and_the_sums_of_bfloat16(tmp_path):
+    model, queries = llama(torch.bfloat16), []
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda _, __, q: queries.append(q[0].float().numpy()))
+    tensors = read_tensors(prefill(model, tmp_path / "target") / "rank0")
+    rough = [tensor for tensor in tensors if tensor.get("rough_copy") is not None]
+    assert len(rough) == len(model.model.layers)
+    assert abs(rough[0]["rough_copy"] - queries[0]).max() < abs(queries[0]).max() / 250
+    sums = block_sums_of(queries[0])
+    assert abs(rough[0]["sums"] - sums).max() < abs(sums).max() / 2000

@@ -114,6 +114,7 @@ def test_the_open_op_its_slot_and_a_slice_outlast_a_move(tmp_path, visit):
         page.locator(".card", has_text="input.0").click()
         page.select_option("#step", "1")
         expect(page).to_have_url(re.compile("step=1.*op=layers.1.norm&slot=input.0"))
+        expect(page.locator("#panel")).to_contain_text("step 1")
         page.fill("#slice input", "0, 0, ::16")
         page.keyboard.press("Enter")
         page.click("#theme")

@@ -27,6 +27,8 @@ pub struct Form {
 /// Each matrix has a row for each query or key, in which the heads stand side by side. The rope has been applied.
 pub struct Operands {
     pub q: Array2<f32>,
+    /// Where q is a rough copy: for each head, the step to which it was rounded.
+    pub q_steps: Option<Array2<f32>>,
     pub k: Array2<f32>,
     pub v: Array2<f32>,
     pub gates: Option<Array2<f32>>,
@@ -142,7 +144,8 @@ impl Operands {
             let ((query, head), result) = (query_and_head(row), part_of_row(&results, row, 0, 1));
             all_results[(query * self.heads + head) * result.len()..][..result.len()].copy_from_slice(result);
             if let Some(noise) = &noise {
-                let score_error = noise.score_error(part_of_row(&self.q, query, head, self.heads), score_square);
+                let step = self.q_steps.as_ref().map_or(0.0, |steps| steps[(query, head)]);
+                let score_error = noise.score_error(part_of_row(&self.q, query, head, self.heads), step, score_square);
                 let visible = form.visible(self.queries[query]);
                 recomputed.variances[(query, head)] =
                     noise.variance(score_error, part_of_row(&weights, row, 0, 1), visible, result);

@@ -15,6 +15,7 @@ mod recomputer;
 mod run;
 mod search;
 mod selection;
+mod sketched;
 mod stored;
 mod wiring;
 mod within_step;
@@ -51,11 +52,23 @@ pub struct AttentionResult {
     pub obstacle: Option<Obstacle>,
     /// The rows that were left out to save time are no further than this from the golden run's.
     pub left_out: f32,
+    pub sketched: SketchedAttention,
     pub heads: usize,
     /// What the expected errors are for.
     pub precision: Precision,
     /// Its rows are no tokens, but pixels or frames.
     pub is_within_step: bool,
+}
+
+/// What became of the rows of a long prompt that were only sketched.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SketchedAttention {
+    /// Those that were computed again.
+    pub rows: Vec<RecomputedRow>,
+    /// These two are the largest distance from the golden run's: of the rows that were left out to save time, and of
+    /// those that could not be computed again.
+    pub left_out: f32,
+    pub unchecked: f32,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -118,6 +131,7 @@ pub(super) fn results(plan: &Plan, step: &MeasuredStep) -> Result<Vec<AttentionR
             rows: Vec::new(),
             obstacle: Some(if metrics.basis == Basis::Elements { Obstacle::UnknownForm } else { Obstacle::Summaries }),
             left_out: 0.0,
+            sketched: SketchedAttention::default(),
             heads: 0,
             precision: Precision::default(),
             is_within_step: false,

@@ -55,12 +55,13 @@ impl<'a> Noise<'a> {
         Self { operands, kv_head, key_squares, value_squares, of_floats, of_cache }
     }
 
-    /// The absolute error of a query's scores, whose weighted mean square is `score_square`.
+    /// The absolute error of a query's scores, whose weighted mean square is `score_square`. `step` is that of a rough q.
     #[inline(always)]
-    pub fn score_error(&self, q: &[f32], score_square: f32) -> f32 {
+    pub fn score_error(&self, q: &[f32], step: f32, score_square: f32) -> f32 {
         let term_squares = sum_over(q, &self.key_squares, |q, key_square| q * q * key_square);
         let of_terms = (KEY_ROUNDINGS * self.of_floats + self.of_cache) * term_squares;
-        (of_terms + SCORE_ROUNDINGS * self.of_floats * score_square).sqrt().min(LARGEST_SCORE_ERROR)
+        let of_step = if step > 0.0 { step * step / 12.0 * self.key_squares.iter().sum::<f32>() } else { 0.0 };
+        (of_terms + of_step + SCORE_ROUNDINGS * self.of_floats * score_square).sqrt().min(LARGEST_SCORE_ERROR)
     }
 
     /// The squared norm of the result's error. An error in a key's score moves the result towards that key's value, by

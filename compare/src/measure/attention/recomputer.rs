@@ -9,13 +9,13 @@ use rustc_hash::FxHashMap;
 
 use super::learn::{self, Kernel, Survey};
 use super::noise::Roundings;
-use super::run::RunAttention;
+use super::run::{Detail, RunAttention};
 use super::selection::{self, Candidate};
 use super::stored::Stored;
 use super::{Misfit, Obstacle, RecomputedRow};
 use crate::align::requests::Pairing;
 use crate::base::precision::Precision;
-use crate::base::tuning::{ATTENTION_LIMIT, FORM_FAILS, USUAL_ATTENTION_ROUNDINGS};
+use crate::base::tuning::{ATTENTION_LIMIT, FORM_FAILS, SKETCHED_ROW_LUCK, USUAL_ATTENTION_ROUNDINGS};
 use crate::base::{Both, Run};
 use crate::measure::metrics::Basis;
 use crate::measure::step::MeasuredStep;
@@ -96,6 +96,9 @@ struct Task {
     outcome: std::result::Result<Misfit, Obstacle>,
 }
 
+/// The tasks of one site whose rows are alike in detail.
+type Lot = ((Key, Detail), Vec<Task>);
+
 /// Whether a step has a result that could be computed again, and needs to be.
 fn has_work(step: &MeasuredStep) -> bool {
     step.differing_attention().any(|it| it.obstacle == Some(Obstacle::UnknownForm))
@@ -160,11 +163,11 @@ impl Sites {
         let needed = self.runs.target.steps_behind(tokens, served);
         self.runs.target.stored.keep_only(&needed);
         self.runs.target.stored.load(tokens, &needed)?;
-        tasks.par_iter_mut().try_for_each(|(site, tasks)| {
+        tasks.par_iter_mut().try_for_each(|((site, detail), tasks)| {
             let ((kernels, roundings), rows) =
                 (&self.kernels[site], tasks.iter().map(|task| task.row).collect::<Vec<_>>());
             for (task, misfit) in
-                tasks.iter_mut().zip(self.runs.target.misfits(tokens, &kernels.target, *roundings, &rows)?)
+                tasks.iter_mut().zip(self.runs.target.misfits(tokens, &kernels.target, *roundings, *detail, &rows)?)
             {
                 task.outcome = misfit.map(|misfit| misfit.at_most(task.distance)).ok_or(Obstacle::UnrecordedKeys);
             }
@@ -174,18 +177,24 @@ impl Sites {
         if !self.is_replay {
             self.confirm_on_the_golden_run(pairing, &mut tasks)?;
         }
-        for task in tasks.into_iter().flat_map(|(_, tasks)| tasks) {
-            let result = &mut steps[task.step].attention[task.result];
-            match task.outcome {
-                Ok(misfit) => result.rows.push(RecomputedRow { index: task.row.index, misfit }),
-                Err(obstacle) => result.obstacle = Some(obstacle),
+        for ((_, detail), tasks) in tasks {
+            for task in tasks {
+                let result = &mut steps[task.step].attention[task.result];
+                match (detail, task.outcome.map(|misfit| RecomputedRow { index: task.row.index, misfit })) {
+                    (Detail::Whole, Ok(row)) => result.rows.push(row),
+                    (Detail::Whole, Err(obstacle)) => result.obstacle = Some(obstacle),
+                    (Detail::Sketched, Ok(row)) => result.sketched.rows.push(row),
+                    (Detail::Sketched, Err(_)) => {
+                        result.sketched.unchecked = result.sketched.unchecked.max(task.distance)
+                    }
+                }
             }
         }
         Ok(())
     }
 
-    fn choose_rows(&self, pairing: &Pairing, steps: &mut [MeasuredStep]) -> Vec<(Key, Vec<Task>)> {
-        let (tokens, mut tasks) = (&pairing.tokens.target, FxHashMap::<Key, Vec<Task>>::default());
+    fn choose_rows(&self, pairing: &Pairing, steps: &mut [MeasuredStep]) -> Vec<Lot> {
+        let (tokens, mut tasks) = (&pairing.tokens.target, FxHashMap::<(Key, Detail), Vec<Task>>::default());
         for (place, step) in steps.iter_mut().enumerate() {
             let id = tokens.step_id(self.rank, step.step);
             let Some(of_rows) = tokens.steps.get(&id).map(|rows| rows.rows(Unit::Token)) else { continue };
@@ -203,22 +212,33 @@ impl Sites {
                 (result.obstacle, result.heads, result.precision) =
                     (None, kernels.target.wiring.heads(), roundings.floats);
                 let usual_distance = USUAL_ATTENTION_ROUNDINGS * roundings.of_floats();
-                for (request, rows) in &step.requests {
+                let details = [Detail::Whole, Detail::Sketched];
+                for ((request, rows), detail) in step.requests.iter().flat_map(|it| details.map(|detail| (it, detail)))
+                {
                     let candidate = |index: usize| {
-                        let distance = metrics.by_row.errors[index].filter(|row| !row.is_sketched)?.error;
-                        (distance > 0.0).then_some(Candidate {
+                        let row = metrics.by_row.errors[index].filter(|row| row.error > 0.0)?;
+                        let position = of_rows[index]?.position as usize;
+                        (row.is_sketched == (detail == Detail::Sketched)).then_some(Candidate {
                             index,
-                            position: of_rows[index]?.position as usize,
-                            distance,
+                            position,
+                            distance: row.error,
                         })
                     };
                     let candidates: Vec<Candidate> = rows.clone().filter_map(candidate).collect();
-                    let mut chosen =
-                        selection::choose(&candidates, &tokens.requests[*request as usize], layer, usual_distance);
+                    let (mut chosen, furthest_left_out) = match detail {
+                        Detail::Whole => {
+                            let request = &tokens.requests[*request as usize];
+                            (selection::choose(&candidates, request, layer, usual_distance), &mut result.left_out)
+                        }
+                        Detail::Sketched => (selection::choose_sketched(&candidates), &mut result.sketched.left_out),
+                    };
+                    if chosen.is_empty() && detail == Detail::Sketched {
+                        continue;
+                    }
                     chosen.sort_by_key(|row| row.index);
                     let left_out = candidates.iter().filter(|row| chosen.iter().all(|other| other.index != row.index));
-                    result.left_out = left_out.map(|row| row.distance).fold(result.left_out, f32::max);
-                    tasks.entry(result.site).or_default().extend(chosen.into_iter().map(|row| Task {
+                    *furthest_left_out = left_out.map(|row| row.distance).fold(*furthest_left_out, f32::max);
+                    tasks.entry((result.site, detail)).or_default().extend(chosen.into_iter().map(|row| Task {
                         step: place,
                         result: layer,
                         row: Row { step: id, index: row.index },
@@ -235,7 +255,7 @@ impl Sites {
 
     /// The form was learnt from one request. Another may have a mask of its own, so a misfit counts only as far as the
     /// golden run does not have it too.
-    fn confirm_on_the_golden_run(&mut self, pairing: &Pairing, tasks: &mut [(Key, Vec<Task>)]) -> Result<()> {
+    fn confirm_on_the_golden_run(&mut self, pairing: &Pairing, tasks: &mut [Lot]) -> Result<()> {
         let is_suspect = |task: &Task| task.outcome.is_ok_and(|misfit| misfit.ratio > ATTENTION_LIMIT);
         let golden_row = |task: &Task| pairing.golden(task.token).map(|(_, row)| row);
         for task in tasks.iter_mut().flat_map(|(_, tasks)| tasks) {
@@ -248,16 +268,19 @@ impl Sites {
         let needed = golden.steps_behind(tokens, suspects.filter_map(golden_row));
         golden.stored.keep_only(&needed);
         golden.stored.load(tokens, &needed)?;
-        tasks.par_iter_mut().try_for_each(|(site, tasks)| {
+        tasks.par_iter_mut().try_for_each(|((site, detail), tasks)| {
             let (kernels, roundings) = &self.kernels[site];
+            let luck = if *detail == Detail::Sketched { SKETCHED_ROW_LUCK } else { 1.0 };
             let suspects = tasks.iter_mut().filter(|task| is_suspect(task));
             let (rows, suspects): (Vec<Row>, Vec<&mut Task>) =
                 suspects.filter_map(|task| Some((golden_row(task)?, task))).unzip();
             for (task, of_golden) in
-                suspects.into_iter().zip(golden.misfits(tokens, &kernels.golden, *roundings, &rows)?)
+                suspects.into_iter().zip(golden.misfits(tokens, &kernels.golden, *roundings, *detail, &rows)?)
             {
                 task.outcome = match of_golden {
-                    Some(of_golden) if of_golden.ratio <= FORM_FAILS => task.outcome.map(|it| it.beyond(of_golden)),
+                    Some(of_golden) if of_golden.ratio <= luck * FORM_FAILS => {
+                        task.outcome.map(|it| it.beyond(of_golden))
+                    }
                     Some(_) => Err(Obstacle::UnknownForm),
                     None => Err(Obstacle::UnrecordedKeys),
                 };

@@ -9,6 +9,7 @@ use super::kernel::Query;
 use super::lanes::{distance_square, dot};
 use super::learn::Kernel;
 use super::noise::Roundings;
+use super::sketched;
 use super::stored::{Reader, Stored};
 use crate::base::tuning::USUAL_MISFIT;
 use crate::semantics::context::{Contexts, PrefixCopy};
@@ -20,6 +21,13 @@ const QUERIES_AT_ONCE: usize = 64;
 pub struct RunAttention {
     pub contexts: Contexts,
     pub stored: Stored,
+}
+
+/// How much the dumps hold of a row of the result.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Detail {
+    Whole,
+    Sketched,
 }
 
 /// Queries of one request that read the same keys, as far as each reads.
@@ -56,11 +64,13 @@ impl RunAttention {
         tokens: &Tokens,
         kernel: &Kernel,
         roundings: Roundings,
+        detail: Detail,
         rows: &[Row],
     ) -> Result<Vec<Option<Misfit>>> {
         let mut reader = self.stored.reader(kernel.site);
-        let mut with =
-            |copy, rows: &[Row]| compute(&mut reader, kernel, roundings, self.groups(tokens, rows, copy), rows.len());
+        let mut with = |copy, rows: &[Row]| {
+            compute(&mut reader, kernel, roundings, detail, self.groups(tokens, rows, copy), rows.len())
+        };
         let earliest = with(PrefixCopy::Earliest, rows)?;
         let mut misfits: Vec<_> = earliest.iter().map(|row| Some(row.as_ref()?.0)).collect();
 
@@ -110,6 +120,7 @@ fn compute(
     reader: &mut Reader<'_>,
     kernel: &Kernel,
     roundings: Roundings,
+    detail: Detail,
     groups: impl Iterator<Item = Group>,
     count: usize,
 ) -> Result<Vec<Option<Computed>>> {
@@ -118,9 +129,20 @@ fn compute(
         for lot in group.queries.chunks(QUERIES_AT_ONCE) {
             let (places, queries): (Vec<usize>, Vec<Query>) = lot.iter().copied().unzip();
             let keys = queries.iter().map(|query| query.keys).max().unwrap_or(0);
-            let Some(operands) = kernel.wiring.read(reader, &group.context[..keys], &queries)? else { continue };
+            let (wiring, context) = (&kernel.wiring, &group.context[..keys]);
+            let read = match detail {
+                Detail::Whole => wiring.read(reader, context, &queries)?.map(|operands| (operands, None)),
+                Detail::Sketched => {
+                    sketched::read(wiring, reader, context, &queries)?.map(|(operands, sums)| (operands, Some(sums)))
+                }
+            };
+            let Some((operands, sums)) = read else { continue };
             let recomputed = operands.attend(&kernel.form, Some(roundings));
-            for (query, misfit) in fit::misfits(&operands, &recomputed, roundings).into_iter().enumerate() {
+            let of_lot = match sums {
+                Some(sums) => sums.misfits(&recomputed, roundings),
+                None => fit::misfits(&operands, &recomputed, roundings),
+            };
+            for (query, misfit) in of_lot.into_iter().enumerate() {
                 misfits[places[query]] = misfit.map(|misfit| (misfit, recomputed.result.row(query).to_vec()));
             }
         }

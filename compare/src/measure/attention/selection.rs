@@ -2,7 +2,7 @@
 
 use probe_core::thinned::LONG_PROMPT;
 
-use crate::base::tuning::{FIRST_STEPS_RECOMPUTED, KEYS_PER_TOKEN, MOST_ROWS_RECOMPUTED};
+use crate::base::tuning::{FIRST_STEPS_RECOMPUTED, KEYS_PER_TOKEN, MOST_ROWS_RECOMPUTED, MOST_SKETCHES_RECOMPUTED};
 use crate::semantics::tokens::Request;
 
 /// Neighbouring decode steps are chosen together, since their keys are then read once.
@@ -44,5 +44,14 @@ pub fn choose(rows: &[Candidate], request: &Request, layer: usize, usual_distanc
     let mut chosen: Vec<Candidate> = rows.iter().rev().step_by(rows.len().div_ceil(affordable / 2)).copied().collect();
     by_distance.retain(|row| chosen.iter().all(|other| other.index != row.index));
     chosen.extend(by_distance.into_iter().take(affordable - chosen.len()));
+    chosen
+}
+
+/// Of the rows that were only sketched, those that are furthest off. A sketch may understate an error, so they are many.
+pub fn choose_sketched(rows: &[Candidate]) -> Vec<Candidate> {
+    let Some(last) = rows.last() else { return Vec::new() };
+    let mut chosen = rows.to_vec();
+    chosen.sort_by(|a, b| b.distance.total_cmp(&a.distance));
+    chosen.truncate((rows.len() * KEYS_PER_TOKEN).div_ceil(last.position + 1).min(MOST_SKETCHES_RECOMPUTED));
     chosen
 }

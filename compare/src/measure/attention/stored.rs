@@ -10,11 +10,12 @@ use ndarray::Array2;
 use probe_core::dtype::Dtype;
 use probe_core::dump::{Bytes, Rank};
 use probe_core::error::Result;
-use probe_core::thinned::Thinned;
+use probe_core::thinned::{BLOCK, RoughElement, Thinned, signed_sum};
 use probe_core::value::{Blob, Content, Layout, Tensor};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
+use super::sketched::BlockSum;
 use super::wiring::{Piece, Source, Span};
 use crate::semantics::axes::{Arrangement, Batch, TokenRows};
 use crate::semantics::callee::Key;
@@ -162,6 +163,18 @@ impl<'a> Reader<'a> {
         Ok(Some(heads))
     }
 
+    /// The piece's channels in one row, which may have only a rough copy. `None` if it has not even that.
+    pub fn rough_heads(&mut self, piece: &Piece, row: Row) -> Result<Option<Vec<RoughElement>>> {
+        let Some(opened) = self.open(row.step, piece.source)? else { return Ok(None) };
+        let channels = piece.starts.iter().flat_map(|&start| start..start + piece.width);
+        Ok(channels.map(|channel| opened.rough_element(row.index, channel)).collect())
+    }
+
+    /// The sketch of one row of a value.
+    pub fn block_sums(&mut self, source: Source, row: Row) -> Result<Option<Vec<BlockSum>>> {
+        Ok(self.open(row.step, source)?.and_then(|opened| opened.block_sums(row.index, source.width)))
+    }
+
     fn open(&mut self, id: StepId, source: Source) -> Result<Option<&Opened<'a>>> {
         let (stored, site) = (self.stored, self.site);
         let find = || {
@@ -199,6 +212,34 @@ impl Opened<'_> {
             }
         }
         Some(())
+    }
+
+    fn rough_element(&self, token: usize, channel: usize) -> Option<RoughElement> {
+        let (position, _) = self.rows.find(token, channel);
+        if let Some(bytes) = self.bytes_from(position) {
+            return Some(RoughElement { value: self.dtype.float_at(bytes, 0) as f32, step: 0.0 });
+        }
+        let (layout, whole_rows) = self.thinning?;
+        Thinned::new(layout, *whole_rows, &self.bytes).rough_element(position)
+    }
+
+    /// A token has `width` channels, which may lie in several of the tensor's rows.
+    fn block_sums(&self, token: usize, width: usize) -> Option<Vec<BlockSum>> {
+        let Some((layout, whole_rows)) = self.thinning else {
+            let mut numbers = vec![0.0; width];
+            self.decode(token, &[Span { channels: 0..width, column: 0 }], &mut numbers)?;
+            return Some(BlockSum::of_channels(0..width, numbers.chunks(BLOCK).map(signed_sum)).collect());
+        };
+        let (thinned, of_row) = (Thinned::new(layout, *whole_rows, &self.bytes), layout.width());
+        let mut blocks = Vec::new();
+        for first in (0..width).step_by(of_row) {
+            let (position, side_by_side) = self.rows.find(token, first);
+            if !position.is_multiple_of(of_row) || side_by_side < of_row {
+                return None;
+            }
+            blocks.extend(BlockSum::of_channels(first..first + of_row, thinned.sums(position / of_row)));
+        }
+        Some(blocks)
     }
 
     fn bytes_from(&self, position: usize) -> Option<&[u8]> {

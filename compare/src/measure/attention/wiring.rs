@@ -109,7 +109,21 @@ impl Wiring {
     pub fn read(&self, reader: &mut Reader<'_>, context: &[Row], queries: &[Query]) -> Result<Option<Operands>> {
         let rows: Vec<Row> = queries.iter().map(|query| context[query.position]).collect();
         let mut of_queries = |piece: &Piece| reader.heads(std::slice::from_ref(piece), &rows);
-        let (Some(mut q), Some(result)) = (of_queries(&self.q)?, of_queries(&self.result)?) else { return Ok(None) };
+        let (Some(q), Some(result)) = (of_queries(&self.q)?, of_queries(&self.result)?) else { return Ok(None) };
+        self.complete(reader, context, queries, q, result)
+    }
+
+    /// Reads the other operands, and applies the rope.
+    pub fn complete(
+        &self,
+        reader: &mut Reader<'_>,
+        context: &[Row],
+        queries: &[Query],
+        mut q: Array2<f32>,
+        result: Array2<f32>,
+    ) -> Result<Option<Operands>> {
+        let rows: Vec<Row> = queries.iter().map(|query| context[query.position]).collect();
+        let of_queries = |piece: &Piece| reader.heads(std::slice::from_ref(piece), &rows);
         let gates = match self.gate.as_ref().map(of_queries).transpose()? {
             Some(None) => return Ok(None),
             gates => gates.flatten().map(|gates| gates.mapv(|gate| 1.0 / (1.0 + (-gate).exp()))),
@@ -126,7 +140,7 @@ impl Wiring {
             }
         }
         let (heads, kv_heads) = (self.heads(), self.v.starts.len());
-        Ok(Some(Operands { q, k, v, gates, result, heads, kv_heads, queries: queries.to_vec() }))
+        Ok(Some(Operands { q, q_steps: None, k, v, gates, result, heads, kv_heads, queries: queries.to_vec() }))
     }
 }
 

@@ -54,7 +54,7 @@ fn operands([q, k, v]: [&Columns<'_>; 3], result: &Columns<'_>, run: Run, rows: 
     // Without a mask, a query's position does not matter.
     let queries = vec![Query { position: 0, keys }; rows.len()];
     let [q, result] = [q, result].map(|it| it.read(run, rows.iter().copied()));
-    Operands { q, k, v, gates: None, result, heads: 1, kv_heads: 1, queries }
+    Operands { q, q_steps: None, k, v, gates: None, result, heads: 1, kv_heads: 1, queries }
 }
 
 fn misfits(operands: &mut Operands, heads: usize, roundings: Roundings) -> Vec<Option<Misfit>> {

@@ -76,7 +76,9 @@ impl Diagnosis {
     /// Also returns the model that it can be replayed with.
     fn record_the_target(&mut self, work: &Work) -> Result<(Recorded, Option<String>)> {
         self.journal.begin(Stage::Place);
-        let ([recorded], _) = self.within_the_budget(|it, flags| Ok([it.record(Run::Target, flags, work, None)?]))?;
+        // A replay is given only the rows that are whole.
+        let ([recorded], _) =
+            self.within_the_budget(true, |it, flags| Ok([it.record(Run::Target, flags, work, None)?]))?;
         let dump = import::open(&recorded.path)?;
         self.note_versions(Run::Target, &dump.ranks[0].manifest.settings);
         Ok((recorded, self.model_at_hand(runs::checkpoint(&dump))))

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use probe_compare::judge::Verdict;
+use probe_compare::base::next_step::{NextStep, Recording};
+use probe_compare::judge::{Doubt, Verdict};
 use probe_compare::report::diagnosis::Stage;
 use probe_compare::semantics::paths;
 use probe_compare::{Both, Comparison, Run};
@@ -15,6 +16,8 @@ use crate::{Command, parsed};
 
 /// Each takes less room than the one before.
 const WAYS_TO_RECORD: [&[&str]; 3] = [&[], &["--layers-only"], &["--layers-only", "--task=statistics"]];
+
+const ALL_ROWS: &str = "--rows=all";
 
 pub struct Compared {
     pub comparison: Comparison,
@@ -41,12 +44,13 @@ impl Diagnosis {
     /// Takes the first way that fits the budget. Also returns whether that keeps the layers' results only.
     pub(super) fn within_the_budget<T: Clone + IntoIterator<Item = Recorded>>(
         &mut self,
+        wants_all_rows: bool,
         mut record: impl FnMut(&mut Self, &[String]) -> Result<T>,
     ) -> Result<(T, bool)> {
-        for flags in WAYS_TO_RECORD {
+        for flags in wants_all_rows.then_some(&[ALL_ROWS][..]).into_iter().chain(WAYS_TO_RECORD) {
             let dumps = record(self, &words(flags.iter().copied()))?;
             let Some(too_large) = dumps.clone().into_iter().find(|dump| dump.is_cut_short) else {
-                return Ok((dumps, !flags.is_empty()));
+                return Ok((dumps, flags.contains(&"--layers-only")));
             };
             if !too_large.path.starts_with(&self.folder) {
                 bail!(
@@ -70,8 +74,16 @@ impl Diagnosis {
     pub(super) fn find_the_place(&mut self, work: &Work) -> Result<Compared> {
         self.journal.begin(Stage::Place);
         let (dumps, is_by_layers) =
-            self.within_the_budget(|it, flags| it.record_both(Both::new(flags, flags), work))?;
+            self.within_the_budget(false, |it, flags| it.record_both(Both::new(flags, flags), work))?;
         let compared = self.compare(dumps)?;
+        let wants_all_rows =
+            |doubt: &Doubt| matches!(doubt.next.step, NextStep::Record { with: Recording::AllRows, .. });
+        let report = &compared.comparison.report;
+        if report.verdict == Verdict::Inconclusive && report.doubts.iter().any(wants_all_rows) && !is_by_layers {
+            self.journal.say("Both are recorded again, with every row.");
+            let with_all_rows = self.record_and_compare(Both::from_fn(|_| words([ALL_ROWS])), work)?;
+            return Ok(with_all_rows.unwrap_or(compared));
+        }
         let place = compared.comparison.report.first_divergence.as_ref().map(|it| &it.place).filter(|_| is_by_layers);
         let layers = place.and_then(|place| {
             Both::new(place.module.as_ref(), place.golden_module.as_ref()).map(|it| paths::layer_around(it?)).complete()
@@ -84,12 +96,16 @@ impl Diagnosis {
 
     /// Records both sides again with these flags. `None` unless that fits the budget, and shows a divergence too.
     pub(super) fn zoom(&mut self, flags: Both<Vec<String>>, work: &Work) -> Result<Option<Compared>> {
+        Ok(self.record_and_compare(flags, work)?.filter(|it| it.comparison.report.verdict == Verdict::Diverged))
+    }
+
+    fn record_and_compare(&mut self, flags: Both<Vec<String>>, work: &Work) -> Result<Option<Compared>> {
         let dumps = self.record_both(flags.as_ref().map(Vec::as_slice), work)?;
         if dumps.as_ref().any(|dump| dump.is_cut_short) {
             dumps.into_iter().filter(|dump| dump.is_cut_short).for_each(|dump| self.discard(&dump.path));
             return Ok(None);
         }
-        Ok(Some(self.compare(dumps)?).filter(|it| it.comparison.report.verdict == Verdict::Diverged))
+        self.compare(dumps).map(Some)
     }
 
     /// What `compare` and `replay` are both given.

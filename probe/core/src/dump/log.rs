@@ -177,7 +177,9 @@ impl Log {
             Content::Thinned { whole_rows, blob } => {
                 layout.dtype.fits_f32()
                     && layout.rows() > 0
-                    && blob.len == thinned::bytes_for(layout, whole_rows) as u64
+                    && [false, true]
+                        .into_iter()
+                        .any(|is_rough| blob.len == thinned::bytes_for(layout, whole_rows, is_rough) as u64)
             }
             Content::PixelSketch { groups, blob } => {
                 let layout = layout.channels_last();

@@ -117,7 +117,8 @@ impl Options {
             filter.modules = patterns.iter().map(|text| Pattern::new(text)).collect();
             manifest.modules = patterns;
         }
-        manifest.rows = choice("ROWS", [("all", Rows::All), ("some", Rows::Some)])?.unwrap_or_default();
+        let usual_rows = if filter.modules.is_empty() { Rows::Some } else { Rows::All };
+        manifest.rows = choice("ROWS", [("all", Rows::All), ("some", Rows::Some)])?.unwrap_or(usual_rows);
         (filter.steps, filter.layers_only) = (manifest.steps.clone(), flag("LAYERS_ONLY")?.unwrap_or(false));
         recorder.max_bytes = number::<u64>("MAX_BYTES")?.map(|bytes| bytes / u64::from(manifest.world_size));
         recorder.queue_bytes = number("QUEUE_BYTES")?.unwrap_or(recorder.queue_bytes);

@@ -4,7 +4,7 @@ use rustc_hash::FxBuildHasher;
 use std::hash::BuildHasher;
 
 use super::snapshot::{Held, Keep, Snapshot};
-use super::thinner::Thinner;
+use super::thinner::{OfRecord, Thinner, Thinning};
 use crate::dtype::Dtype;
 use crate::error::Result;
 use crate::format::record::{RunRecord, StepRecord, Weight};
@@ -23,7 +23,7 @@ struct Reading {
     dtype: Dtype,
     /// The length of a row and the number of groups; and the number of samples, if the channels are moved.
     sketch: Option<(usize, usize, Option<usize>)>,
-    /// Of a thinned tensor: a hash of the length of a row, and of which rows are whole.
+    /// Of a thinned tensor: a hash of how it is thinned, of the length of a row, and of which rows are whole.
     thinning: Option<u64>,
 }
 
@@ -46,13 +46,13 @@ impl<S: Sink> Encoder<S> {
     }
 
     pub fn step_record(&mut self, step: u64, record: StepRecord<Snapshot>) -> Result<()> {
-        let thinnable = self.thinner.meet(&record);
+        let thinning = self.thinner.meet(&record);
         let record = match record {
             StepRecord::Enter { call, parent, thread, site, inputs } => {
-                StepRecord::Enter { call, parent, thread, site, inputs: self.inputs(inputs, thinnable)? }
+                StepRecord::Enter { call, parent, thread, site, inputs: self.inputs(inputs, thinning)? }
             }
             StepRecord::Exit { call, outcome, outputs, dropped } => {
-                StepRecord::Exit { call, outcome, outputs: self.results(outputs, thinnable > 0)?, dropped }
+                StepRecord::Exit { call, outcome, outputs: self.results(outputs, thinning.first)?, dropped }
             }
             StepRecord::Rows(runs) => StepRecord::Rows(runs),
             StepRecord::Stated { call, stated } => StepRecord::Stated { call, stated },
@@ -65,7 +65,7 @@ impl<S: Sink> Encoder<S> {
     pub fn run_record(&mut self, record: RunRecord<Snapshot>) -> Result<()> {
         let record = match record {
             RunRecord::Weight(Weight { module, name, buffer, tensor }) => {
-                RunRecord::Weight(Weight { module, name, buffer, tensor: self.tensor(&tensor, false)? })
+                RunRecord::Weight(Weight { module, name, buffer, tensor: self.tensor(&tensor, Thinning::None)? })
             }
             RunRecord::Gap(gap) => RunRecord::Gap(gap),
             RunRecord::Table(table) => {
@@ -85,22 +85,21 @@ impl<S: Sink> Encoder<S> {
         self.writer.run_record(record)
     }
 
-    /// The first `thinnable` float tensors may be thinned.
-    fn inputs(&mut self, slots: Vec<Slot<Snapshot>>, thinnable: usize) -> Result<Vec<Slot>> {
+    fn inputs(&mut self, slots: Vec<Slot<Snapshot>>, thinning: OfRecord) -> Result<Vec<Slot>> {
         let mut floats = 0;
         let mut store = |snapshot: Snapshot| {
             floats += usize::from(snapshot.layout.dtype.is_float());
-            self.tensor(&snapshot, floats <= thinnable)
+            self.tensor(&snapshot, if floats <= 1 { thinning.first } else { thinning.others })
         };
         slots.into_iter().map(|Slot { name, value }| Ok(Slot { name, value: value.try_map(&mut store)? })).collect()
     }
 
-    fn results(&mut self, slots: Vec<Slot<Snapshot>>, may_be_thinned: bool) -> Result<Vec<Slot>> {
+    fn results(&mut self, slots: Vec<Slot<Snapshot>>, thinning: Thinning) -> Result<Vec<Slot>> {
         let mut stored = Vec::with_capacity(slots.len());
         for Slot { name, value } in slots {
             let mut likeliest = None;
             let value = value.try_map(|snapshot| {
-                let tensor = self.tensor(&snapshot, may_be_thinned)?;
+                let tensor = self.tensor(&snapshot, thinning)?;
                 if !tensor.content.has_elements() {
                     likeliest = self.likeliest(name.as_str(), &snapshot)?;
                 }
@@ -118,11 +117,11 @@ impl<S: Sink> Encoder<S> {
         bytes.map(|bytes| self.writer.store_likeliest(slot, layout, &logits::likeliest(layout, bytes))).transpose()
     }
 
-    fn tensor(&mut self, snapshot: &Snapshot, may_be_thinned: bool) -> Result<Tensor> {
+    fn tensor(&mut self, snapshot: &Snapshot, thinning: Thinning) -> Result<Tensor> {
         let (layout, keep, held) = (snapshot.layout.clone(), snapshot.keep, &snapshot.held);
         if let Some(bytes) = held.elements() {
             let hash = content_hash(bytes);
-            let (stats, content) = self.content(&layout, keep, bytes, hash, may_be_thinned)?;
+            let (stats, content) = self.content(&layout, keep, bytes, hash, thinning)?;
             return Ok(Tensor { stats, hash: Some(hash), content, ..Tensor::of_layout(layout) });
         }
         match held {
@@ -154,7 +153,7 @@ impl<S: Sink> Encoder<S> {
         keep: Keep,
         bytes: &[u8],
         hash: u64,
-        may_be_thinned: bool,
+        thinning: Thinning,
     ) -> Result<(Option<Stats>, Content)> {
         let sketch = match keep {
             Keep::Elements => None,
@@ -165,8 +164,9 @@ impl<S: Sink> Encoder<S> {
         if let Some(known) = self.seen.get(&reading) {
             return Ok(known);
         }
-        let whole_rows = if may_be_thinned && keep == Keep::Elements { self.thinner.whole_rows(layout) } else { None };
-        reading.thinning = whole_rows.as_ref().map(|rows| FxBuildHasher.hash_one((layout.width(), rows)));
+        let whole_rows =
+            if thinning != Thinning::None && keep == Keep::Elements { self.thinner.whole_rows(layout) } else { None };
+        reading.thinning = whole_rows.as_ref().map(|rows| FxBuildHasher.hash_one((thinning, layout.width(), rows)));
         if let Some(known) = whole_rows.as_ref().and_then(|_| self.seen.get(&reading)) {
             return Ok(known);
         }
@@ -176,7 +176,7 @@ impl<S: Sink> Encoder<S> {
                 let stats = numeric.then(|| summary::stats(layout, bytes));
                 match whole_rows {
                     Some(rows) if stats.is_some_and(thinned::can_be_sketched) => {
-                        let stored = thinned::encode(layout, bytes, &rows);
+                        let stored = thinned::encode(layout, bytes, &rows, thinning == Thinning::SketchAndRoughCopy);
                         let blob = self.writer.store(&stored, content_hash(&stored))?;
                         (stats, Content::Thinned { whole_rows: rows.len(), blob })
                     }

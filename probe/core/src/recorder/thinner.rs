@@ -1,7 +1,8 @@
 //! Chooses which rows of a long prompt's tensors are kept whole.
 //!
 //! The choice goes by position, so that two runs make it alike however they batch. Keys and values stay whole, since
-//! every later row reads them. Where it cannot tell what a value inside attention is, it keeps that whole too.
+//! every later row reads them, and queries get a rough copy. Where it cannot tell what a value inside attention is, it
+//! keeps that whole.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -17,14 +18,38 @@ const WIDEST_WHOLE: usize = 512;
 const SHORTEST_CHUNK: usize = 128;
 /// A kernel of attention takes q, k and v.
 const KERNEL_OPERANDS: usize = 3;
-/// The words in the names of the modules that give q, and of those that take the result of attention.
-const NO_KEYS: [&str; 7] = ["q", "wq", "query", "o", "wo", "out", "output"];
+/// The words in the names of the modules that give q.
+const OF_QUERIES: [&str; 3] = ["q", "wq", "query"];
+/// The same for those that take the result of attention.
+const OF_RESULTS: [&str; 4] = ["o", "wo", "out", "output"];
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Thinning {
+    None,
+    Sketch,
+    SketchAndRoughCopy,
+}
+
+/// How the float tensors of one record may be thinned.
+#[derive(Clone, Copy)]
+pub(super) struct OfRecord {
+    pub first: Thinning,
+    pub others: Thinning,
+}
+
+impl OfRecord {
+    fn all(thinning: Thinning) -> Self {
+        Self { first: thinning, others: thinning }
+    }
+}
 
 struct OpenCall {
     class: Name,
     is_attention: bool,
     has_children: bool,
-    may_give_keys: bool,
+    of_results: Thinning,
+    /// Of its children that give q, the name of the latest.
+    latest_query: Option<String>,
 }
 
 #[derive(Default)]
@@ -34,6 +59,8 @@ pub(super) struct Thinner {
     open: FxHashMap<u64, OpenCall>,
     /// The classes of attention that hand k and v to a kernel, so that their other values are not needed.
     with_kernel: FxHashSet<Name>,
+    /// For each class of attention, the child that gives q last. The others only lead up to it, as to a norm.
+    last_queries: FxHashMap<Name, String>,
 }
 
 struct Tokens {
@@ -47,40 +74,52 @@ impl Thinner {
         self.open.clear();
     }
 
-    /// How many of the record's float tensors may be thinned, from the first on.
-    pub fn meet(&mut self, record: &StepRecord<Snapshot>) -> usize {
-        if self.tokens.is_none() {
-            return 0;
-        }
+    pub fn meet(&mut self, record: &StepRecord<Snapshot>) -> OfRecord {
         match record {
+            _ if self.tokens.is_none() => OfRecord::all(Thinning::None),
             // What the program or the watch has saved was asked for as it is.
-            StepRecord::Enter { site, .. } if matches!(site.kind, CallKind::Saved | CallKind::Note) => 0,
+            StepRecord::Enter { site, .. } if matches!(site.kind, CallKind::Saved | CallKind::Note) => {
+                OfRecord::all(Thinning::None)
+            }
             StepRecord::Enter { call, parent, site, inputs, .. } => self.enter(*call, *parent, site, inputs),
-            StepRecord::Exit { call, .. } => match self.open.remove(call) {
-                Some(call) if !call.may_give_keys || (call.is_attention && call.has_children) => usize::MAX,
-                _ => 0,
-            },
-            _ => 0,
+            StepRecord::Exit { call, .. } => OfRecord::all(self.exit(*call)),
+            _ => OfRecord::all(Thinning::None),
         }
     }
 
-    fn enter(&mut self, call: u64, parent: Option<u64>, site: &Site, inputs: &[Slot<Snapshot>]) -> usize {
+    fn enter(&mut self, call: u64, parent: Option<u64>, site: &Site, inputs: &[Slot<Snapshot>]) -> OfRecord {
         let name = site.name.as_str().rsplit('.').next().unwrap_or_default().to_lowercase();
         let floats = inputs.iter().filter_map(|slot| slot.value.tensor()).filter(|it| it.layout.dtype.is_float());
         let is_attention = is_attention(&name) || is_attention(&site.class.as_str().to_lowercase());
-        let (mut is_kernel, mut may_give_keys) = (false, false);
+        let (mut of_inputs, mut of_results) = (OfRecord::all(Thinning::Sketch), Thinning::Sketch);
         if let Some(parent) = parent.and_then(|parent| self.open.get_mut(&parent)).filter(|it| it.is_attention) {
             parent.has_children = true;
-            is_kernel = is_attention && floats.count() >= KERNEL_OPERANDS;
-            if is_kernel {
+            if is_attention && floats.count() >= KERNEL_OPERANDS {
                 self.with_kernel.insert(parent.class.clone());
+                of_inputs = OfRecord { first: Thinning::SketchAndRoughCopy, others: Thinning::None };
             }
-            may_give_keys =
-                !self.with_kernel.contains(&parent.class) && !name.split('_').any(|word| NO_KEYS.contains(&word));
+            let has_one_of = |words: &[&str]| name.split('_').any(|word| words.contains(&word));
+            if self.with_kernel.contains(&parent.class) || has_one_of(&OF_RESULTS) {
+                of_results = Thinning::Sketch;
+            } else if has_one_of(&OF_QUERIES) {
+                if self.last_queries.get(&parent.class).is_none_or(|last| *last == name) {
+                    of_results = Thinning::SketchAndRoughCopy;
+                }
+                parent.latest_query = Some(name);
+            } else {
+                of_results = Thinning::None;
+            }
         }
-        self.open
-            .insert(call, OpenCall { class: site.class.clone(), is_attention, has_children: false, may_give_keys });
-        if is_kernel { 1 } else { usize::MAX }
+        let class = site.class.clone();
+        self.open.insert(call, OpenCall { class, is_attention, has_children: false, of_results, latest_query: None });
+        of_inputs
+    }
+
+    fn exit(&mut self, call: u64) -> Thinning {
+        let Some(call) = self.open.remove(&call) else { return Thinning::None };
+        self.last_queries.extend(call.latest_query.map(|name| (call.class, name)));
+        let gives_no_keys = call.is_attention && call.has_children;
+        if gives_no_keys && call.of_results == Thinning::None { Thinning::Sketch } else { call.of_results }
     }
 
     /// The rows along the last dimension that are kept whole. `None` for a tensor that is not to be thinned.

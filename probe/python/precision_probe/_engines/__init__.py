@@ -13,7 +13,7 @@ from types import ModuleType
 
 from .._messages import say, tell_the_launcher
 from .._recording import patches
-from .._recording.config import TENSORS_OF_MODULES, Config, from_environment, load
+from .._recording.config import UNDER_PROBE_RUN, Config, from_environment, load
 from .._recording.imports import ImportWatcher
 from .._recording.runtimes import RUNTIMES
 from .._recording.session import Session
@@ -54,7 +54,7 @@ def attach_to_vllm() -> None:
 
 
 def load_config() -> Config:
-    return load(os.environ.get("PROBE_CONFIG") or None, from_environment(), TENSORS_OF_MODULES)
+    return load(os.environ.get("PROBE_CONFIG") or None, from_environment(), UNDER_PROBE_RUN)
 
 
 def new_session(driver: Driver = Driver.ENGINE, *, keeps_ledger: bool = False) -> Session | None:

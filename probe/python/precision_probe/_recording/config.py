@@ -20,7 +20,10 @@ from .parsers import Ranges
 _Value = TypeVar("_Value")
 
 TENSORS_OF_MODULES = {"task": "tensor", "level": "L0"}
-"""The defaults of `record` and `probe run`. Those of `Config` are msprobe's."""
+"""The defaults of `record`. Those of `Config` are msprobe's."""
+UNDER_PROBE_RUN = {**TENSORS_OF_MODULES, "rows": "some"}
+_CLOSE_LOOKS = ("modules", "keep_weights", "backward", "kv_cache", "replay")
+"""Whoever gives one of these wants every row."""
 _WATCHING = {"task": "statistics", "level": "debug", "keep_last": 256, "arena_bytes": 32 << 20}
 """The defaults under `watch`, which records no module unless it is asked to."""
 
@@ -103,6 +106,8 @@ def load(
         if "dump_enable" in in_file:
             options["switch_file"] = path.absolute()
     options.update(given)
+    if options.get("level", "L0") != "L0" or any(options.get(name) for name in _CLOSE_LOOKS):
+        options.setdefault("rows", "all")
     options = {**(defaults or {}), **(_WATCHING if options.get("watch") else {}), **options}
     # Made absolute now, since the engine may change directory before the first step.
     options["dump_path"] = options.get("dump_path", Config.dump_path).absolute()
