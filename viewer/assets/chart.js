@@ -123,7 +123,7 @@ function layerName(step, call) {
   const isInModule = (/** @type {Call} */ { class: kind, parent }) => !kind && parent >= 0;
   while (isInModule(step.calls[call])) call = step.calls[call].parent;
   const { name } = step.calls[call];
-  return (name.match(/(?:[^.]+\.(?=\d))?[^.]*\d(?=\.|$)/)?.[0] ?? name.split(".").pop()).slice(0, 18);
+  return (name.match(/(?:[^.]+\.(?=\d))?[^.]*\d(?=\.|$)/)?.[0] ?? name.split(".").pop()).slice(0, 14);
 }
 
 /** @type {(step: Step, value: Value) => string} */

@@ -37,7 +37,10 @@ function showVerdict() {
 }
 
 /** What stands between backticks is to be typed. @type {(text: string) => Child[]} */
-const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? element("code", {}, part) : part));
+const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? element("code", {}, part) : breakingAtSlashes(part)));
+
+/** A path would otherwise break inside its line number. @type {(text: string) => Child[]} */
+const breakingAtSlashes = (text) => text.split(/(?<=\/)/).flatMap((piece) => [piece, element("wbr")]);
 
 /** @type {() => Child} */
 function doubtsTable() {
