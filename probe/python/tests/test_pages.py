@@ -121,9 +121,10 @@ def test_the_open_op_its_slot_and_a_slice_outlast_a_move(tmp_path, visit):
         expect_to_fit(page)
         expect(page.locator(".card[aria-pressed=true]")).to_contain_text("input.0")
         expect(page.locator(".slice td")).to_have_count(4)
-        page.goto(url + "#op=layers.0.up")
-        page.goto(url + copied)
-        expect(page.locator("#panel h2")).to_contain_text("layers.2.up")
+        # In Firefox, `goto` waits for a load that a new fragment never causes.
+        for fragment, op in [("#op=layers.0.up", "layers.0.up"), (copied, "layers.2.up")]:
+            page.evaluate("fragment => { location.hash = fragment }", fragment)
+            expect(page.locator("#panel h2")).to_contain_text(op)
 
 
 def first_cell(page, index):
