@@ -37,14 +37,31 @@ fn of_steps(rank: &Rank, steps: &[u64], forms: &[Form]) -> Result<Vec<Placed>> {
     Ok(steps.par_iter().map(of_step).collect::<Result<Vec<Vec<_>>>>()?.into_iter().flatten().collect())
 }
 
+/// How far a cast can move a sample.
+fn cast_distance() -> f32 {
+    (Precision::Bf16.rounding() * CAST_ROUNDINGS) as f32
+}
+
+/// Whether each of the target's samples is the golden one in its place. Most runs are so, and that takes the memory of one step.
+fn are_in_place(ranks: Both<&Rank>, steps: &Both<Vec<u64>>, forms: &[Form]) -> Result<bool> {
+    let is_in_place = |&step: &u64| {
+        if steps.golden.binary_search(&step).is_err() {
+            return Ok(false);
+        }
+        let Both { target, golden } = ranks.map(|rank| samples::of_step(rank, &rank.step(step)?, forms)).transpose()?;
+        let is_same = |(own, other): (&Sample, &Sample)| own.distance(other, cast_distance()).is_some();
+        Ok(target.len() == golden.len() && target.iter().zip(&golden).all(is_same))
+    };
+    let moved = steps.target.par_iter().map(is_in_place).find_first(|found| !matches!(found, Ok(true)));
+    moved.unwrap_or(Ok(true))
+}
+
 /// The nearest golden sample. The one in the same place counts unless another is clearly nearer.
 fn partner(own: &Placed, golden: &[Placed]) -> Option<usize> {
     let within = |most: f32, other: usize| Some((own.sample.distance(&golden[other].sample, most)?, other));
     let in_place = golden.binary_search_by_key(&own.place(), Placed::place).ok().and_then(|it| within(SAME_SAMPLE, it));
     let most = match in_place {
-        Some((distance, other)) if f64::from(distance) <= Precision::Bf16.rounding() * CAST_ROUNDINGS => {
-            return Some(other);
-        }
+        Some((distance, other)) if distance <= cast_distance() => return Some(other),
         Some((distance, _)) => distance / AS_GOOD_A_FIT,
         None => SAME_SAMPLE,
     };
@@ -92,21 +109,35 @@ pub fn as_tokens(dumps: Both<&Dump>, is_wanted: &dyn Fn(Run, u64) -> bool) -> Re
     if forms.is_empty() {
         return Ok(None);
     }
-    let wanted = |run: Run| ranks[run].steps.iter().copied().filter(|&step| is_wanted(run, step)).collect::<Vec<_>>();
-    let placed = Both::from_fn(|run| of_steps(ranks[run], &wanted(run), &forms)).transpose()?;
-    let partners: Vec<Option<usize>> = placed.target.par_iter().map(|own| partner(own, &placed.golden)).collect();
-    let has_moved = |(own, partner): &(&Placed, &Option<usize>)| {
-        partner.is_some_and(|partner| placed.golden[partner].place() != own.place())
-    };
-    let first_moved = placed.target.iter().zip(&partners).find(has_moved).map(|(own, _)| own.step);
-    // After a fault, a denoiser's latents may come nearer to those of another step than to their own.
-    let is_rebatched = first_moved.is_some_and(|step| step == first_steps.target || !partners.contains(&None));
-    let id = |run: Run, index: usize| match run {
-        Run::Target => partners[index].unwrap_or(placed.golden.len() + index),
-        Run::Golden => index,
-    };
-    let tokens = |run: Run| {
-        Tokens::of_samples(placed[run].iter().enumerate().map(|(index, own)| (own.step, id(run, index) as i64)))
-    };
-    Ok(is_rebatched.then(|| Both::from_fn(tokens)))
+    let steps = Both::from_fn(|run| ranks[run].steps.iter().copied().filter(|&step| is_wanted(run, step)).collect());
+    if are_in_place(ranks, &steps, &forms)? {
+        return Ok(None);
+    }
+    let golden = of_steps(ranks.golden, &steps.golden, &forms)?;
+    let Some(of_target) = rebatched(ranks.target, &steps.target, &forms, &golden)? else { return Ok(None) };
+    let of_golden = golden.iter().enumerate().map(|(index, own)| (own.step, index as i64));
+    Ok(Some(Both::new(Tokens::of_samples(of_target.into_iter()), Tokens::of_samples(of_golden))))
+}
+
+/// The step and the id of each of the target's samples, if they were batched in another way than the golden ones.
+fn rebatched(target: &Rank, steps: &[u64], forms: &[Form], golden: &[Placed]) -> Result<Option<Vec<(u64, i64)>>> {
+    let mut ids = Vec::new();
+    let (mut first_moved, mut are_all_found) = (None, true);
+    for &step in steps {
+        let placed = of_steps(target, &[step], forms)?;
+        let partners: Vec<Option<usize>> = placed.par_iter().map(|own| partner(own, golden)).collect();
+        for (own, partner) in placed.iter().zip(partners) {
+            match partner {
+                Some(partner) if golden[partner].place() != own.place() => first_moved = first_moved.or(Some(step)),
+                Some(_) => {}
+                None => are_all_found = false,
+            }
+            ids.push((step, partner.unwrap_or(golden.len() + ids.len()) as i64));
+        }
+        // After a fault, a denoiser's latents may come nearer to those of another step than to their own.
+        if !are_all_found && first_moved != target.steps.first().copied() {
+            return Ok(None);
+        }
+    }
+    Ok(first_moved.map(|_| ids))
 }

@@ -12,7 +12,19 @@ use super::denoising;
 const NUMBERS_KEPT: usize = 256;
 
 /// Some numbers from each tensor that the model was given for it.
-pub struct Sample(Vec<Vec<f32>>);
+pub struct Sample(Vec<Input>);
+
+struct Input {
+    numbers: Vec<f32>,
+    /// The sum of their squares. With it at hand, a search leaves an unrelated sample after a few numbers.
+    size: f32,
+}
+
+impl Input {
+    fn new(numbers: Vec<f32>) -> Self {
+        Self { size: numbers.iter().map(|number| number * number).sum(), numbers }
+    }
+}
 
 /// What both runs can give of an input.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,8 +37,8 @@ pub enum Form {
 impl Sample {
     /// The largest relative distance between their inputs, if that is within `most`.
     pub fn distance(&self, other: &Self, most: f32) -> Option<f32> {
-        let of_input = |(ours, theirs): (&Vec<f32>, &Vec<f32>)| {
-            let size: f32 = theirs.iter().map(|number| number * number).sum();
+        let of_input = |(ours, theirs): (&Input, &Input)| {
+            let (size, ours, theirs) = (theirs.size, &ours.numbers, &theirs.numbers);
             let add =
                 |sum: f32, (a, b): (&f32, &f32)| Some(sum + (a - b).powi(2)).filter(|&it| it <= most * most * size);
             let apart = ours.iter().zip(theirs).try_fold(0.0, add).filter(|_| ours.len() == theirs.len())?;
@@ -70,18 +82,18 @@ pub fn forms(step: &Step) -> Vec<Form> {
 
 /// A whole tensor as one sample.
 pub fn of_tensor(rank: &Rank, tensor: &Tensor, form: Form) -> Result<Option<Sample>> {
-    Ok(numbers_by_sample(rank, tensor, form)?.map(|numbers| Sample(vec![numbers.concat()])))
+    Ok(numbers_by_sample(rank, tensor, form)?.map(|numbers| Sample(vec![Input::new(numbers.concat())])))
 }
 
 /// Empty if the dump does not hold an input in its form, or cannot tell its samples apart.
 pub fn of_step(rank: &Rank, step: &Step, forms: &[Form]) -> Result<Vec<Sample>> {
     let inputs = inputs(step);
     let count = inputs.first().map_or(0, |first| first.layout.shape[0]);
-    let mut samples: Vec<Sample> = (0..count).map(|_| Sample(Vec::new())).collect();
+    let mut samples: Vec<Sample> = (0..count).map(|_| Sample(Vec::with_capacity(inputs.len()))).collect();
     for (index, tensor) in inputs.into_iter().enumerate() {
         let form = forms.get(index).copied().unwrap_or(Form::Elements);
         let Some(numbers) = numbers_by_sample(rank, tensor, form)? else { return Ok(Vec::new()) };
-        samples.iter_mut().zip(numbers).for_each(|(sample, numbers)| sample.0.push(numbers));
+        samples.iter_mut().zip(numbers).for_each(|(sample, numbers)| sample.0.push(Input::new(numbers)));
     }
     Ok(samples)
 }

@@ -91,6 +91,11 @@ def test_samples_line_up_by_their_content(tmp_path, photos, task, batches):
     assert "in sample 2" in report["summary"]
 
 
+def test_samples_line_up_when_only_a_later_batch_has_another_order(tmp_path, photos):
+    golden, target = [photos[[0, 1]], photos[[2, 3]]], [photos[[0, 1]], photos[[3, 2]]]
+    assert compared(convolutions(), tmp_path, golden, target)["verdict"] == "match"
+
+
 def test_an_op_that_puts_the_samples_in_the_golden_runs_order_is_at_fault(tmp_path, photos):
     report = compared(convolutions(), tmp_path, [photos], [photos.flip(0)], fault=lambda result: result.flip(0))
     assert report["first_divergence"]["module"] == "3"
