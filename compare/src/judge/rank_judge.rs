@@ -77,7 +77,8 @@ impl<'a> RankJudge<'a> {
         let mut walk = Walk::new(&step);
         let mut found = StepEvidence { weights: self.owned_weights.by_module.clone(), ..StepEvidence::default() };
         for group in step.groups() {
-            self.weigh_group(&mut walk, group, &mut found);
+            self.weigh_group(&mut walk, group.clone(), &mut found);
+            walk.leave(group.end - 1);
         }
         self.weigh_recomputed(&walk, &mut found);
         (found.has_flips, found.tokens) = (walk.has_flips, walk.tokens);

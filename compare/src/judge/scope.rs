@@ -223,6 +223,11 @@ impl Scope {
         self.forward = Some(forward);
     }
 
+    /// Its levels stay.
+    pub fn forget_rows(&mut self) {
+        self.by_rows.iter_mut().for_each(|known| known.rows = Vec::new());
+    }
+
     pub fn row(&self, key: RowsKey, index: usize) -> RowInput {
         self.by_rows.iter().find(|known| known.key == key).map_or(RowInput::default(), |known| known.rows[index])
     }

@@ -32,6 +32,8 @@ pub(super) struct Walk<'a> {
     pub has_flips: bool,
     /// Each module's calls, in a step that has a backward pass.
     pub forward_calls: FxHashMap<Key, Vec<usize>>,
+    /// By call: the last pair of that call or of any call inside it.
+    last_pairs: Vec<usize>,
 }
 
 /// The size of each token's embedding, which tells tokens apart also in a dump that has no ids.
@@ -53,6 +55,14 @@ fn has_flips(step: &MeasuredStep) -> bool {
     choices.any(|choice| choice.flipped() > 0)
 }
 
+fn last_pairs(step: &MeasuredStep) -> Vec<usize> {
+    let mut last_pairs = vec![0; step.calls.len()];
+    for (index, pair) in step.pairs.iter().enumerate() {
+        step.lineage(pair.call).for_each(|call| last_pairs[call as usize] = index);
+    }
+    last_pairs
+}
+
 impl<'a> Walk<'a> {
     pub fn new(step: &'a MeasuredStep) -> Self {
         let embeddings = embedding_sizes(step);
@@ -69,6 +79,7 @@ impl<'a> Walk<'a> {
             has_bare_modules: step.calls.iter().any(|call| call.is_bare),
             has_flips: has_flips(step),
             forward_calls: FxHashMap::default(),
+            last_pairs: last_pairs(step),
         };
         if step.calls.iter().any(|call| call.phase == Phase::Backward) {
             let modules = step.calls.iter().enumerate().filter(|(_, call)| call.kind == CallKind::Module);
@@ -88,6 +99,14 @@ impl<'a> Walk<'a> {
 
     pub fn scope_mut(&mut self, owner: Option<u32>) -> &mut Scope {
         owner.map_or(&mut self.outside, |owner| &mut self.scopes[owner as usize])
+    }
+
+    /// Lets go of the rows of the calls that end with this pair, unless a backward pass will need them.
+    pub fn leave(&mut self, pair: usize) {
+        if self.forward_calls.is_empty() {
+            let calls = self.step.lineage(self.step.pairs[pair].call).map(|call| call as usize);
+            calls.take_while(|&call| self.last_pairs[call] == pair).for_each(|call| self.scopes[call].forget_rows());
+        }
     }
 
     /// The call whose scope a value was made from. A saved value has no code of its own.
