@@ -24,6 +24,7 @@ use crate::measure::values::Difference;
 use crate::measure::weights::WeightPair;
 use crate::semantics::callee::Purpose;
 use crate::semantics::runs;
+use crate::semantics::tokens::Unit;
 
 const MOST_FORKS_TOLD: usize = 3;
 
@@ -46,6 +47,7 @@ pub enum DoubtKind {
     Fork,
     TooNoisy,
     OutputMoved,
+    LoneRow,
     LooseAttention,
     Unsettled,
     StoppedEarly,
@@ -107,6 +109,7 @@ pub(super) fn gather(facts: &Facts<'_>) -> Vec<Doubt> {
         too_noisy,
         moved_output,
         near_miss,
+        lone_row,
         loose_attention,
         unsettled,
         stopped_early,
@@ -455,6 +458,23 @@ fn near_miss(&Facts { alignment, ranks, has_finding, .. }: &Facts<'_>) -> Vec<Do
         it.lead
     );
     vec![doubt(DoubtKind::OutputMoved, clause, sharper_check(alignment))]
+}
+
+fn lone_row(&Facts { alignment, ranks, has_finding, .. }: &Facts<'_>) -> Vec<Doubt> {
+    let lone_rows = ranks.iter().filter_map(|rank| rank.lone_row.as_ref());
+    let (Some(it), false) = (lone_rows.min_by_key(|it| it.place.step), has_finding) else { return Vec::new() };
+    let token = alignment.rows(it.place.rank, it.place.step).and_then(|rows| *rows.rows(Unit::Token).get(it.row)?);
+    let token = token.map(|it| format!(" (request {}, position {})", alignment.request_name(it.request), it.position));
+    let clause = format!(
+        "one token's row of {} is off by {} in step {}{}, which may be a fault: that is {:.1} times what its input would give, and the op's other rows reach only {:.1}",
+        it.place.name(),
+        share(it.error),
+        it.place.step,
+        token.unwrap_or_default(),
+        it.growth,
+        it.growth_of_others
+    );
+    vec![doubt(DoubtKind::LoneRow, clause, sharper_check(alignment))]
 }
 
 fn loosest(ranks: &[JudgedRank], is_wanted: fn(&LooseCheck) -> bool) -> Option<&LooseCheck> {

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::allowance::{Allowance, Circumstances, Grounds, Law, Term};
 use super::flips::Flips;
 use super::limits::Limits;
+use super::lone_rows::LargestGrowth;
 use super::pool::{Direction, Effect};
 use super::rank_judge::RankJudge;
 use super::reading::{
@@ -39,6 +40,8 @@ pub(super) struct Evidence {
     pub far_off: Vec<u32>,
     /// The requests whose last row comes near to its limit, each with that row's error.
     pub near_misses: Vec<(u32, f32)>,
+    /// Of a product or a norm with a row for each token.
+    pub largest_growth: Option<LargestGrowth>,
     pub explained: f32,
     /// The smallest error in every row of this step that would be over the limit.
     pub catches: f32,
@@ -122,6 +125,7 @@ impl Evidence {
             } else {
                 Vec::new()
             },
+            largest_growth: can_miss_nearly.then(|| LargestGrowth::of(allowance)),
             requests,
             far_off: if has_suspects { standing_out(step, excesses) } else { Vec::new() },
             explained,

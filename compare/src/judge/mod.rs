@@ -18,6 +18,7 @@ mod forks;
 mod impact;
 mod layers;
 mod limits;
+mod lone_rows;
 mod near_misses;
 mod noise;
 mod pool;

@@ -9,6 +9,7 @@ use super::cached::Cached;
 use super::calibration::Calibration;
 use super::evidence::StepEvidence;
 use super::flips::Flips;
+use super::lone_rows::LoneRows;
 use super::near_misses::NearMisses;
 use super::pool::Pool;
 use super::power::Weakest;
@@ -38,6 +39,7 @@ pub struct RankJudge<'a> {
     weakest: Weakest,
     witness: Witness,
     near_misses: NearMisses,
+    lone_rows: LoneRows,
     seen: SeenEvents,
     pub(super) owned_weights: OwnedWeights,
     pub(super) precision: RunPrecision,
@@ -63,6 +65,7 @@ impl<'a> RankJudge<'a> {
             weakest: Weakest::default(),
             witness: Witness::default(),
             near_misses: NearMisses::default(),
+            lone_rows: LoneRows::default(),
             seen: SeenEvents::default(),
             calibration: Calibration::default(),
             owned_weights: OwnedWeights::default(),
@@ -86,6 +89,7 @@ impl<'a> RankJudge<'a> {
         if !self.rank.is_replay && self.settings.thresholds.is_empty() && self.settings.noise.is_none() {
             self.witness.see(&step, &found);
             self.near_misses.see(&step, &found);
+            self.lone_rows.see(&step, &found);
         } else {
             found.effects.clear();
         }
@@ -139,6 +143,7 @@ impl<'a> RankJudge<'a> {
         self.rank.loose_checks = self.weakest.loose_checks();
         self.rank.moved_output = self.witness.furthest;
         self.rank.near_miss = self.near_misses.confirmed_by_the_output();
+        self.rank.lone_row = self.lone_rows.first();
         Ok(self.rank)
     }
 

@@ -1,7 +1,13 @@
 //! Runs in which nothing is found, and which have not earned a match.
 
-use crate::harness::compared::compared;
+use ndarray::s;
+use probe_compare::base::precision::Precision;
+use probe_compare::{Options, Run};
+
+use crate::harness::builder::Argument::Floats;
+use crate::harness::compared::{Compared, compared, scripted_with};
 use crate::harness::decoder::{Decoder, Fault};
+use crate::harness::matrix::{multiply, random, random_weight};
 
 #[test]
 fn nothing_but_nan_in_both_runs() {
@@ -18,4 +24,47 @@ fn a_target_that_stops_early() {
 fn a_prompt_cut_short() {
     let golden = Decoder { chunks: vec![24], ..Decoder::golden() };
     compared(Decoder { chunks: vec![12], ..Decoder::target() }, golden).assert_doubt("missing_work");
+}
+
+/// In a chain of products, the last token's error doubles within each limit. The last product then adds `last_error`.
+fn with_one_noisy_token(chunks: &[usize], last_error: f32) -> Compared {
+    scripted_with(&Options { precision: Some(Precision::Bf16), ..Options::default() }, |dump, run| {
+        let mut position = 0;
+        for &chunk in chunks {
+            let tokens: Vec<i64> = (position..position + chunk).map(|it| it as i64).collect();
+            dump.requests(position, [("r0".to_owned(), &tokens[..])]);
+            position += chunk;
+            let is_noisy = run == Run::Target && position == chunks.iter().sum::<usize>();
+            let mut x = random(&format!("inputs {position}"), chunk, 128, 1.0);
+            dump.enter("", "Model", &[Floats(&x)]);
+            for (layer, error) in [0.004, 0.008, 0.016, 0.03, 0.06, last_error].into_iter().enumerate() {
+                let path = format!("layers.{layer}");
+                let weight = random_weight(&path, 128, 128);
+                dump.weight(&path, &weight);
+                let mut y = multiply(x.view(), weight.view());
+                if is_noisy {
+                    y.slice_mut(s![-1.., ..]).scaled_add(error, &random(&format!("noise {layer}"), 1, 128, 1.0));
+                }
+                dump.module(&path, "Linear", &[Floats(&x)], &[Floats(&y)]);
+                x = y;
+            }
+            dump.leave(&[Floats(&x)]);
+            dump.step += 1;
+        }
+    })
+}
+
+#[test]
+fn a_gross_error_in_a_decoded_token_that_was_off_already() {
+    with_one_noisy_token(&[48, 1], 0.25).assert_doubt("lone_row");
+}
+
+#[test]
+fn a_gross_error_in_a_prompts_token_that_was_off_already() {
+    with_one_noisy_token(&[48], 0.25).assert_doubt("lone_row");
+}
+
+#[test]
+fn a_token_that_is_off_and_goes_no_further_is_no_doubt() {
+    with_one_noisy_token(&[48, 1], 0.0).assert_match();
 }
