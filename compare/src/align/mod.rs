@@ -47,7 +47,7 @@ use crate::semantics::listing::Lister;
 use crate::semantics::model::Model;
 use crate::semantics::tokens::{StepRows, Tokens, Unit};
 use crate::semantics::{engines, history, runs};
-use gather::{Runs, Stretch};
+use gather::Runs;
 use rearrange::Recipes;
 use recipe::Mapping;
 use requests::Pairing;
@@ -314,11 +314,6 @@ impl Alignment {
     pub(crate) fn tokens_in(&self, pair: &RankPair, step: u64) -> StepTokens {
         let forks = self.runs.by_token().is_some_and(|pairing| pairing.forks_after(pair.target, step));
         StepTokens::new(self.pairing(), pair.target, step, forks || self.dumps().any(runs::follows))
-    }
-
-    /// How many golden steps one of the target's is gathered from. Its plan takes memory for each.
-    pub(crate) fn golden_steps_behind(&self, pair: &RankPair, step: u64) -> usize {
-        self.runs.golden_steps_of(pair.target, step, Stretch::ALL).len()
     }
 
     pub(crate) fn plan_of(&self, pair: &RankPair, step: u64) -> Result<Plan> {

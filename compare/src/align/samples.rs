@@ -15,6 +15,9 @@ use crate::base::{Both, Run};
 use crate::semantics::samples::{self, Form, Sample};
 use crate::semantics::tokens::{StepRows, Tokens, Unit};
 
+/// A step may hold one sample, which is too little work for all threads.
+const STEPS_SEARCHED_TOGETHER: usize = 32;
+
 struct Placed {
     step: u64,
     index: usize,
@@ -123,16 +126,16 @@ pub fn as_tokens(dumps: Both<&Dump>, is_wanted: &dyn Fn(Run, u64) -> bool) -> Re
 fn rebatched(target: &Rank, steps: &[u64], forms: &[Form], golden: &[Placed]) -> Result<Option<Vec<(u64, i64)>>> {
     let mut ids = Vec::new();
     let (mut first_moved, mut are_all_found) = (None, true);
-    for &step in steps {
-        let placed = of_steps(target, &[step], forms)?;
+    for lot in steps.chunks(STEPS_SEARCHED_TOGETHER) {
+        let placed = of_steps(target, lot, forms)?;
         let partners: Vec<Option<usize>> = placed.par_iter().map(|own| partner(own, golden)).collect();
         for (own, partner) in placed.iter().zip(partners) {
             match partner {
-                Some(partner) if golden[partner].place() != own.place() => first_moved = first_moved.or(Some(step)),
+                Some(partner) if golden[partner].place() != own.place() => first_moved = first_moved.or(Some(own.step)),
                 Some(_) => {}
                 None => are_all_found = false,
             }
-            ids.push((step, partner.unwrap_or(golden.len() + ids.len()) as i64));
+            ids.push((own.step, partner.unwrap_or(golden.len() + ids.len()) as i64));
         }
         // After a fault, a denoiser's latents may come nearer to those of another step than to their own.
         if !are_all_found && first_moved != target.steps.first().copied() {

@@ -21,8 +21,6 @@ const LOTS: usize = 16;
 const STEPS_IN_FLIGHT: usize = 4;
 /// Steps that have more tokens than this together take turns, and each has work for all threads.
 const TOKENS_IN_FLIGHT: usize = 8192;
-/// So do steps that are gathered from more golden steps than this.
-const GOLDEN_STEPS_IN_FLIGHT: usize = 8192;
 
 pub(super) struct Schedule<'a> {
     alignment: &'a Alignment,
@@ -101,18 +99,16 @@ impl<'a> Schedule<'a> {
 
     /// The steps that are measured side by side, at most `most` at a time.
     fn lots(&self, pair: &RankPair, steps: &[u64], most: usize) -> Vec<Vec<u64>> {
-        let (mut lots, mut tokens, mut golden_steps) = (Vec::<Vec<u64>>::new(), 0, 0);
+        let (mut lots, mut tokens) = (Vec::<Vec<u64>>::new(), 0);
         for step in steps_of(pair, steps) {
-            let behind = self.alignment.golden_steps_behind(pair, step);
             let rows = self.alignment.pairing().tokens.target.rows(pair.target, step);
             let own_tokens = rows.map_or(0, |rows| rows.rows(Unit::Token).len());
-            (tokens, golden_steps) = (tokens + own_tokens, golden_steps + behind);
-            let has_room = tokens <= TOKENS_IN_FLIGHT && golden_steps <= GOLDEN_STEPS_IN_FLIGHT;
+            tokens += own_tokens;
             match lots.last_mut() {
-                Some(lot) if lot.len() < most && has_room => lot.push(step),
+                Some(lot) if lot.len() < most && tokens <= TOKENS_IN_FLIGHT => lot.push(step),
                 _ => {
                     lots.push(vec![step]);
-                    (tokens, golden_steps) = (own_tokens, behind);
+                    tokens = own_tokens;
                 }
             }
         }
