@@ -77,11 +77,12 @@ pub const NEAR_MISS_ERROR: f32 = 0.05;
 pub const NEAR_MISS_SHARE: f32 = 0.5;
 /// A near miss is a doubt if its token's logits are this many times further off than the usual token's.
 pub const OUTPUT_STANDS_OUT: f32 = 3.0;
-/// A row of a product or a norm is a doubt if it is this far off, and its error has grown this many times more than that
-/// of any other row of the op. It must be over `ROW_WISE_LIMIT` too: a trained model's healthy rows come near this lead.
+/// A row of a product, a norm or bounded attention is a doubt if it is this far off, and its error has grown this many
+/// times more than that of any sound row of the op. It must be over `ROW_WISE_LIMIT` too: a trained model's healthy
+/// rows come near this lead.
 pub const LONE_ROW_ERROR: f32 = 0.15;
 pub const LONE_ROW_LEAD: f32 = 2.0;
-/// That takes so many other rows.
+/// That takes so many sound rows.
 pub const ROWS_THAT_SHOW_A_TAIL: usize = 32;
 /// Under this many rows, one token's luck does not average out, and the next steps are asked as well.
 pub const ENOUGH_ROWS: usize = 8;
@@ -112,7 +113,7 @@ pub const LONE_REQUEST_LEAD: f32 = 2.0;
 pub const BOUNDED_ATTENTION_LIMIT: f32 = 2.0;
 /// Such a bound is loose where an error of this size would pass although it lasts.
 pub const LOOSE_BOUND: f32 = 0.5;
-/// Bounded attention that comes near its limit with an error of this size is a doubt, even for one token. It is a
+/// Bounded attention whose own inputs do not explain an error of this size is a doubt, even for one token. It is a
 /// tenth, less what a sketch may understate it by.
 pub const NEAR_MISS: f32 = 0.09;
 /// Two spikes in a row were luck once a later step has less than this share of their error.

@@ -427,6 +427,17 @@ fn sharper_check(alignment: &Alignment) -> Advice {
     }
 }
 
+/// What would let attention be computed again, or else any sharper check.
+fn way_around(obstacle: Option<Obstacle>, alignment: &Alignment) -> Advice {
+    match obstacle {
+        Some(Obstacle::Summaries) => record(Runs::Both, Recording::Tensors).into(),
+        Some(Obstacle::SomeRows | Obstacle::SketchedRow) => record(Runs::Both, Recording::AllRows).into(),
+        Some(Obstacle::UnrecordedKeys) => record(Runs::Both, Recording::AllSteps)
+            .worded(|step| format!("{step}, so that the dump holds all that is cached")),
+        _ => sharper_check(alignment),
+    }
+}
+
 fn moved_output(&Facts { alignment, ranks, has_finding, .. }: &Facts<'_>) -> Vec<Doubt> {
     let moved = ranks.iter().filter_map(|rank| rank.moved_output.as_ref());
     let Some(it) = moved.max_by(|a, b| a.moved.total_cmp(&b.moved)).filter(|_| !has_finding) else { return Vec::new() };
@@ -463,18 +474,19 @@ fn near_miss(&Facts { alignment, ranks, has_finding, .. }: &Facts<'_>) -> Vec<Do
 fn lone_row(&Facts { alignment, ranks, has_finding, .. }: &Facts<'_>) -> Vec<Doubt> {
     let lone_rows = ranks.iter().filter_map(|rank| rank.lone_row.as_ref());
     let (Some(it), false) = (lone_rows.min_by_key(|it| it.place.step), has_finding) else { return Vec::new() };
-    let token = alignment.rows(it.place.rank, it.place.step).and_then(|rows| *rows.rows(Unit::Token).get(it.row)?);
+    let token =
+        alignment.rows(it.place.rank, it.place.step).and_then(|rows| *rows.rows(Unit::Token).get(it.suspect.row)?);
     let token = token.map(|it| format!(" (request {}, position {})", alignment.request_name(it.request), it.position));
     let clause = format!(
-        "one token's row of {} is off by {} in step {}{}, which may be a fault: that is {:.1} times what its input would give, and the op's other rows reach only {:.1}",
+        "one token's row of {} is off by {} in step {}{}, which may be a fault: that is {:.1} times what its input would give, and the op's sound rows reach only {:.1}",
         it.place.name(),
-        share(it.error),
+        share(it.suspect.error),
         it.place.step,
         token.unwrap_or_default(),
-        it.growth,
-        it.growth_of_others
+        it.suspect.growth,
+        it.sound.largest_growth
     );
-    vec![doubt(DoubtKind::LoneRow, clause, sharper_check(alignment))]
+    vec![doubt(DoubtKind::LoneRow, clause, way_around(it.suspect.obstacle, alignment))]
 }
 
 fn loosest(ranks: &[JudgedRank], is_wanted: fn(&LooseCheck) -> bool) -> Option<&LooseCheck> {
@@ -486,13 +498,6 @@ fn loose_attention(&Facts { alignment, ranks, has_finding, .. }: &Facts<'_>) -> 
     let Some(check) = loosest(ranks, |check| check.obstacle.is_some()).filter(|_| !has_finding) else {
         return Vec::new();
     };
-    let next = match check.obstacle {
-        Some(Obstacle::Summaries) => record(Runs::Both, Recording::Tensors).into(),
-        Some(Obstacle::SomeRows | Obstacle::SketchedRow) => record(Runs::Both, Recording::AllRows).into(),
-        Some(Obstacle::UnrecordedKeys) => record(Runs::Both, Recording::AllSteps)
-            .worded(|step| format!("{step}, so that the dump holds all that is cached")),
-        _ => sharper_check(alignment),
-    };
     let why = check.obstacle.map_or("", Obstacle::reason);
     let (name, step, error) = (check.place.name(), check.place.step, share(check.catches));
     let clause = match check.near_miss.map(share) {
@@ -503,7 +508,7 @@ fn loose_attention(&Facts { alignment, ranks, has_finding, .. }: &Facts<'_>) -> 
             format!("{name} could not be computed again, since {why}, and a fault of {error} in step {step} would pass")
         }
     };
-    vec![doubt(DoubtKind::LooseAttention, clause, next)]
+    vec![doubt(DoubtKind::LooseAttention, clause, way_around(check.obstacle, alignment))]
 }
 
 fn too_noisy(&Facts { alignment, ranks, has_finding, .. }: &Facts<'_>) -> Vec<Doubt> {

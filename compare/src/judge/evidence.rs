@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::allowance::{Allowance, Circumstances, Grounds, Law, Term};
 use super::flips::Flips;
 use super::limits::Limits;
-use super::lone_rows::LargestGrowth;
+use super::lone_rows::Growths;
 use super::pool::{Direction, Effect};
 use super::rank_judge::RankJudge;
 use super::reading::{
@@ -40,8 +40,8 @@ pub(super) struct Evidence {
     pub far_off: Vec<u32>,
     /// The requests whose last row comes near to its limit, each with that row's error.
     pub near_misses: Vec<(u32, f32)>,
-    /// Of a product or a norm with a row for each token.
-    pub largest_growth: Option<LargestGrowth>,
+    /// Of a product, a norm or bounded attention, with a row for each token.
+    pub growths: Option<Growths>,
     pub explained: f32,
     /// The smallest error in every row of this step that would be over the limit.
     pub catches: f32,
@@ -125,7 +125,7 @@ impl Evidence {
             } else {
                 Vec::new()
             },
-            largest_growth: can_miss_nearly.then(|| LargestGrowth::of(allowance)),
+            growths: can_miss_nearly.then(|| Growths::of_product_or_norm(allowance)),
             requests,
             far_off: if has_suspects { standing_out(step, excesses) } else { Vec::new() },
             explained,
@@ -203,7 +203,10 @@ impl RankJudge<'_> {
         let grounds = Some(Grounds::of(&circumstances, &allowance));
         let mut evidence =
             Evidence { obstacle, downcast_to, grounds, ..Evidence::of(walk, pair, metrics, &allowance, precision) };
-        if obstacle.is_some() && step.has_a_row_for_each_token(metrics) {
+        if let Some(obstacle) = obstacle
+            && step.has_a_row_for_each_token(metrics)
+        {
+            evidence.growths = Some(Growths::of_attention(&allowance, obstacle));
             evidence.beyond_own_inputs = beyond_own_inputs(step, &allowance);
         }
         let of_sum = step.pairs[pair].residual.map(|residual| sum::readings(residual, precisions.max_rounding()));

@@ -1,71 +1,95 @@
 //! The limit for one row leaves room for weights that magnify a few rows greatly, so a token that is some way off
-//! already can hide a gross fault. An op's other rows show whether it has such weights.
+//! already can hide a gross fault. An op's other rows show whether it has such weights. The bound on attention that
+//! cannot be computed again leaves such room too.
 
 use rustc_hash::FxHashMap;
 
-use super::allowance::Allowance;
+use super::allowance::{Allowance, RowAllowance};
 use super::evidence::StepEvidence;
 use crate::base::place::Place;
-use crate::base::tuning::{ENOUGH_ROWS, LONE_ROW_ERROR, LONE_ROW_LEAD, ROW_WISE_LIMIT, ROWS_THAT_SHOW_A_TAIL};
+use crate::base::tuning::{LONE_ROW_ERROR, LONE_ROW_LEAD, ROW_WISE_LIMIT, ROWS_THAT_SHOW_A_TAIL};
+use crate::measure::attention::Obstacle;
 use crate::measure::step::MeasuredStep;
 use crate::semantics::callee::Key;
 
-/// In one step of a product or a norm. A row's growth is its error against what was expected of it.
-#[derive(Clone, Copy, Default)]
-pub(super) struct LargestGrowth {
-    growth: f32,
-    /// These two are of that row.
-    error: f32,
-    row: usize,
-    /// These two are of the step's other rows. A few are left out, since one fault may have reached them all.
-    others: usize,
-    growth_of_others: f32,
+#[derive(Clone, Copy, Debug)]
+pub struct Suspect {
+    /// Among the step's tokens.
+    pub row: usize,
+    pub error: f32,
+    /// Its error against what was expected of it.
+    pub growth: f32,
+    /// For attention: why it could not be computed again.
+    pub obstacle: Option<Obstacle>,
 }
 
-impl LargestGrowth {
-    pub fn of(allowance: &Allowance) -> Self {
-        let mut largest = Self::default();
+/// The rows that no fault can have reached. One fault may reach many rows, so suspects never excuse each other.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SoundRows {
+    count: usize,
+    pub largest_growth: f32,
+}
+
+impl SoundRows {
+    fn add(&mut self, other: Self) {
+        self.count += other.count;
+        self.largest_growth = self.largest_growth.max(other.largest_growth);
+    }
+}
+
+/// The rows of one op in one step.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Growths {
+    /// The one whose error has grown most.
+    suspect: Option<Suspect>,
+    sound: SoundRows,
+}
+
+impl Growths {
+    pub fn of_product_or_norm(allowance: &Allowance) -> Self {
+        Self::of(allowance, None, |row| row.mixed_in + row.spill)
+    }
+
+    /// The worst key could excuse any row, though few rows attend to it. So here it excuses none.
+    pub fn of_attention(allowance: &Allowance, obstacle: Obstacle) -> Self {
+        Self::of(allowance, Some(obstacle), |_| 0.0)
+    }
+
+    fn of(allowance: &Allowance, obstacle: Option<Obstacle>, excused: fn(&RowAllowance) -> f32) -> Self {
+        let mut growths = Self::default();
         for row in &allowance.rows {
-            let growth = (row.observed - row.mixed_in - row.spill) / row.expected;
-            if growth > largest.growth {
-                let growth_of_others = largest.growth;
-                largest = Self { growth, error: row.observed, row: row.index, others: 0, growth_of_others };
-            } else {
-                largest.growth_of_others = largest.growth_of_others.max(growth);
+            let growth = (row.observed - excused(row)) / row.expected;
+            if row.observed <= LONE_ROW_ERROR || LONE_ROW_LEAD * growth <= ROW_WISE_LIMIT {
+                growths.sound.add(SoundRows { count: 1, largest_growth: growth });
+            } else if growths.suspect.is_none_or(|known| growth > known.growth) {
+                growths.suspect = Some(Suspect { row: row.index, error: row.observed, growth, obstacle });
             }
         }
-        match allowance.rows.len() {
-            rows if rows < ENOUGH_ROWS => Self { growth_of_others: 0.0, ..largest },
-            rows => Self { others: rows - 1, ..largest },
-        }
+        growths
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct LoneRow {
     pub place: Place,
-    /// Among the step's tokens.
-    pub row: usize,
-    pub error: f32,
-    pub growth: f32,
-    /// These two are of the op's other rows, in all steps.
-    pub others: usize,
-    pub growth_of_others: f32,
+    pub suspect: Suspect,
+    /// Of the op, in all steps.
+    pub sound: SoundRows,
 }
 
 impl LoneRow {
     fn stands_out(&self) -> bool {
-        self.others >= ROWS_THAT_SHOW_A_TAIL
-            && self.error > LONE_ROW_ERROR
-            && self.growth > ROW_WISE_LIMIT.max(LONE_ROW_LEAD * self.growth_of_others)
+        self.sound.count >= ROWS_THAT_SHOW_A_TAIL
+            && self.suspect.growth > ROW_WISE_LIMIT.max(LONE_ROW_LEAD * self.sound.largest_growth)
     }
 }
 
 /// One op over the steps so far.
+#[derive(Default)]
 struct AtPlace {
-    largest: LoneRow,
-    pair: usize,
-    rows: usize,
+    /// With its place and its pair.
+    suspect: Option<(Suspect, Place, usize)>,
+    sound: SoundRows,
 }
 
 #[derive(Default)]
@@ -74,29 +98,22 @@ pub(super) struct LoneRows(FxHashMap<Key, AtPlace>);
 impl LoneRows {
     pub fn see(&mut self, step: &MeasuredStep, evidence: &StepEvidence) {
         for (&pair, evidence) in &evidence.floats {
-            let Some(LargestGrowth { growth, error, row, others, growth_of_others }) = evidence.largest_growth else {
-                continue;
-            };
-            let own = || LoneRow { place: step.place_of(pair), row, error, growth, others, growth_of_others };
-            let rows = step.difference(pair).metrics().map_or(0, |metrics| metrics.rows as usize);
-            let Some(known) = self.0.get_mut(&step.place_key(pair)) else {
-                self.0.insert(step.place_key(pair), AtPlace { largest: own(), pair, rows });
-                continue;
-            };
-            if growth > known.largest.growth {
-                let growth_of_others = growth_of_others.max(known.largest.growth);
-                (known.largest, known.pair) =
-                    (LoneRow { others: known.rows + others, growth_of_others, ..own() }, pair);
-            } else {
-                known.largest.others += rows;
-                known.largest.growth_of_others = known.largest.growth_of_others.max(growth);
+            let Some(Growths { suspect, sound }) = evidence.growths else { continue };
+            let known = self.0.entry(step.place_key(pair)).or_default();
+            known.sound.add(sound);
+            if let Some(suspect) = suspect
+                && known.suspect.as_ref().is_none_or(|(known, ..)| suspect.growth > known.growth)
+            {
+                known.suspect = Some((suspect, step.place_of(pair), pair));
             }
-            known.rows += rows;
         }
     }
 
     pub fn first(self) -> Option<LoneRow> {
-        let standing_out = self.0.into_values().filter(|it| it.largest.stands_out());
-        standing_out.min_by_key(|it| (it.largest.place.step, it.pair)).map(|it| it.largest)
+        let of_op = |AtPlace { suspect, sound }| {
+            suspect.map(|(suspect, place, pair)| (LoneRow { place, suspect, sound }, pair))
+        };
+        let standing_out = self.0.into_values().filter_map(of_op).filter(|(row, _)| row.stands_out());
+        standing_out.min_by_key(|(row, pair)| (row.place.step, *pair)).map(|(row, _)| row)
     }
 }

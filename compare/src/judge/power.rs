@@ -158,11 +158,11 @@ impl Weakest {
                     bounds.loose_steps_by_flips += usize::from(is_by_flips);
                     bounds.first_loose.get_or_insert_with(|| check(lasting));
                 }
-                // Flips excuse a loose bound only while no request's error needs it to be loose.
+                // A bound may be loose only while no request's error needs it to be.
                 let near_miss = if assessment.status == Status::Spike && assessment.observed >= NEAR_MISS {
                     Some(assessment.observed)
                 } else {
-                    (is_by_flips && evidence.beyond_own_inputs >= NEAR_MISS).then_some(evidence.beyond_own_inputs)
+                    (evidence.beyond_own_inputs >= NEAR_MISS).then_some(evidence.beyond_own_inputs)
                 };
                 if near_miss.is_some() {
                     bounds.first_near_miss.get_or_insert_with(|| LooseCheck { near_miss, ..check(catches) });

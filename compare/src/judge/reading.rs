@@ -4,7 +4,7 @@ use super::allowance::{Allowance, RowAllowance};
 use super::limits::Limits;
 use super::signals::{Figure, SIGNALS, Signal, adapter};
 use crate::base::median;
-use crate::base::tuning::{ALONG_AN_ADAPTER, ENOUGH_ROWS, LONE_REQUEST_LEAD, MIXING_LIMIT, STEPS_POOLED};
+use crate::base::tuning::{ALONG_AN_ADAPTER, ENOUGH_ROWS, LONE_REQUEST_LEAD, STEPS_POOLED};
 use crate::measure::metrics::Metrics;
 use crate::measure::pictures::Region;
 use crate::measure::step::MeasuredStep;
@@ -148,10 +148,10 @@ pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_
     step.by_request(&allowance.rows, |row| row.index).filter_map(of_request).collect()
 }
 
-/// The largest typical error of a request that is over its limit unless other rows have passed it on, or 0.
+/// The largest typical error of a request that only luck or other rows could explain, or 0.
 pub(super) fn beyond_own_inputs(step: &MeasuredStep, allowance: &Allowance) -> f32 {
     let of_request = |(_, rows): (u32, &[RowAllowance])| {
-        let is_beyond = median(rows.iter().map(|row| row.observed / row.expected)) > MIXING_LIMIT;
+        let is_beyond = median(rows.iter().map(|row| row.observed / row.expected)) > allowance.factor;
         is_beyond.then(|| median(rows.iter().map(|row| row.observed)))
     };
     step.by_request(&allowance.rows, |row| row.index).filter_map(of_request).fold(0.0, f32::max)

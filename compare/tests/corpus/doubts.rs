@@ -27,14 +27,14 @@ fn a_prompt_cut_short() {
 }
 
 /// In a chain of products, the last token's error doubles within each limit. The last product then adds `last_error`.
-fn with_one_noisy_token(chunks: &[usize], last_error: f32) -> Compared {
+fn with_noisy_tokens(chunks: &[usize], noisy: &[usize], last_error: f32) -> Compared {
     scripted_with(&Options { precision: Some(Precision::Bf16), ..Options::default() }, |dump, run| {
         let mut position = 0;
         for &chunk in chunks {
             let tokens: Vec<i64> = (position..position + chunk).map(|it| it as i64).collect();
             dump.requests(position, [("r0".to_owned(), &tokens[..])]);
             position += chunk;
-            let is_noisy = run == Run::Target && position == chunks.iter().sum::<usize>();
+            let is_noisy = run == Run::Target && noisy.contains(&(position - 1));
             let mut x = random(&format!("inputs {position}"), chunk, 128, 1.0);
             dump.enter("", "Model", &[Floats(&x)]);
             for (layer, error) in [0.004, 0.008, 0.016, 0.03, 0.06, last_error].into_iter().enumerate() {
@@ -56,15 +56,20 @@ fn with_one_noisy_token(chunks: &[usize], last_error: f32) -> Compared {
 
 #[test]
 fn a_gross_error_in_a_decoded_token_that_was_off_already() {
-    with_one_noisy_token(&[48, 1], 0.25).assert_doubt("lone_row");
+    with_noisy_tokens(&[48, 1], &[48], 0.25).assert_doubt("lone_row");
 }
 
 #[test]
 fn a_gross_error_in_a_prompts_token_that_was_off_already() {
-    with_one_noisy_token(&[48], 0.25).assert_doubt("lone_row");
+    with_noisy_tokens(&[48], &[47], 0.25).assert_doubt("lone_row");
+}
+
+#[test]
+fn such_errors_in_several_steps_do_not_excuse_each_other() {
+    with_noisy_tokens(&[48, 1, 1, 1, 1, 1, 1, 1, 1, 1], &[48, 51, 54], 0.25).assert_doubt("lone_row");
 }
 
 #[test]
 fn a_token_that_is_off_and_goes_no_further_is_no_doubt() {
-    with_one_noisy_token(&[48, 1], 0.0).assert_match();
+    with_noisy_tokens(&[48, 1], &[48], 0.0).assert_match();
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -189,22 +190,55 @@ def test_a_bound_is_not_loosened_by_the_fault_that_it_lets_pass(tmp_path):
     assert culprit(report) == "model.layers.1.self_attn" and report.first_divergence["step"] < 12, report
 
 
-def test_a_loose_bound_is_a_doubt_that_tensors_settle(tmp_path):
-    def with_large_scores(dtype):
-        model = build(dtype=dtype)
-        for part in (model.model.layers[1].self_attn.q_proj, model.model.layers[1].self_attn.k_proj):
-            part.weight *= 8
-        return model
+def with_larger_scores(dtype, factor):
+    model = build(dtype=dtype)
+    for part in (model.model.layers[1].self_attn.q_proj, model.model.layers[1].self_attn.k_proj):
+        part.weight *= factor
+    return model
 
+
+def test_a_loose_bound_is_a_doubt_that_tensors_settle(tmp_path):
     reports = {}
     for task in ("statistics", "tensor"):
         target, golden = (
-            decode(tmp_path / f"{task}{it}", with_large_scores(it), task=task) for it in (BF16, torch.float32)
+            decode(tmp_path / f"{task}{it}", with_larger_scores(it, 8), task=task) for it in (BF16, torch.float32)
         )
         reports[task] = compare(target, golden)
     doubt = reports["statistics"].to_dict()["doubts"][0]
     assert doubt["kind"] == "loose_attention" and 'task="tensor"' in doubt["next"]
     assert reports["tensor"], reports["tensor"]
+
+
+@contextlib.contextmanager
+def one_wrong_row(model, position, size):
+    """Layer 1's attention is off by this share, for one token of the last request."""
+    source, seen = sys.modules[type(model).__module__], 0
+    right = source.eager_attention_forward
+
+    def wrong(module, *arguments, **options):
+        nonlocal seen
+        result, weights = right(module, *arguments, **options)
+        if module.layer_idx == 1:
+            row, seen = position - seen, seen + result.shape[1]
+            if 0 <= row < result.shape[1]:
+                result[-1, row] += size * result[-1, row].roll(1, -1)
+        return result, weights
+
+    with mock.patch.object(source, "eager_attention_forward", wrong):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("position", "size", "scores", "kind"), [(PREFILL + 2, 0.15, 4, "loose_attention"), (20, 0.25, 2, "lone_row")]
+)
+def test_one_wrong_row_under_a_loose_bound_is_no_match(tmp_path, position, size, scores, kind):
+    model = with_larger_scores(BF16, scores)
+    golden = decode(tmp_path / "golden", with_larger_scores(torch.float32, scores), task="statistics")
+    assert compare(decode(tmp_path / "healthy", model, task="statistics"), golden)
+    with one_wrong_row(model, position, size):
+        report = compare(decode(tmp_path / "faulty", model, task="statistics"), golden)
+    doubt = report.to_dict()["doubts"][0]
+    assert doubt["kind"] == kind and "layers.1.self_attn" in doubt["message"] and 'task="tensor"' in doubt["next"]
 
 
 def test_a_cache_that_the_engine_quantises_is_allowed_its_rounding(tmp_path):
