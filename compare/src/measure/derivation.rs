@@ -7,6 +7,7 @@ use super::step::{Found, MeasuredStep};
 use super::values::Difference;
 use crate::align::Plan;
 use crate::base::tuning::{MOST_TERMS, SUM_RESIDUAL};
+use crate::semantics::roles::Role;
 
 /// A value is looked for among this many of the latest that its code had in hand.
 const MOST_CANDIDATES: usize = 8;
@@ -46,6 +47,7 @@ pub(super) fn trace(plan: &Plan, step: &mut MeasuredStep) {
             let candidates = in_hand.get(&step.owner_of(pair)).map_or(&[][..], Vec::as_slice);
             derived.push(match first {
                 Some(first) if first < group.start => (pair, Derivation::SumOf(vec![first as u32])),
+                _ if is_normalised(step, pair, group.start) => (pair, Derivation::Unknown),
                 _ => (pair, from_samples(&samples, pair, candidates)),
             });
         }
@@ -63,6 +65,12 @@ pub(super) fn trace(plan: &Plan, step: &mut MeasuredStep) {
             step.pairs[pair].derivation = derivation;
         }
     }
+}
+
+/// A row that has the right size already passes a norm unchanged, and so looks like a sum. A fused norm's true sum comes
+/// after its first output.
+fn is_normalised(step: &MeasuredStep, pair: usize, first_of_group: usize) -> bool {
+    pair == first_of_group && step.pairs[pair].is_output && step.call_of(pair).role == Role::Norm
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
