@@ -3,12 +3,19 @@
 //! An engine loads the same library, and stays with the system's allocator, which is safe across its forks.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::ffi::c_long;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use libmimalloc_sys::{mi_any_heap_contains, mi_free, mi_malloc_aligned, mi_realloc_aligned, mi_zalloc_aligned};
+use libmimalloc_sys::{
+    mi_any_heap_contains, mi_free, mi_malloc_aligned, mi_option_purge_delay, mi_option_set, mi_realloc_aligned,
+    mi_zalloc_aligned,
+};
 
 /// The system maps larger blocks by themselves, and gives them back at once.
 const LARGEST_BLOCK: usize = 64 << 10;
+
+/// mimalloc would keep freed memory for a second, in which several ranks are judged. It is no slower with this delay.
+const PURGE_DELAY_MILLISECONDS: c_long = 10;
 
 static IS_THE_COMMAND: AtomicBool = AtomicBool::new(false);
 
@@ -18,6 +25,8 @@ struct Allocator;
 static ALLOCATOR: Allocator = Allocator;
 
 pub fn use_mimalloc() {
+    // SAFETY: it sets a number, before the command has started any thread.
+    unsafe { mi_option_set(mi_option_purge_delay, PURGE_DELAY_MILLISECONDS) };
     IS_THE_COMMAND.store(true, Ordering::Relaxed);
 }
 
