@@ -211,8 +211,9 @@ impl Results {
             (Some(folder), Exit::Finding) => export::reproducer(&comparison, model, folder),
             _ => Ok(()),
         };
-        let site = Site::of_comparison(comparison, self.reports.redact).with_view_flags(flags);
-        files::write_html(self.reports.html.as_ref(), &site)?;
+        if let Some(path) = &self.reports.html {
+            files::write_html(path, &Site::of_comparison(comparison, self.reports.redact).with_view_flags(flags))?;
+        }
         Ok(reproduced.map(|()| exit)?)
     }
 }

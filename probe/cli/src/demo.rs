@@ -32,7 +32,7 @@ pub fn run(arguments: Arguments) -> Result<Exit> {
     let report = comparison.report.clone();
     // Named after the dump, whose name is always a new one.
     let html = target.with_extension("html");
-    files::write_html(Some(&html), &Site::of_comparison(comparison, false))?;
+    files::write_html(&html, &Site::of_comparison(comparison, false))?;
 
     let mut page = compare::page(&report);
     let (target, golden) = (target.display(), golden.display());

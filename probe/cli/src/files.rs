@@ -31,7 +31,7 @@ pub struct Reports {
 
 impl Reports {
     pub fn write_html(&self, dumps: Vec<Dump>, study: Study) -> Result<()> {
-        write_html(self.html.as_ref(), &Site::new(dumps, study, self.redact))
+        self.html.as_ref().map_or(Ok(()), |path| write_html(path, &Site::new(dumps, study, self.redact)))
     }
 }
 
@@ -143,8 +143,8 @@ pub fn write_json(path: Option<&PathBuf>, report: &impl serde::Serialize) -> Res
     })
 }
 
-pub fn write_html(path: Option<&PathBuf>, site: &Site) -> Result<()> {
+pub fn write_html(path: &PathBuf, site: &Site) -> Result<()> {
     // Made first, so that a damaged dump does not cost the user an earlier report.
-    let page = path.map(|_| probe_viewer::html(site)).transpose()?.unwrap_or_default();
-    write(path, |out| Ok(out.write_all(page.as_bytes())?))
+    let page = probe_viewer::html(site)?;
+    write(Some(path), |out| Ok(out.write_all(page.as_bytes())?))
 }
