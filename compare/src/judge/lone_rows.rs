@@ -23,7 +23,7 @@ pub struct Suspect {
     pub obstacle: Option<Obstacle>,
 }
 
-/// The rows that no fault can have reached. One fault may reach many rows, so suspects never excuse each other.
+/// The rows that are taken to be sound. One fault may reach many rows, so suspects never excuse each other.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SoundRows {
     count: usize,
@@ -65,6 +65,10 @@ impl Growths {
                 growths.suspect = Some(Suspect { row: row.index, error: row.observed, growth, obstacle });
             }
         }
+        // A fault in a small batch may leave one request just over the threshold, and another just under it.
+        if growths.suspect.is_some() && allowance.rows.len() < ROWS_THAT_SHOW_A_TAIL {
+            growths.sound = SoundRows::default();
+        }
         growths
     }
 }
@@ -84,11 +88,16 @@ impl LoneRow {
     }
 }
 
+struct PlacedSuspect {
+    suspect: Suspect,
+    place: Place,
+    pair: usize,
+}
+
 /// One op over the steps so far.
 #[derive(Default)]
 struct AtPlace {
-    /// With its place and its pair.
-    suspect: Option<(Suspect, Place, usize)>,
+    worst: Option<PlacedSuspect>,
     sound: SoundRows,
 }
 
@@ -102,16 +111,16 @@ impl LoneRows {
             let known = self.0.entry(step.place_key(pair)).or_default();
             known.sound.add(sound);
             if let Some(suspect) = suspect
-                && known.suspect.as_ref().is_none_or(|(known, ..)| suspect.growth > known.growth)
+                && known.worst.as_ref().is_none_or(|worst| suspect.growth > worst.suspect.growth)
             {
-                known.suspect = Some((suspect, step.place_of(pair), pair));
+                known.worst = Some(PlacedSuspect { suspect, place: step.place_of(pair), pair });
             }
         }
     }
 
     pub fn first(self) -> Option<LoneRow> {
-        let of_op = |AtPlace { suspect, sound }| {
-            suspect.map(|(suspect, place, pair)| (LoneRow { place, suspect, sound }, pair))
+        let of_op = |AtPlace { worst, sound }| {
+            worst.map(|PlacedSuspect { suspect, place, pair }| (LoneRow { place, suspect, sound }, pair))
         };
         let standing_out = self.0.into_values().filter_map(of_op).filter(|(row, _)| row.stands_out());
         standing_out.min_by_key(|(row, pair)| (row.place.step, *pair)).map(|(row, _)| row)
