@@ -29,6 +29,8 @@ pub const ROOM_ABOVE_BOUND: f32 = 1.25;
 pub const FAR_OFF_ROW: f32 = 0.1;
 /// How much further than its tensor's limit one channel may be off. Trained weights magnify a few channels greatly.
 pub const CHANNEL_TAIL: f32 = 10.0;
+/// A sketch's bucket of `n` channels gets `√n` times less than that, down to this. Healthy ones come to under half of it.
+pub const LEAST_BUCKET_TAIL: f32 = 2.5;
 /// A convolution's result is an average over many neighbours and channels, so no pixel or channel of it stands out by
 /// more than this many times its limit.
 pub const CONVOLUTION_TAIL: f32 = 3.5;
@@ -113,9 +115,13 @@ pub const LONE_REQUEST_LEAD: f32 = 2.0;
 pub const BOUNDED_ATTENTION_LIMIT: f32 = 2.0;
 /// Such a bound is loose where an error of this size would pass although it lasts.
 pub const LOOSE_BOUND: f32 = 0.5;
-/// Bounded attention whose own inputs do not explain an error of this size is a doubt, even for one token. It is a
-/// tenth, less what a sketch may understate it by.
-pub const NEAR_MISS: f32 = 0.09;
+/// Bounded attention that leaves a request this far off, and further than its own inputs explain, is a doubt.
+pub const NEAR_MISS: f32 = 0.1;
+/// So is any one row that it leaves this far off, and so many times further than its inputs explain.
+pub const GROSS_ROW_OF_ATTENTION: f32 = 0.25;
+pub const GROSS_ROW_GROWTH: f32 = 2.0;
+/// A sketch may understate one row's error by this share, so those two errors count from a little less.
+pub const SKETCH_UNDERSTATES: f32 = 0.1;
 /// Two spikes in a row were luck once a later step has less than this share of their error.
 pub const SPIKE_HAS_PASSED: f32 = 0.8;
 /// A flip of experts loosens every limit for a token or a few, which is no doubt. More steps than this are one.
@@ -149,6 +155,10 @@ pub const DRIFTED_WEIGHTS: usize = 10;
 pub const FLATTENED_ROUNDINGS: f64 = 36.0;
 /// A value has passed through a narrow type if it fits that type, and is off by this share of the type's rounding.
 pub const NARROWED_SHARE: f64 = 0.25;
+/// Summaries show that too, if luck would give such extremes in less than one of two to this power of comparisons.
+pub const NARROW_EXTREMES_EVIDENCE: f32 = 14.0;
+/// So many extremes in a row are evidence enough in a dump of any size.
+pub const MOST_EXTREMES_KEPT: usize = 24;
 /// Where a kernel does not show which experts it chose, flips may move a token's logits by this much.
 pub const UNSEEN_ROUTING_ERROR: f32 = 0.707;
 /// However few ops were recorded, their errors together count for this many roundings.

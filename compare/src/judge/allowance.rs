@@ -6,8 +6,8 @@ use super::scope::{Level, RowsKey, Scope, UNRELATED_ROWS};
 use super::sum;
 use crate::base::tuning::{
     ADAPTER_SHARE, BOUNDED_ATTENTION_LIMIT, CALIBRATED_TAIL, CANCELLED_GRADIENT, CANCELLING_HEAD_TAIL, CHANNEL_TAIL,
-    CONVOLUTION_TAIL, ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, MIXING_DIRECTED_SHARE, MIXING_LIMIT,
-    PICTURE_NORM_DIRECTED_SHARE, ROW_TAIL, ROW_WISE_LIMIT, SHORTEST_ROW, SKETCHED_ROW_LUCK, SMALLEST_ROW,
+    CONVOLUTION_TAIL, ENOUGH_ROWS, FLIPS_PER_ERROR, HIDDEN_ROUNDINGS, LEAST_BUCKET_TAIL, MIXING_DIRECTED_SHARE,
+    MIXING_LIMIT, PICTURE_NORM_DIRECTED_SHARE, ROW_TAIL, ROW_WISE_LIMIT, SHORTEST_ROW, SKETCHED_ROW_LUCK, SMALLEST_ROW,
 };
 use crate::base::{median, together};
 use crate::measure::metrics::Metrics;
@@ -166,6 +166,8 @@ pub struct Allowance {
     pub calibrated_tail: f32,
     /// How many times further than its tensor one channel may be off.
     pub channel_tail: f32,
+    /// The same against the worst channel of its inputs.
+    pub tail_of_worst_input: f32,
     /// The share of their error that the rows have in common, which no number of them averages out.
     pub likeness: f32,
     /// The share of its limit that may have a direction, unless the op is row-wise.
@@ -285,7 +287,15 @@ impl Allowance {
             has_cancelled: metrics.scale > 0.0 && metrics.scale < CANCELLED_GRADIENT * usual_size,
             tail,
             calibrated_tail,
-            channel_tail: if convolves { CONVOLUTION_TAIL } else { CHANNEL_TAIL },
+            channel_tail: match metrics.channels_in_a_bucket {
+                _ if convolves => CONVOLUTION_TAIL,
+                // A channel that trained weights magnify shares its bucket with ordinary ones.
+                channels @ 2.. if is_row_wise && metrics.picture.is_none() => {
+                    (CHANNEL_TAIL / (channels as f32).sqrt()).max(LEAST_BUCKET_TAIL)
+                }
+                _ => CHANNEL_TAIL,
+            },
+            tail_of_worst_input: if convolves { ROW_TAIL * CONVOLUTION_TAIL / CHANNEL_TAIL } else { ROW_TAIL },
             directed_share: match circumstances.role {
                 Role::Norm if metrics.picture.is_some() => PICTURE_NORM_DIRECTED_SHARE,
                 _ => MIXING_DIRECTED_SHARE,

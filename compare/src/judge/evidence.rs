@@ -8,14 +8,13 @@ use probe_core::dump::Phase;
 use rustc_hash::FxHashMap;
 
 use super::allowance::{Allowance, Circumstances, Grounds, Law, Term};
+use super::bounded_attention::beyond_own_inputs;
 use super::flips::Flips;
 use super::limits::Limits;
 use super::lone_rows::Growths;
 use super::pool::{Direction, Effect};
 use super::rank_judge::RankJudge;
-use super::reading::{
-    Reading, Readings, RequestReadings, StepLimits, beyond_own_inputs, standing_out, unusual_requests,
-};
+use super::reading::{Reading, Readings, RequestReadings, StepLimits, standing_out, unusual_requests};
 use super::recomputed::Recomputed;
 use super::sketched::SketchedRows;
 use super::walk::Walk;
@@ -55,8 +54,8 @@ pub(super) struct Evidence {
     pub own_error: f32,
     /// For attention that could only be bounded: why.
     pub obstacle: Option<Obstacle>,
-    /// For that too: the largest error of a request that its own rows' inputs do not explain, or 0.
-    pub beyond_own_inputs: f32,
+    /// For that too: a large error that its rows' own inputs do not explain.
+    pub beyond_own_inputs: Option<f32>,
     pub sketched_rows: Option<SketchedRows>,
     pub precision: Precision,
     pub downcast_to: Option<Precision>,
@@ -135,7 +134,7 @@ impl Evidence {
             worst_given: allowance.worst_given(),
             own_error: allowance.own_error,
             obstacle: None,
-            beyond_own_inputs: 0.0,
+            beyond_own_inputs: None,
             sketched_rows: SketchedRows::of(allowance),
             precision,
             downcast_to: None,

@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use super::bounded_attention::as_sketched;
 use super::evidence::StepEvidence;
 use super::scope::UNRELATED_ROWS;
 use super::{JudgedStep, Signal, Status, Term};
@@ -159,11 +160,8 @@ impl Weakest {
                     bounds.first_loose.get_or_insert_with(|| check(lasting));
                 }
                 // A bound may be loose only while no request's error needs it to be.
-                let near_miss = if assessment.status == Status::Spike && assessment.observed >= NEAR_MISS {
-                    Some(assessment.observed)
-                } else {
-                    (evidence.beyond_own_inputs >= NEAR_MISS).then_some(evidence.beyond_own_inputs)
-                };
+                let is_spike = assessment.status == Status::Spike && assessment.observed >= as_sketched(NEAR_MISS, 1);
+                let near_miss = if is_spike { Some(assessment.observed) } else { evidence.beyond_own_inputs };
                 if near_miss.is_some() {
                     bounds.first_near_miss.get_or_insert_with(|| LooseCheck { near_miss, ..check(catches) });
                 }

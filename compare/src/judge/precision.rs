@@ -3,6 +3,7 @@
 use probe_core::dump::Rank;
 use probe_core::format::record::CallKind;
 
+use super::narrow_extremes::NarrowExtremes;
 use crate::base::precision::Precision;
 use crate::base::tuning::NARROWED_SHARE;
 use crate::base::{Both, Run};
@@ -18,6 +19,7 @@ pub struct RunPrecision {
     stated: Option<Precision>,
     /// The target says whether it runs under autocast, and has no quantised weights, so nothing else explains a cast.
     casts_stand_out: bool,
+    pub(super) narrow_extremes: NarrowExtremes,
 }
 
 impl RunPrecision {
@@ -36,6 +38,7 @@ impl RunPrecision {
             stated,
             casts_stand_out: runs::states_autocast(ranks.target)
                 && !of_weights(Run::Target).any(Precision::is_quantized),
+            narrow_extremes: NarrowExtremes::default(),
         }
     }
 
@@ -55,11 +58,17 @@ impl RunPrecision {
             stored.target = stored.target.max(held_by.target);
         }
         let is_computed = step.owner_of(pair).is_some_and(|owner| step.calls[owner as usize].kind != CallKind::Saved);
-        let is_stray = self.casts_stand_out
+        let mut is_stray = false;
+        if let Some(usual) = self.floats.target
+            && self.casts_stand_out
             && is_computed
-            && stored.target > stored.golden
-            && self.floats.target.is_some_and(|usual| stored.target > self.stated.map_or(usual, |it| it.max(usual)))
-            && !metrics.is_identical();
+        {
+            let usual = self.stated.map_or(usual, |stated| stated.max(usual));
+            is_stray = stored.target > stored.golden.max(usual) && !metrics.is_identical();
+            for extreme in metrics.extremes.into_iter().flatten() {
+                self.narrow_extremes.see(step, pair, extreme, usual.max(stored.target).max(stored.golden));
+            }
+        }
         for run in Run::BOTH {
             // A type that both runs narrow to is the model's design, and holds for that op alone.
             let is_of_the_run = !is_computed || self.floats[run].is_none() || stored[run] > stored[run.other()];

@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 use super::archive::{Archive, ArchiveEntry, ArchivedStep};
 use super::bits::FirstDifference;
 use super::lone_rows::LoneRow;
+use super::narrow_extremes::Streak;
 use super::near_misses::NearMiss;
 use super::power::LooseCheck;
 use super::seen::SeenEvents;
@@ -33,6 +34,7 @@ pub struct JudgedRank {
     pub(super) pooled_fault: Option<PooledFault>,
     pub(super) near_miss: Option<NearMiss>,
     pub(super) lone_row: Option<LoneRow>,
+    pub(super) narrow_extremes: Option<Streak>,
     pub(super) first_difference: Option<FirstDifference>,
     /// In ascending order.
     notable: Vec<Notable>,

@@ -148,15 +148,6 @@ pub(super) fn unusual_requests(step: &MeasuredStep, allowance: &Allowance, most_
     step.by_request(&allowance.rows, |row| row.index).filter_map(of_request).collect()
 }
 
-/// The largest typical error of a request that only luck or other rows could explain, or 0.
-pub(super) fn beyond_own_inputs(step: &MeasuredStep, allowance: &Allowance) -> f32 {
-    let of_request = |(_, rows): (u32, &[RowAllowance])| {
-        let is_beyond = median(rows.iter().map(|row| row.observed / row.expected)) > allowance.factor;
-        is_beyond.then(|| median(rows.iter().map(|row| row.observed)))
-    };
-    step.by_request(&allowance.rows, |row| row.index).filter_map(of_request).fold(0.0, f32::max)
-}
-
 /// The requests that have a row over its limit, or one that comes near to the worst. Takes each token's row with its
 /// excess, in their order.
 pub(super) fn standing_out(step: &MeasuredStep, excesses: impl Iterator<Item = (usize, f32)>) -> Vec<u32> {

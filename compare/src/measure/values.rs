@@ -308,10 +308,9 @@ fn held_by(elements: Elements<'_>) -> Option<Precision> {
     // The stride is odd, so that it does not keep to one channel.
     let positions = (0..elements.len()).step_by((elements.len() / SAMPLED_ELEMENTS) | 1);
     let numbers = positions.map(|position| elements.dtype.float_at(elements.bytes, position));
-    let (count, bits) = numbers
-        .filter(|number| number.is_normal())
-        .fold((0, 1u64 << 52), |(count, bits), number| (count + 1, bits | number.to_bits()));
-    (count >= SHORTEST_ROW).then(|| Precision::holding(53 - bits.trailing_zeros()))
+    let mut count = 0;
+    let held_by = Precision::holding(numbers.filter(|number| number.is_normal()).inspect(|_| count += 1));
+    (count >= SHORTEST_ROW).then_some(held_by)
 }
 
 /// Counts again in integers, since float64 cannot tell large ones apart, and points at the first that differs.

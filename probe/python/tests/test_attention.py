@@ -1,6 +1,5 @@
 """Attention that is computed again from the target's own q, k and v, and what is said where it cannot be."""
 
-import contextlib
 import sys
 from unittest import mock
 
@@ -44,20 +43,23 @@ def build(form="grouped heads", dtype=torch.float32, attention="eager"):
     return model.eval().requires_grad_(False)
 
 
-@contextlib.contextmanager
-def kernel(model, change):
-    """In layer 1, `change(q, k, v)` gives what the model's own eager kernel is handed."""
+def wrong_kernel(model, wrong):
+    """In layer 1, `wrong(right, q, k, v)` gives attention's result. `right(q, k, v)` is the model's own kernel."""
     source = sys.modules[type(model).__module__]
-    right = source.eager_attention_forward
+    eager = source.eager_attention_forward
 
-    def wrong(module, q, k, v, *arguments, **options):
-        return right(module, *(change(q, k, v) if module.layer_idx == 1 else (q, k, v)), *arguments, **options)
+    def patched(module, q, k, v, *arguments, **options):
+        def right(*operands):
+            return eager(module, *operands, *arguments, **options)[0]
 
-    source.eager_attention_forward = wrong
-    try:
-        yield
-    finally:
-        source.eager_attention_forward = right
+        return (wrong(right, q, k, v) if module.layer_idx == 1 else right(q, k, v)), None
+
+    return mock.patch.object(source, "eager_attention_forward", patched)
+
+
+def kernel(model, change):
+    """In layer 1, `change(q, k, v)` gives what the kernel is handed."""
+    return wrong_kernel(model, lambda right, *operands: right(*change(*operands)))
 
 
 def scale_in_decoding(q, k, v):
@@ -209,34 +211,33 @@ def test_a_loose_bound_is_a_doubt_that_tensors_settle(tmp_path):
     assert reports["tensor"], reports["tensor"]
 
 
-@contextlib.contextmanager
 def one_wrong_row(model, position, size):
     """Layer 1's attention is off by this share, for one token of the last request."""
-    source, seen = sys.modules[type(model).__module__], 0
-    right = source.eager_attention_forward
 
-    def wrong(module, *arguments, **options):
-        nonlocal seen
-        result, weights = right(module, *arguments, **options)
-        if module.layer_idx == 1:
-            row, seen = position - seen, seen + result.shape[1]
-            if 0 <= row < result.shape[1]:
-                result[-1, row] += size * result[-1, row].roll(1, -1)
-        return result, weights
+    def wrong(right, q, k, v):
+        result, row = right(q, k, v), position - (k.shape[2] - q.shape[2])
+        if 0 <= row < q.shape[2]:
+            result[-1, row] += size * result[-1, row].roll(1, -1)
+        return result
 
-    with mock.patch.object(source, "eager_attention_forward", wrong):
-        yield
+    return wrong_kernel(model, wrong)
 
 
 @pytest.mark.parametrize(
-    ("position", "size", "scores", "kind"), [(PREFILL + 2, 0.15, 4, "loose_attention"), (20, 0.25, 2, "lone_row")]
+    ("position", "size", "scores", "kind"),
+    [
+        (PREFILL, 0.15, 4, "loose_attention"),
+        (PREFILL, 0.1, 4, "loose_attention"),
+        (20, 0.2, 2, "lone_row"),
+        (20, 0.25, 4, "loose_attention"),
+    ],
 )
 def test_one_wrong_row_under_a_loose_bound_is_no_match(tmp_path, position, size, scores, kind):
-    model = with_larger_scores(BF16, scores)
-    golden = decode(tmp_path / "golden", with_larger_scores(torch.float32, scores), task="statistics")
-    assert compare(decode(tmp_path / "healthy", model, task="statistics"), golden)
+    model, ids = with_larger_scores(BF16, scores), IDS[:, : PREFILL + 1]
+    golden = decode(tmp_path / "golden", with_larger_scores(torch.float32, scores), ids, task="statistics")
+    assert compare(decode(tmp_path / "healthy", model, ids, task="statistics"), golden)
     with one_wrong_row(model, position, size):
-        report = compare(decode(tmp_path / "faulty", model, task="statistics"), golden)
+        report = compare(decode(tmp_path / "faulty", model, ids, task="statistics"), golden)
     doubt = report.to_dict()["doubts"][0]
     assert doubt["kind"] == kind and "layers.1.self_attn" in doubt["message"] and 'task="tensor"' in doubt["next"]
 

@@ -1,7 +1,6 @@
 //! One channel is much further off than the rest, as in a tile that a kernel never wrote.
 
 use super::{Figure, Signal};
-use crate::base::tuning::{CHANNEL_TAIL, ROW_TAIL};
 use crate::base::words::share;
 use crate::measure::metrics::Basis;
 
@@ -12,9 +11,8 @@ pub const SIGNAL: Signal = Signal {
         let allowance = limits.allowance;
         let observed = metrics.signals.worst_channel;
         let own = allowance.channel_tail * allowance.expected();
-        let limit = allowance.factor
-            * limits.tail
-            * own.max(ROW_TAIL * allowance.channel_tail / CHANNEL_TAIL * allowance.worst_channel_of_inputs);
+        let inherited = allowance.tail_of_worst_input * allowance.worst_channel_of_inputs;
+        let limit = allowance.factor * limits.tail * own.max(inherited);
         (metrics.basis != Basis::Statistics && !allowance.has_cancelled && !allowance.rests_on_few_scores)
             .then_some(Figure { observed, excess: observed / limit })
     },

@@ -1,0 +1,27 @@
+//! The bound on attention that cannot be computed again has room for luck, and for other tokens' keys. A fault could
+//! use that room as well, so a large error that needs it is a doubt.
+
+use super::allowance::{Allowance, RowAllowance};
+use crate::base::median;
+use crate::base::tuning::{GROSS_ROW_GROWTH, GROSS_ROW_OF_ATTENTION, NEAR_MISS, SKETCH_UNDERSTATES};
+use crate::measure::step::MeasuredStep;
+
+/// The least that sketches may give for the median of so many rows, if each has this error.
+pub(super) fn as_sketched(error: f32, rows: usize) -> f32 {
+    error * (1.0 - SKETCH_UNDERSTATES / (rows as f32).sqrt())
+}
+
+/// The largest error that the rows' own inputs do not explain: a request's typical one, or a gross one in any row.
+pub(super) fn beyond_own_inputs(step: &MeasuredStep, allowance: &Allowance) -> Option<f32> {
+    let growth = |row: &RowAllowance| row.observed / row.expected;
+    let of_request = |(_, rows): (u32, &[RowAllowance])| {
+        let error = median(rows.iter().map(|row| row.observed));
+        (error >= as_sketched(NEAR_MISS, rows.len()) && median(rows.iter().map(growth)) > 1.0).then_some(error)
+    };
+    let of_row = |row: &RowAllowance| {
+        let is_gross = row.observed >= as_sketched(GROSS_ROW_OF_ATTENTION, 1) && growth(row) > GROSS_ROW_GROWTH;
+        is_gross.then_some(row.observed)
+    };
+    let of_requests = step.by_request(&allowance.rows, |row| row.index).filter_map(of_request);
+    of_requests.chain(allowance.rows.iter().filter_map(of_row)).reduce(f32::max)
+}

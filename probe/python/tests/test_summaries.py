@@ -1,0 +1,71 @@
+"""Faults near the noise of bfloat16, where the runs kept only summaries."""
+
+import pytest
+import torch
+from precision_probe import compare, record
+from torch import nn
+
+WIDTH, WIDE, DEPTH = 128, 1024, 6
+CHUNKS = (32, 1, 1, 1, 1, 1)
+
+
+class Product(nn.Linear):
+    def __init__(self, inputs, outputs, change=lambda y: y):
+        super().__init__(inputs, outputs, bias=False)
+        self.weight.data = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16().float()
+        self.change = change
+
+    def forward(self, x):
+        return self.change(super().forward(x))
+
+
+def run(path, dtype, change=lambda y: y, is_noisy=False):
+    """The products before `wide` gather an error of some 2%, a little in each, as the layers of a deep model do."""
+    torch.manual_seed(0)
+    sizes = [0.0014 * 1.55**layer * is_noisy for layer in range(DEPTH)]
+    layers = [Product(WIDTH, WIDTH, lambda y, size=size: y + size * y.roll(1, -1)) for size in sizes]
+    model = nn.Sequential(*layers)
+    model.add_module("wide", Product(WIDTH, WIDE, change))
+    model.to(dtype)
+    with torch.no_grad(), record(model, path, task="statistics", on_full="block"):
+        for chunk in CHUNKS:
+            model(torch.randn(1, chunk, WIDTH).bfloat16().to(dtype))
+    return path
+
+
+def verdict(tmp_path, change, in_golden=lambda y: y):
+    target = run(tmp_path / "target", torch.bfloat16, change, is_noisy=True)
+    return compare(target, run(tmp_path / "golden", torch.float32, in_golden)).to_dict()
+
+
+def through_fp8(y):
+    return y.to(torch.float8_e4m3fn).to(y.dtype)
+
+
+def test_the_noise_alone_is_a_match(tmp_path):
+    assert verdict(tmp_path, lambda y: y)["verdict"] == "match"
+
+
+def test_a_few_unwritten_channels_of_a_wide_product_are_found(tmp_path):
+    report = verdict(tmp_path, lambda y: y * (torch.arange(WIDE) < WIDE - 2))
+    assert report["verdict"] == "diverged", report["summary"]
+    assert (report["first_divergence"]["module"], report["first_divergence"]["step"]) == ("wide", 0)
+
+
+def test_a_result_that_passed_through_fp8_is_no_match(tmp_path):
+    report = verdict(tmp_path, through_fp8)
+    assert report["verdict"] == "inconclusive", report["summary"]
+    (doubt,) = report["doubts"]
+    assert doubt["kind"] == "narrow_type" and 'task="tensor"' in doubt["next"]
+    assert doubt["message"].startswith("wide seems to round its result to fp8 from step 0 on")
+
+
+@pytest.mark.parametrize(
+    ("change", "in_golden"),
+    [(through_fp8, through_fp8), (lambda y: y.clamp(-2, 2), lambda y: y.clamp(-2.001, 2.001))],
+    ids=["both runs narrow it", "the same extreme in every step"],
+)
+def test_narrow_extremes_that_the_model_explains_are_no_doubt(tmp_path, change, in_golden):
+    report = verdict(tmp_path, change, in_golden)
+    assert "narrow_type" not in [doubt["kind"] for doubt in report["doubts"]], report["summary"]
+    assert report["verdict"] != "diverged", report["summary"]
