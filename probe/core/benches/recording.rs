@@ -29,6 +29,15 @@ fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+/// The writer reads each copy too. Taking that memory back from its cache costs more, the further apart the cores are.
+fn read_on_another_core(copies: &[Vec<u8>]) {
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| black_box(copies.iter().flatten().fold(0, |sum, byte| sum ^ byte)));
+        // A thread that sleeps would hand the reader its own core.
+        while !reader.is_finished() {}
+    });
+}
+
 /// The copies go to memory that is used again in every step, so they pay for no allocation and no page fault.
 fn measure(size: usize) -> Result<[f64; 2], Box<dyn std::error::Error>> {
     let (folder, modules) = (tempfile::tempdir()?, (STEP_BYTES / 2 / size).min(MOST_MODULES));
@@ -37,6 +46,7 @@ fn measure(size: usize) -> Result<[f64; 2], Box<dyn std::error::Error>> {
     let (mut copies, mut copying, mut recording) = (vec![bytes.clone(); 2 * modules], Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
         copying.push(timed(modules, || copies.iter_mut().for_each(|copy| black_box(copy).copy_from_slice(&bytes))));
+        read_on_another_core(&copies);
         recording.push(timed(modules, || {
             let mut pass = probe.pass();
             (0..modules).for_each(|_| drop(pass.module("layers.0.mlp", &tensor(), |_| Ok::<_, String>(tensor()))));
