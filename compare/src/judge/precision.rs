@@ -50,10 +50,11 @@ impl RunPrecision {
     /// Takes in a float value. Returns what the target has rounded it to, if that is a stray cast.
     pub fn meet(&mut self, step: &MeasuredStep, pair: usize, metrics: &Metrics) -> Option<Precision> {
         let mut stored = step.pairs[pair].precisions.complete()?;
+        let is_off_as_by = |cast: Precision| f64::from(metrics.signals.median) > NARROWED_SHARE * cast.rounding();
         // A value may have passed through a narrow type on its way into a wide one.
         if let Some(held_by) = metrics.held_by
             && held_by.target > held_by.golden
-            && f64::from(metrics.signals.median) > NARROWED_SHARE * held_by.target.rounding()
+            && is_off_as_by(held_by.target)
         {
             stored.target = stored.target.max(held_by.target);
         }
@@ -65,8 +66,12 @@ impl RunPrecision {
         {
             let usual = self.stated.map_or(usual, |stated| stated.max(usual));
             is_stray = stored.target > stored.golden.max(usual) && !metrics.is_identical();
+            let intended = usual.max(stored.target).max(stored.golden);
             for extreme in metrics.extremes.into_iter().flatten() {
-                self.narrow_extremes.see(step, pair, extreme, usual.max(stored.target).max(stored.golden));
+                // A value that is nearly exact was narrow in the golden run too, as a weight from a checkpoint is.
+                if extreme.in_target <= intended || is_off_as_by(extreme.in_target) {
+                    self.narrow_extremes.see(step, pair, extreme, intended);
+                }
             }
         }
         for run in Run::BOTH {
