@@ -3,7 +3,7 @@
 import pytest
 import torch
 from precision_probe import compare, record
-from test_attention import LENGTH, build, decode
+from test_attention import IDS, build, decode
 from torch import nn
 
 WIDTH, WIDE, DEPTH = 128, 1024, 6
@@ -74,6 +74,8 @@ def test_narrow_extremes_that_the_model_explains_are_no_doubt(tmp_path, change, 
 
 def test_weights_from_bfloat16_are_no_doubt_where_the_golden_extremes_are_not_known(tmp_path):
     """The rows of each decode step are cut from the golden run's one pass, and an embedding gives its weights."""
-    target = decode(tmp_path / "target", build(), task="statistics")
-    report = compare(target, decode(tmp_path / "golden", build(), prefill=LENGTH, task="statistics"))
+    model = build()
+    with record(model, tmp_path / "golden", task="statistics", on_full="block"):
+        model(IDS)
+    report = compare(decode(tmp_path / "target", model, task="statistics"), tmp_path / "golden")
     assert report, report
