@@ -2,8 +2,9 @@
 //! use that room as well, so a large error that needs it is a doubt.
 
 use super::allowance::{Allowance, RowAllowance};
+use super::reading::Readings;
 use crate::base::median;
-use crate::base::tuning::{GROSS_ROW_GROWTH, GROSS_ROW_OF_ATTENTION, NEAR_MISS, SKETCH_UNDERSTATES};
+use crate::base::tuning::{GROSS_ROW_GROWTH, GROSS_ROW_OF_ATTENTION, NEAR_MISS, SKETCH_UNDERSTATES, SKETCHED_ROW_LUCK};
 use crate::measure::step::MeasuredStep;
 
 /// The least that sketches may give for the median of so many rows, if each has this error.
@@ -24,4 +25,14 @@ pub(super) fn beyond_own_inputs(step: &MeasuredStep, allowance: &Allowance) -> O
     };
     let of_requests = step.by_request(&allowance.rows, |row| row.index).filter_map(of_request);
     of_requests.chain(allowance.rows.iter().filter_map(of_row)).reduce(f32::max)
+}
+
+/// Healthy attention has gross rows, and summaries show nothing of why. So a few such rows that are only just over
+/// their bound are left to the next steps, and are a doubt if those do not show them again.
+pub(super) fn leave_room_for_luck(readings: &mut Readings) {
+    let alone = &mut readings.alone;
+    let stays_unusual = readings.if_repeated.is_some_and(|reading| reading.is_over());
+    if stays_unusual && alone.observed >= GROSS_ROW_OF_ATTENTION && alone.excess < SKETCHED_ROW_LUCK {
+        alone.excess /= SKETCHED_ROW_LUCK;
+    }
 }

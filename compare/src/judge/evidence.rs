@@ -8,7 +8,7 @@ use probe_core::dump::Phase;
 use rustc_hash::FxHashMap;
 
 use super::allowance::{Allowance, Circumstances, Grounds, Law, Term};
-use super::bounded_attention::beyond_own_inputs;
+use super::bounded_attention::{beyond_own_inputs, leave_room_for_luck};
 use super::flips::Flips;
 use super::limits::Limits;
 use super::lone_rows::Growths;
@@ -207,6 +207,10 @@ impl RankJudge<'_> {
         {
             evidence.growths = Some(Growths::of_attention(&allowance, obstacle));
             evidence.beyond_own_inputs = beyond_own_inputs(step, &allowance);
+        }
+        if obstacle == Some(Obstacle::Summaries) && metrics.basis == Basis::Sketch {
+            leave_room_for_luck(&mut evidence.readings);
+            evidence.requests.iter_mut().for_each(|request| leave_room_for_luck(&mut request.readings));
         }
         let of_sum = step.pairs[pair].residual.map(|residual| sum::readings(residual, precisions.max_rounding()));
         if let Some(of_sum) = of_sum.filter(|it| it.alone.is_over() && matches!(circumstances.law, Law::Sum(_))) {

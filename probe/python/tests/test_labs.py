@@ -44,6 +44,9 @@ COMMANDS = {
     # With this seed, routing flips put tokens far off: one is then made stale, and another goes into a scan's state.
     "zoo after flips": ["zoo", "--seed", "81", "llama4_text", "qwen3_next"],
     "zoo in summaries": ["zoo", "--task", "statistics"],
+    # With each of these seeds, a healthy token's attention is just over its bound.
+    "zoo's noisy scan in summaries": ["zoo", "--task", "statistics", "--seed", "1", "qwen3_next"],
+    "zoo's noisy softmax in summaries": ["zoo", "--task", "statistics", "--seed", "109", "gemma4_text"],
     "zoo on replays": ["zoo", "--replay", *NINE, "mixtral"],
     # Mixtral's routing flips with this seed, which leaves the gradients of its parameters undecided.
     "gradients": ["gradients", *NINE, "gpt2"],
