@@ -122,6 +122,10 @@ impl Gathering {
         self.parts.iter().map(|part| part.tensor.content)
     }
 
+    pub(super) fn significant_bits(&self) -> Option<u8> {
+        self.parts.iter().filter_map(|part| part.tensor.stats?.significant_bits).max()
+    }
+
     pub fn has_gap(&self) -> bool {
         self.parts.iter().any(|part| part.tensor.gap)
     }

@@ -63,10 +63,11 @@ impl<'a> View<'a> {
         Self { tensor: Cow::Owned(tensor), payload: Payload::Elements(bytes) }
     }
 
-    /// Rows of a sketch say nothing of their extremes or their mean.
-    fn of_sketch(layout: Layout, sketch: Sketch) -> Self {
+    /// Rows of a sketch say nothing of their extremes or their mean. The bits are those of the tensors that they
+    /// were taken from.
+    fn of_sketch(layout: Layout, sketch: Sketch, significant_bits: Option<u8>) -> Self {
         let norm = (0..sketch.groups()).map(|group| f64::from(sketch.group(group).0).powi(2)).sum::<f64>().sqrt();
-        let stats = Stats { min: f64::NAN, max: f64::NAN, mean: f64::NAN, norm, ..Stats::default() };
+        let stats = Stats { min: f64::NAN, max: f64::NAN, mean: f64::NAN, norm, significant_bits, ..Stats::default() };
         let tensor = Tensor { stats: Some(stats), ..Tensor::of_layout(layout) };
         Self { tensor: Cow::Owned(tensor), payload: Payload::Sketch(sketch) }
     }
@@ -167,7 +168,8 @@ impl<'a> View<'a> {
         };
         let size = kept.width / whole.width() * (1 + sketch.buckets);
         let values = kept.rows.iter().flat_map(|row| &sketch.values[row * size..][..size]).copied().collect();
-        let mut cut = Self::of_sketch(layout, Sketch { values, ..sketch });
+        let significant_bits = self.tensor.stats.and_then(|stats| stats.significant_bits);
+        let mut cut = Self::of_sketch(layout, Sketch { values, ..sketch }, significant_bits);
         // A sketch does not say which rows hold its NaNs, so they count against those that are left.
         if let Some((stats, of_whole)) = cut.tensor.to_mut().stats.as_mut().zip(self.tensor.stats) {
             (stats.nan, stats.pos_inf) = (of_whole.nan, of_whole.pos_inf);
@@ -208,7 +210,7 @@ impl<'a> Views<'a> {
         let golden = match gathering.elements()? {
             Some((dtype, bytes)) => oriented(View::of_elements(Layout::contiguous(dtype, &as_recorded.shape), bytes))?,
             None => match gathering.sketch(whole.width(), by_pixel)? {
-                Some(sketch) => View::of_sketch(layout.clone(), sketch),
+                Some(sketch) => View::of_sketch(layout.clone(), sketch, gathering.significant_bits()),
                 None => return Ok(None),
             },
         };

@@ -85,26 +85,14 @@ impl Precision {
         })
     }
 
-    /// The coarsest float that holds all these numbers.
-    pub fn holding(numbers: impl IntoIterator<Item = f64>) -> Self {
-        let mantissas = numbers.into_iter().fold(1u64 << 52, |bits, number| bits | number.to_bits());
-        match 53 - mantissas.trailing_zeros() {
+    /// The coarsest float that holds numbers of so many significant bits.
+    pub fn holding(bits: u8) -> Self {
+        match bits {
             ..=4 => Fp8,
             5..=8 => Bf16,
             9..=11 => Fp16,
             12..=24 => Fp32,
             _ => Fp64,
-        }
-    }
-
-    /// Of a number of this type. A quantised type counts as fp8.
-    pub fn significant_bits(self) -> u32 {
-        match self {
-            Fp64 => 53,
-            Fp32 => 24,
-            Hf32 | Tf32 | Fp16 => 11,
-            Bf16 => 8,
-            Int8 | Fp8 | Int6 | Int5 | Int4 | Int3 | Int2 => 4,
         }
     }
 

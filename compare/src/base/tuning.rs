@@ -155,10 +155,6 @@ pub const DRIFTED_WEIGHTS: usize = 10;
 pub const FLATTENED_ROUNDINGS: f64 = 36.0;
 /// A value has passed through a narrow type if it fits that type, and is off by this share of the type's rounding.
 pub const NARROWED_SHARE: f64 = 0.25;
-/// Summaries show that too, if luck would give such extremes in less than one of two to this power of comparisons.
-pub const NARROW_EXTREMES_EVIDENCE: f32 = 14.0;
-/// So many extremes in a row are evidence enough in a dump of any size.
-pub const MOST_EXTREMES_KEPT: usize = 24;
 /// Where a kernel does not show which experts it chose, flips may move a token's logits by this much.
 pub const UNSEEN_ROUTING_ERROR: f32 = 0.707;
 /// However few ops were recorded, their errors together count for this many roundings.

@@ -113,8 +113,8 @@ impl Copy<'_> {
                 "{folder}: it holds statistics, from which no sketch can be made; carry it as it is"
             )));
         }
-        // Another tool's statistics are rounded.
-        if let Some(bytes) = self.rank.elements(&tensor)?.filter(|_| tensor.hash.is_none()) {
+        // Another tool's statistics are rounded, and those of format 1 lack the significant bits.
+        if let Some(bytes) = self.rank.elements(&tensor)? {
             tensor.hash = Some(content_hash(&bytes));
             tensor.stats = tensor.layout.dtype.is_numeric().then(|| summary::stats(&tensor.layout, &bytes));
         }

@@ -48,7 +48,6 @@ pub enum DoubtKind {
     TooNoisy,
     OutputMoved,
     LoneRow,
-    NarrowType,
     LooseAttention,
     Unsettled,
     StoppedEarly,
@@ -111,7 +110,6 @@ pub(super) fn gather(facts: &Facts<'_>) -> Vec<Doubt> {
         moved_output,
         near_miss,
         lone_row,
-        narrow_type,
         loose_attention,
         unsettled,
         stopped_early,
@@ -489,19 +487,6 @@ fn lone_row(&Facts { alignment, ranks, has_finding, .. }: &Facts<'_>) -> Vec<Dou
         it.sound.largest_growth
     );
     vec![doubt(DoubtKind::LoneRow, clause, way_around(it.suspect.obstacle, alignment))]
-}
-
-fn narrow_type(&Facts { ranks, has_finding, .. }: &Facts<'_>) -> Vec<Doubt> {
-    let streaks = ranks.iter().filter_map(|rank| rank.narrow_extremes.as_ref());
-    let (Some(it), false) = (streaks.min_by_key(|it| it.place.step), has_finding) else { return Vec::new() };
-    let clause = format!(
-        "{} seems to round its result to {} from step {} on: {} of its least and greatest elements in a row fit that type",
-        it.place.name(),
-        it.held_by,
-        it.place.step,
-        it.extremes()
-    );
-    vec![doubt(DoubtKind::NarrowType, clause, record(Runs::Both, Recording::Tensors))]
 }
 
 fn loosest(ranks: &[JudgedRank], is_wanted: fn(&LooseCheck) -> bool) -> Option<&LooseCheck> {

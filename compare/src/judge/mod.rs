@@ -20,7 +20,6 @@ mod impact;
 mod layers;
 mod limits;
 mod lone_rows;
-mod narrow_extremes;
 mod near_misses;
 mod noise;
 mod pool;

@@ -3,7 +3,6 @@
 use probe_core::dump::Rank;
 use probe_core::format::record::CallKind;
 
-use super::narrow_extremes::NarrowExtremes;
 use crate::base::precision::Precision;
 use crate::base::tuning::NARROWED_SHARE;
 use crate::base::{Both, Run};
@@ -19,7 +18,6 @@ pub struct RunPrecision {
     stated: Option<Precision>,
     /// The target says whether it runs under autocast, and has no quantised weights, so nothing else explains a cast.
     casts_stand_out: bool,
-    pub(super) narrow_extremes: NarrowExtremes,
 }
 
 impl RunPrecision {
@@ -38,7 +36,6 @@ impl RunPrecision {
             stated,
             casts_stand_out: runs::states_autocast(ranks.target)
                 && !of_weights(Run::Target).any(Precision::is_quantized),
-            narrow_extremes: NarrowExtremes::default(),
         }
     }
 
@@ -66,13 +63,6 @@ impl RunPrecision {
         {
             let usual = self.stated.map_or(usual, |stated| stated.max(usual));
             is_stray = stored.target > stored.golden.max(usual) && !metrics.is_identical();
-            let intended = usual.max(stored.target).max(stored.golden);
-            for extreme in metrics.extremes.into_iter().flatten() {
-                // A value that is nearly exact was narrow in the golden run too, as a weight from a checkpoint is.
-                if extreme.in_target <= intended || is_off_as_by(extreme.in_target) {
-                    self.narrow_extremes.see(step, pair, extreme, intended);
-                }
-            }
         }
         for run in Run::BOTH {
             // A type that both runs narrow to is the model's design, and holds for that op alone.

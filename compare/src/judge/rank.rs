@@ -8,7 +8,6 @@ use rustc_hash::FxHashSet;
 use super::archive::{Archive, ArchiveEntry, ArchivedStep};
 use super::bits::FirstDifference;
 use super::lone_rows::LoneRow;
-use super::narrow_extremes::Streak;
 use super::near_misses::NearMiss;
 use super::power::LooseCheck;
 use super::seen::SeenEvents;
@@ -34,7 +33,6 @@ pub struct JudgedRank {
     pub(super) pooled_fault: Option<PooledFault>,
     pub(super) near_miss: Option<NearMiss>,
     pub(super) lone_row: Option<LoneRow>,
-    pub(super) narrow_extremes: Option<Streak>,
     pub(super) first_difference: Option<FirstDifference>,
     /// In ascending order.
     notable: Vec<Notable>,

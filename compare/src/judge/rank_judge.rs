@@ -144,7 +144,6 @@ impl<'a> RankJudge<'a> {
         self.rank.moved_output = self.witness.furthest;
         self.rank.near_miss = self.near_misses.confirmed_by_the_output();
         self.rank.lone_row = self.lone_rows.first();
-        self.rank.narrow_extremes = self.precision.narrow_extremes.first();
         Ok(self.rank)
     }
 

@@ -80,10 +80,8 @@ pub struct Metrics {
     /// Of a sketch: the share of a row that its largest bucket holds, if that is more than chance gives. A sketch cannot weigh
     /// outlier channels down, so their error shows as a gain.
     pub(crate) concentration: f32,
-    /// Of a sketch: how many channels of a row are summed into one bucket. It is 0 if each channel was measured by itself.
+    /// Of a sketch: how many channels of a row are summed into one bucket.
     pub(crate) channels_in_a_bucket: u32,
-    /// Of summaries: the least element and the greatest, each if the runs differ in it.
-    pub(crate) extremes: [Option<Extreme>; 2],
     /// NaNs and infinities, outside the padding.
     pub non_finite: Both<u64>,
     /// NaN or plus infinity in a row of padding, which does no harm until it reaches a real one.
@@ -114,26 +112,6 @@ pub struct Metrics {
     pub(crate) replacements: Vec<Both<i64>>,
     #[serde(skip)]
     pub(super) sample: Option<Box<Sample>>,
-}
-
-/// A tensor's least or greatest element, with the coarsest float that would hold it in each run.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Extreme {
-    /// In the target.
-    pub size: f32,
-    pub in_target: Precision,
-    /// Rows that were cut from a sketch have no known extremes.
-    pub in_golden: Option<Precision>,
-}
-
-impl Extreme {
-    pub(super) fn of(Both { target, golden }: Both<f64>) -> Option<Self> {
-        (target.is_normal() && target != golden).then(|| Self {
-            size: target.abs() as f32,
-            in_target: Precision::holding([target]),
-            in_golden: golden.is_finite().then(|| Precision::holding([golden])),
-        })
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use probe_core::channels::ChannelSketch;
 use probe_core::summary::Sketch;
 use probe_core::value::{Layout, Stats};
 
-use super::metrics::{Basis, Extreme, Metrics};
+use super::metrics::{Basis, Metrics};
 use super::rows::RowSums;
 use super::sums::{WIDEST_LANES, Weighted, weighted};
 use crate::base::tuning::{LARGEST_BUCKET, SHORTEST_ROW, SMALLEST_ROW};
@@ -40,7 +40,6 @@ pub fn measure(
         special_mismatches: counts.into_iter().fold(0, u64::saturating_add),
         non_finite_in_padding,
         channels_in_a_bucket: (layout.width() / golden.buckets.max(1)) as u32,
-        extremes: [stats.map(|stats| stats.min), stats.map(|stats| stats.max)].map(Extreme::of),
         ..Metrics::from_rows(Basis::Sketch, &rows, layout.width())
     };
     if golden.buckets >= SHORTEST_ROW {
@@ -60,7 +59,6 @@ pub fn measure_channels(metrics: &mut Metrics, Both { target, golden }: Both<&Ch
     let of_channel =
         |((t_norm, t), (g_norm, g))| (squared_distance((t_norm, t), (g_norm, g)), f64::from(g_norm).powi(2));
     let (differences, sizes): (Vec<f64>, Vec<f64>) = target.channels().zip(golden.channels()).map(of_channel).unzip();
-    metrics.channels_in_a_bucket = 0;
     metrics.find_worst_channel(&differences, &sizes);
 }
 

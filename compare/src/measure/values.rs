@@ -6,7 +6,7 @@ use probe_core::dtype::Dtype;
 use probe_core::dump::Unverified;
 use probe_core::error::Result;
 use probe_core::format::record::CallKind;
-use probe_core::summary::{ACTIVATION_GROUPS, BUCKETS};
+use probe_core::summary::{ACTIVATION_GROUPS, BUCKETS, significant_bits};
 use probe_core::value::{Layout, Tensor, Value};
 use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
@@ -289,6 +289,9 @@ fn of_sketches(views: &Views<'_>, axis: Option<TokenAxis>) -> Result<std::result
     if views.is_by_pixel && views.padding.is_none() {
         sketches::measure_channels(&mut metrics, runs.map(View::channel_sketch).transpose()?.as_ref());
     }
+    if runs.all(|view| view.layout().dtype.is_float()) {
+        metrics.held_by = runs.map(view_held_by).transpose()?.complete();
+    }
     if has_every_row {
         metrics.sample = sample(views, true, |row| sketches.golden.group(row).1.to_vec());
     }
@@ -308,9 +311,14 @@ fn held_by(elements: Elements<'_>) -> Option<Precision> {
     // The stride is odd, so that it does not keep to one channel.
     let positions = (0..elements.len()).step_by((elements.len() / SAMPLED_ELEMENTS) | 1);
     let numbers = positions.map(|position| elements.dtype.float_at(elements.bytes, position));
-    let mut count = 0;
-    let held_by = Precision::holding(numbers.filter(|number| number.is_normal()).inspect(|_| count += 1));
-    (count >= SHORTEST_ROW).then_some(held_by)
+    significant_bits(&numbers.filter(|number| number.is_normal()).collect::<Vec<_>>()).map(Precision::holding)
+}
+
+/// The same for a view that may be a summary.
+fn view_held_by(view: &View<'_>) -> Result<Option<Precision>> {
+    let of_summary = view.tensor.stats.and_then(|stats| stats.significant_bits).map(Precision::holding);
+    let elements = view.unverified_elements()?;
+    Ok(elements.map_or(of_summary, |payload| held_by(Elements::of(&view.layout().dtype, &payload))))
 }
 
 /// Counts again in integers, since float64 cannot tell large ones apart, and points at the first that differs.

@@ -15,6 +15,8 @@ pub const WEIGHT_GROUPS: usize = 16;
 /// What a mask entry adds to a sketch, so that masks compare by position whatever number encodes them.
 pub const MASK_IN_SKETCH: f64 = -1.0;
 
+/// Fewer elements may fit a narrow type by luck.
+const FEWEST_THAT_SHOW_THEIR_BITS: u64 = 32;
 const BLOCK: usize = 16 * BUCKETS;
 const LANES: usize = 8;
 
@@ -109,6 +111,11 @@ pub fn stats(layout: &Layout, bytes: &[u8]) -> Stats {
     tally.stats()
 }
 
+/// As in [`Stats`], of these finite numbers.
+pub fn significant_bits(numbers: &[f64]) -> Option<u8> {
+    moments(numbers).significant_bits()
+}
+
 pub fn summarize(layout: &Layout, bytes: &[u8], max_groups: usize) -> Summary {
     let mut summarizer = Summarizer::new(layout, max_groups);
     summarizer.add_rows(bytes);
@@ -130,11 +137,14 @@ pub fn summarize_pixels(layout: &Layout, bytes: &[u8]) -> Summary {
 /// What statistics are made from. Unlike statistics, two of these can be merged.
 #[derive(Clone, Copy, Debug)]
 pub struct Tally {
-    /// These four cover the ordinary elements.
+    /// These six cover the ordinary elements.
     pub min: f64,
     pub max: f64,
     pub sum: f64,
     pub squares: f64,
+    /// The bits that are set in any of them, as float64.
+    pub set_bits: u64,
+    pub nonzero: u64,
     pub ordinary: u64,
     pub nan: u64,
     pub pos_inf: u64,
@@ -144,8 +154,19 @@ pub struct Tally {
 
 impl Default for Tally {
     fn default() -> Self {
-        let (min, max) = (f64::INFINITY, f64::NEG_INFINITY);
-        Self { min, max, sum: 0.0, squares: 0.0, ordinary: 0, nan: 0, pos_inf: 0, neg_inf: 0, lowest: 0 }
+        Self {
+            min: f64::INFINITY,
+            max: f64::NEG_INFINITY,
+            sum: 0.0,
+            squares: 0.0,
+            set_bits: 0,
+            nonzero: 0,
+            ordinary: 0,
+            nan: 0,
+            pos_inf: 0,
+            neg_inf: 0,
+            lowest: 0,
+        }
     }
 }
 
@@ -155,6 +176,8 @@ impl Tally {
         self.max = self.max.max(other.max);
         self.sum += other.sum;
         self.squares += other.squares;
+        self.set_bits |= other.set_bits;
+        self.nonzero += other.nonzero;
         self.ordinary += other.ordinary;
         self.nan += other.nan;
         self.pos_inf += other.pos_inf;
@@ -163,12 +186,18 @@ impl Tally {
     }
 
     fn stats(&self) -> Stats {
-        let Self { min, max, sum, squares, ordinary, nan, pos_inf, neg_inf, lowest } = *self;
+        let Self { min, max, sum, squares, ordinary, nan, pos_inf, neg_inf, lowest, .. } = *self;
         let counts = Stats { nan, pos_inf, neg_inf, lowest, ..Stats::default() };
         if ordinary == 0 {
             return counts;
         }
-        Stats { min, max, mean: sum / ordinary as f64, norm: squares.sqrt(), ..counts }
+        let (mean, norm) = (sum / ordinary as f64, squares.sqrt());
+        Stats { min, max, mean, norm, significant_bits: self.significant_bits(), ..counts }
+    }
+
+    fn significant_bits(&self) -> Option<u8> {
+        let unused = self.set_bits.trailing_zeros().min(f64::MANTISSA_DIGITS - 1);
+        (self.nonzero >= FEWEST_THAT_SHOW_THEIR_BITS).then_some((f64::MANTISSA_DIGITS - unused) as u8)
     }
 }
 
@@ -322,7 +351,11 @@ fn moments(values: &[f64]) -> Tally {
     // Otherwise the compiler vectorises across the four below, and the loop above suffers for it.
     let [min, max, sum, squares] = std::hint::black_box([min, max, sum, squares]);
     let [min, max] = [min.into_iter().fold(f64::INFINITY, smaller), max.into_iter().fold(f64::NEG_INFINITY, larger)];
+    let count_bits = |(set_bits, nonzero), x: &f64| (set_bits | x.to_bits(), nonzero + u64::from(*x != 0.0));
+    let (set_bits, nonzero) = values.iter().fold((0, 0), count_bits);
     Tally {
+        set_bits,
+        nonzero,
         min: rest.iter().fold(min, |least, &x| smaller(x, least)),
         max: rest.iter().fold(max, |most, &x| larger(x, most)),
         sum: sum.iter().chain(rest).sum(),
@@ -345,6 +378,19 @@ fn add_to_buckets(values: &[f64], sums: &mut [f64; BUCKETS], first_word: u64, fl
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn statistics_say_how_many_bits_the_ordinary_elements_need() {
+        let bits_of = |values: &[f32]| {
+            stats(&Layout::contiguous(Dtype::F32, &[values.len()]), values.as_bytes()).significant_bits
+        };
+        let mut values = [-1.125; 2000];
+        values[..3].copy_from_slice(&[f32::NAN, f32::MIN, 0.0]);
+        assert_eq!(bits_of(&values), Some(4));
+        assert_eq!(bits_of(&values[..34]), None);
+        values[1999] = 1.0 + f32::EPSILON;
+        assert_eq!(bits_of(&values), Some(24));
+    }
 
     #[test]
     fn a_sketch_that_is_folded_later_is_the_one_that_was_folded_at_once() {

@@ -349,6 +349,9 @@ pub struct Stats {
     pub neg_inf: u64,
     /// Finite elements at or below [`Dtype::mask_limit`].
     pub lowest: u64,
+    /// The most that any ordinary element needs, which shows a narrower type that the tensor has passed through. `None`
+    /// if too few are other than zero to tell.
+    pub significant_bits: Option<u8>,
 }
 
 impl Stats {

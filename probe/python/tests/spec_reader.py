@@ -60,12 +60,15 @@ class Records:
         assert offset % 64 == 0 and xxhash.xxh3_64_intdigest(data) == checksum
         return data
 
+    def figures(self):
+        return [self.float() for _ in range(4)] + [self.uint() for _ in range(4)]
+
     def tensor(self):
         kind = self.uint()
         tensor = {"dtype": DTYPES[kind] if kind < len(DTYPES) else (self.text(), self.take(1)[0])}
         tensor |= {"shape": self.list(self.uint), "strides": self.list(self.int), "device": self.text()}
         tensor |= {"storage": self.uint(), "offset": self.uint()}
-        tensor["stats"] = self.optional(lambda: [self.float() for _ in range(4)] + [self.uint() for _ in range(4)])
+        tensor["stats"] = self.choice(lambda: None, self.figures, lambda: [*self.figures(), self.take(1)[0]])
         tensor["hash"] = self.optional(self.uint)
         by_layout = lambda: self.pixel_sketch(tensor), lambda: self.thinned(tensor)
         tensor |= self.choice(dict, lambda: {"elements": self.blob()}, self.sketch, *by_layout)

@@ -31,7 +31,7 @@ def test_a_reader_written_from_the_specification_agrees(tmp_path):
         xxhash.xxh3_64_intdigest(x.numpy().tobytes()),
     )
     assert given["stats"] == pytest.approx(
-        [values.min(), values.max(), values.mean(), np.linalg.norm(values), 0, 0, 0, 0]
+        [values.min(), values.max(), values.mean(), np.linalg.norm(values), 0, 0, 0, 0, 24]
     )
     assert given["sketch"] == pytest.approx(sketch_of(values, 3), abs=1e-5)
     assert weight["sketch"] == pytest.approx(sketch_of(model.weight.double().numpy(), 16), abs=1e-6)
@@ -261,5 +261,5 @@ def test_a_sketch_by_pixel_is_as_the_specification_says(tmp_path):
 
 def test_sketches_by_pixel_of_format_version_2_open():
     dump = VERSION_1.parent / "v2-pixels"
-    assert sum("pixel_sketch" in tensor for tensor in read_tensors(dump / "rank0")) == 2
+    assert [tensor["stats"][8] for tensor in read_tensors(dump / "rank0") if "pixel_sketch" in tensor] == [24, 24]
     assert compare(dump, dump).to_dict()["coverage"]["compared"] == 2

@@ -53,26 +53,31 @@ def test_a_few_unwritten_channels_of_a_wide_product_are_found(tmp_path):
     assert (report["first_divergence"]["module"], report["first_divergence"]["step"]) == ("wide", 0)
 
 
-def test_a_result_that_passed_through_fp8_is_no_match(tmp_path):
-    report = verdict(tmp_path, through_fp8)
-    assert report["verdict"] == "inconclusive", report["summary"]
-    (doubt,) = report["doubts"]
-    assert doubt["kind"] == "narrow_type" and 'task="tensor"' in doubt["next"]
-    assert doubt["message"].startswith("wide seems to round its result to fp8 from step 0 on")
+def test_a_result_that_passed_through_fp8_in_one_step_is_found(tmp_path):
+    steps = iter(range(len(CHUNKS)))
+    report = verdict(tmp_path, lambda y: through_fp8(y) if next(steps) == 3 else y)
+    assert report["verdict"] == "diverged" and "fp8" in report["summary"], report["summary"]
+    assert (report["first_divergence"]["module"], report["first_divergence"]["step"]) == ("wide", 3)
 
 
-@pytest.mark.parametrize(
-    ("change", "in_golden"),
-    [(through_fp8, through_fp8), (lambda y: y.clamp(-2, 2), lambda y: y.clamp(-2.001, 2.001))],
-    ids=["both runs narrow it", "the same extreme in every step"],
-)
-def test_narrow_extremes_that_the_model_explains_are_no_doubt(tmp_path, change, in_golden):
-    report = verdict(tmp_path, change, in_golden)
-    assert "narrow_type" not in [doubt["kind"] for doubt in report["doubts"]], report["summary"]
-    assert report["verdict"] != "diverged", report["summary"]
+def test_a_type_that_both_runs_narrow_to_is_no_finding(tmp_path):
+    report = verdict(tmp_path, through_fp8, through_fp8)
+    assert report["verdict"] == "match", report["summary"]
 
 
-def test_weights_from_bfloat16_are_no_doubt_where_the_golden_extremes_are_not_known(tmp_path):
+@pytest.mark.parametrize("in_golden", [False, True])
+def test_a_cast_is_told_from_the_design_in_rows_that_are_cut_from_one_pass(tmp_path, in_golden):
+    """The noise of the last layer hides the cast's error."""
+    golden, target = build(), build(dtype=torch.bfloat16)
+    for model in [target] + [golden] * in_golden:
+        model.lm_head.register_forward_hook(lambda _, __, y: through_fp8(y))
+    with record(golden, tmp_path / "golden", task="statistics", on_full="block"):
+        golden(IDS)
+    summary = compare(decode(tmp_path / "target", target, task="statistics"), tmp_path / "golden").to_dict()["summary"]
+    assert summary.startswith("match") if in_golden else "lm_head" in summary and "fp8" in summary, summary
+
+
+def test_weights_from_bfloat16_are_no_finding_in_rows_that_are_cut_from_one_pass(tmp_path):
     """The rows of each decode step are cut from the golden run's one pass, and an embedding gives its weights."""
     model = build()
     with record(model, tmp_path / "golden", task="statistics", on_full="block"):

@@ -180,6 +180,7 @@ pub fn stats_of(reported: &Reported, layout: &Layout) -> Option<Stats> {
         pos_inf: some(max == f64::INFINITY),
         neg_inf: some(min == f64::NEG_INFINITY),
         lowest: some(min.is_finite() && min <= layout.dtype.mask_limit()),
+        significant_bits: None,
     })
 }
 

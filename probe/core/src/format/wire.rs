@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::alarm::{Alarm, Tally};
 use super::record::{self, CallKind, Collective, Gap, Outcome, RowRun, Table, Weight};
 use super::stated::{Mesh, State, Stated, StatedRole};
-use crate::value::{self, Content, Layout, Name, Slot, Stats};
+use crate::value::{self, Content, Layout, Name, Slot};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum StepRecord {
@@ -49,21 +49,64 @@ pub(crate) struct Site {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Tensor {
     layout: Layout,
-    stats: Option<Stats>,
+    stats: Stats,
     hash: Option<u64>,
     content: Content,
     gap: bool,
 }
 
+#[derive(Serialize, Deserialize)]
+enum Stats {
+    Absent,
+    Plain(Figures),
+    WithBits(Figures, u8),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Figures {
+    min: f64,
+    max: f64,
+    mean: f64,
+    norm: f64,
+    nan: u64,
+    pos_inf: u64,
+    neg_inf: u64,
+    lowest: u64,
+}
+
+impl From<Option<value::Stats>> for Stats {
+    fn from(stats: Option<value::Stats>) -> Self {
+        let Some(value::Stats { min, max, mean, norm, nan, pos_inf, neg_inf, lowest, significant_bits }) = stats else {
+            return Self::Absent;
+        };
+        let figures = Figures { min, max, mean, norm, nan, pos_inf, neg_inf, lowest };
+        match significant_bits {
+            Some(bits) => Self::WithBits(figures, bits),
+            None => Self::Plain(figures),
+        }
+    }
+}
+
+impl From<Stats> for Option<value::Stats> {
+    fn from(stats: Stats) -> Self {
+        let (Figures { min, max, mean, norm, nan, pos_inf, neg_inf, lowest }, significant_bits) = match stats {
+            Stats::Absent => return None,
+            Stats::Plain(figures) => (figures, None),
+            Stats::WithBits(figures, bits) => (figures, Some(bits)),
+        };
+        Some(value::Stats { min, max, mean, norm, nan, pos_inf, neg_inf, lowest, significant_bits })
+    }
+}
+
 impl From<value::Tensor> for Tensor {
     fn from(value::Tensor { layout, stats, hash, content, gap, .. }: value::Tensor) -> Self {
-        Self { layout, stats, hash, content, gap }
+        Self { layout, stats: stats.into(), hash, content, gap }
     }
 }
 
 impl From<Tensor> for value::Tensor {
     fn from(Tensor { layout, stats, hash, content, gap }: Tensor) -> Self {
-        Self { stats, hash, content, gap, ..Self::of_layout(layout) }
+        Self { stats: stats.into(), hash, content, gap, ..Self::of_layout(layout) }
     }
 }
 

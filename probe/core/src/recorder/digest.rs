@@ -14,9 +14,10 @@ use crate::view::View;
 
 /// A tensor that is not contiguous is brought into row-major order this much at a time.
 const RUN_BYTES: usize = 1 << 20;
-/// A device sends these for each group of rows before its sketch: the counts of NaN, of infinity, of minus infinity
-/// and of mask entries with minus infinity among them; then the minimum, the maximum and the sum.
-const DEVICE_FIGURES: usize = 7;
+/// A device sends these for each group of rows before its sketch: the counts of NaN, of infinity, of minus infinity,
+/// of mask entries with minus infinity among them, and of zeros; the minimum and the maximum; the value of the lowest
+/// bit that is set in any other element, as a float32; and the sum.
+const DEVICE_FIGURES: usize = 9;
 
 pub(super) struct Digest {
     /// Raw types have a hash only.
@@ -45,14 +46,19 @@ impl Digest {
         let sketch = Sketch { values: Vec::new(), ..numbers };
         let mut summary = GroupedSummary { tallies: Vec::new(), sketch, channels: ChannelSketch::default() };
         for (group, entry) in numbers.values.chunks_exact(DEVICE_FIGURES + 1 + numbers.buckets).enumerate() {
-            let [nan, pos_inf, neg_inf, masked, min, max, sum, norm] = std::array::from_fn(|at| f64::from(entry[at]));
+            let [nan, pos_inf, neg_inf, masked, zeros, min, max, lowest_bit, sum, norm] =
+                std::array::from_fn(|at| f64::from(entry[at]));
             let elements = (layout.rows() - group).div_ceil(groups) * layout.width();
+            let ordinary = elements as f64 - nan - pos_inf - masked;
             summary.tallies.push(Tally {
                 min,
                 max,
                 sum,
                 squares: norm * norm,
-                ordinary: (elements as f64 - nan - pos_inf - masked) as u64,
+                set_bits: (lowest_bit as u64) << (f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS),
+                // The device has rounded a wider type to float32, so its bits say nothing.
+                nonzero: if layout.dtype.size() > size_of::<f32>() { 0 } else { (ordinary - zeros) as u64 },
+                ordinary: ordinary as u64,
                 nan: nan as u64,
                 pos_inf: pos_inf as u64,
                 neg_inf: neg_inf as u64,

@@ -20,8 +20,9 @@ SCRATCH_ELEMENTS = 1 << 22
 _BUCKETS = 64
 _FEWEST_SIGNS = 1 << 18
 _FLOAT8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-_COUNTS, _SUM, _SQUARES, _SKETCH = slice(0, 4), slice(4, 5), slice(5, 6), slice(6, None)
+_COUNTS, _SUM, _SQUARES, _SKETCH = slice(0, 5), slice(5, 6), slice(6, 7), slice(7, None)
 """The columns of the totals that are kept for each group of rows."""
+_PEAKS = 3
 
 
 class Reducer:
@@ -39,10 +40,10 @@ class Reducer:
                 self._signs_of(negated, _FEWEST_SIGNS)
 
     def summarize(self, tensor: Tensor, groups: int, mask_limit: float) -> Tensor:
-        """For each group of rows: four counts, the minimum, the maximum, the sum, the norm and the buckets."""
+        """For each group of rows: five counts, the minimum, the maximum, the lowest bit, the sum, norm and buckets."""
         width = tensor.shape[-1] if tensor.dim() else 1
         totals = torch.zeros(groups, _SKETCH.start + min(width, _BUCKETS), dtype=torch.float32, device=self._device)
-        peaks = totals.new_full((groups, 2), -math.inf)
+        peaks = totals.new_full((groups, _PEAKS), -math.inf)
         first_row = 0
         for block in row_blocks(tensor, SCRATCH_ELEMENTS):
             rows = block.reshape(-1, width)
@@ -52,7 +53,9 @@ class Reducer:
                 of_rows = _reduce_rows(tile, signs, min(width, _BUCKETS), mask_limit)
                 self._add_to_groups(totals, peaks, *of_rows, first_row)
             first_row += len(rows)
-        figures = [totals[:, _COUNTS], -peaks[:, :1], peaks[:, 1:], totals[:, _SUM], totals[:, _SQUARES].sqrt()]
+        # The minimum and the lowest bit were negated.
+        peaks[:, ::2].neg_()
+        figures = [totals[:, _COUNTS], peaks, totals[:, _SUM], totals[:, _SQUARES].sqrt()]
         largest = torch.finfo(torch.float32).max
         return torch.cat([*figures, totals[:, _SKETCH]], 1).clamp(-largest, largest).flatten()
 
@@ -65,7 +68,7 @@ class Reducer:
             end = fold + len(row_totals)
             row_totals[:, :, _SKETCH].mul_(self._signs_of(negated_folds, end)[fold:end, None, None])
             row_totals = row_totals.sum(0)
-            row_peaks = pad(row_peaks, margins, value=-math.inf).view(-1, groups, 2).amax(0)
+            row_peaks = pad(row_peaks, margins, value=-math.inf).view(-1, groups, _PEAKS).amax(0)
         else:
             totals, peaks = totals[first : first + count], peaks[first : first + count]
         totals.add_(row_totals)
@@ -92,12 +95,18 @@ class Reducer:
 
 
 def _reduce_rows(tile: Tensor, signs: Tensor, buckets: int, mask_limit: float) -> tuple[Tensor, Tensor]:
-    """Each row's totals; and its peaks, which are its negated minimum and its maximum."""
+    """Each row's totals; and its peaks, which are its negated minimum, its maximum and its negated lowest bit."""
     masked = tile <= mask_limit
-    kinds = torch.stack([tile != tile, tile == math.inf, tile == -math.inf, masked], 1)
-    special = kinds.any(1)
+    kinds = torch.stack([tile != tile, tile == math.inf, tile == -math.inf, masked, tile == 0], 1)
+    special = kinds[:, :-1].any(1)
     ordinary = tile.masked_fill(special, 0.0)
-    peaks = [-tile.masked_fill(special, math.inf).amin(1), tile.masked_fill(special, -math.inf).amax(1)]
+    # No bit of the mantissa of 1 is set, so it stands for the elements that do not count.
+    bits = tile.masked_fill(kinds.any(1), 1.0).view(torch.int32)
+    peaks = [
+        -tile.masked_fill(special, math.inf).amin(1),
+        tile.masked_fill(special, -math.inf).amax(1),
+        -(bits & -bits).float().amin(1),
+    ]
     # A product with a matrix of signs would be one op, but TF32 and HF32 would round its factors.
     signed = ordinary.masked_fill(masked, -1.0) * signs
     if short := -tile.shape[1] % buckets:
