@@ -19,10 +19,10 @@ use super::watching::Watching;
 use super::{Options, Phase, Shared, locked, say};
 use crate::error::Result;
 use crate::format::breadcrumb::Breadcrumb;
-use crate::format::folder;
 use crate::format::manifest::{Manifest, Rows};
 use crate::format::record::{RunRecord, StepRecord};
 use crate::format::writer::Writer;
+use crate::format::{BREADCRUMB, folder};
 use crate::value::{Value, content_hash};
 
 /// The writer polls, since waking it would cost the caller a system call.
@@ -61,13 +61,17 @@ fn write_until_closed(shared: &Shared, options: Options) -> Result<()> {
 
     let growth = Growth::new(&claim.folder, max_bytes, manifest.rank == 0);
     let thins = manifest.rows == Rows::Some;
-    match judge {
+    let drained = match judge {
         Some(judge) => {
             let screen = Screen::new(writer, &claim.folder, judge, shared.budget.limit() / 2);
             drain_queue(shared, &manifest, &claim.root, Output::new(screen, growth, thins))
         }
         None => drain_queue(shared, &manifest, &claim.root, Output::new(writer, growth, thins)),
-    }
+    };
+    drained?;
+    // Only a dump that was not closed needs it. If it stays, it does no harm.
+    let _ = std::fs::remove_file(claim.folder.join(BREADCRUMB));
+    Ok(())
 }
 
 fn drain_queue(shared: &Shared, manifest: &Manifest, root: &Path, mut output: Output<impl Destination>) -> Result<()> {
