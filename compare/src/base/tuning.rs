@@ -31,6 +31,12 @@ pub const FAR_OFF_ROW: f32 = 0.1;
 pub const CHANNEL_TAIL: f32 = 10.0;
 /// A sketch's bucket of `n` channels gets `√n` times less than that, down to this. Healthy ones come to under half of it.
 pub const LEAST_BUCKET_TAIL: f32 = 2.5;
+/// A kernel writes its result in tiles of at least this many channels, which fall into as many neighbouring buckets.
+pub const BUCKETS_IN_A_TILE: usize = 8;
+/// A tile of a product or a norm is wrong if it is this many times further off than the rest of the row, and this many
+/// times its expected error. Healthy ones reach 0.6 of both together.
+pub const TILE_LEAD: f32 = 5.0;
+pub const TILE_LIMIT: f32 = 4.0;
 /// A convolution's result is an average over many neighbours and channels, so no pixel or channel of it stands out by
 /// more than this many times its limit.
 pub const CONVOLUTION_TAIL: f32 = 3.5;

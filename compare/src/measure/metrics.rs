@@ -82,6 +82,8 @@ pub struct Metrics {
     pub(crate) concentration: f32,
     /// Of a sketch: how many channels of a row are summed into one bucket.
     pub(crate) channels_in_a_bucket: u32,
+    /// Of a sketch whose buckets hold several channels each.
+    pub(crate) worst_tile: Option<Tile>,
     /// NaNs and infinities, outside the padding.
     pub non_finite: Both<u64>,
     /// NaN or plus infinity in a row of padding, which does no harm until it reaches a real one.
@@ -112,6 +114,15 @@ pub struct Metrics {
     pub(crate) replacements: Vec<Both<i64>>,
     #[serde(skip)]
     pub(super) sample: Option<Box<Sample>>,
+}
+
+/// Some neighbouring buckets of a sketch, and so neighbouring channels.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Tile {
+    /// Of the median bucket among them, against the larger of their own size and the average bucket's.
+    pub error: f32,
+    /// The same of the median among all buckets.
+    pub error_of_all: f32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

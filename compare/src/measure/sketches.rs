@@ -4,10 +4,10 @@ use probe_core::channels::ChannelSketch;
 use probe_core::summary::Sketch;
 use probe_core::value::{Layout, Stats};
 
-use super::metrics::{Basis, Metrics};
+use super::metrics::{Basis, Metrics, Tile, relative};
 use super::rows::RowSums;
 use super::sums::{WIDEST_LANES, Weighted, weighted};
-use crate::base::tuning::{LARGEST_BUCKET, SHORTEST_ROW, SMALLEST_ROW};
+use crate::base::tuning::{BUCKETS_IN_A_TILE, LARGEST_BUCKET, SHORTEST_ROW, SMALLEST_ROW};
 use crate::base::{Both, median};
 
 /// Both sketches have the same groups and buckets. Each of the sums is over `at_once` groups.
@@ -45,10 +45,25 @@ pub fn measure(
     if golden.buckets >= SHORTEST_ROW {
         let (differences, sizes) = by_bucket(sketches, &kept);
         metrics.find_worst_channel(&differences, &sizes);
+        if metrics.channels_in_a_bucket > 1 {
+            metrics.worst_tile = Some(worst_tile(&differences, &sizes));
+        }
         let largest = sizes.iter().copied().fold(0.0, f64::max) / sizes.iter().sum::<f64>();
         metrics.concentration = if largest > LARGEST_BUCKET { largest as f32 } else { 0.0 };
     }
     (metrics, rows)
+}
+
+/// Takes each bucket's squared differences and squared golden values.
+fn worst_tile(differences: &[f64], sizes: &[f64]) -> Tile {
+    let mean = |sizes: &[f64]| sizes.iter().sum::<f64>() / sizes.len() as f64;
+    let average = mean(sizes);
+    let error = |(differences, sizes): (&[f64], &[f64])| {
+        let size = mean(sizes).max(average);
+        median(differences.iter().map(|&difference| relative(difference, size) as f32))
+    };
+    let tiles = differences.chunks(BUCKETS_IN_A_TILE).zip(sizes.chunks(BUCKETS_IN_A_TILE));
+    Tile { error: tiles.map(error).fold(0.0, f32::max), error_of_all: error((differences, sizes)) }
 }
 
 /// Finds the worst channel where both runs have sketched each channel by itself.

@@ -53,6 +53,14 @@ def test_a_few_unwritten_channels_of_a_wide_product_are_found(tmp_path):
     assert (report["first_divergence"]["module"], report["first_divergence"]["step"]) == ("wide", 0)
 
 
+@pytest.mark.parametrize("first", [0, 256, 768, WIDE - 8])
+def test_a_tile_of_stale_values_in_one_decoded_token_is_found(tmp_path, first):
+    steps, tile = iter(range(len(CHUNKS))), torch.arange(WIDE).sub(first).floor_divide(8) == 0
+    report = verdict(tmp_path, lambda y: torch.where(tile, 0.1 * y.flip(-1), y) if next(steps) == 3 else y)
+    assert report["verdict"] == "diverged", report["summary"]
+    assert (report["first_divergence"]["module"], report["first_divergence"]["step"]) == ("wide", 3)
+
+
 def test_a_result_that_passed_through_fp8_in_one_step_is_found(tmp_path):
     steps = iter(range(len(CHUNKS)))
     report = verdict(tmp_path, lambda y: through_fp8(y) if next(steps) == 3 else y)
