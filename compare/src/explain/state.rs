@@ -1,6 +1,6 @@
 //! What the ledger has objected to, as a cause or as the reason for one.
 
-use probe_core::format::alarm::Found;
+use probe_core::format::alarm::{Found, StateKind};
 
 use super::Explanation;
 use super::symptom::{self, Symptom};
@@ -10,11 +10,19 @@ use crate::base::damaged_cache::DamagedCache;
 use crate::base::place::Place;
 use crate::judge::Kind;
 use crate::semantics::alarms::RankAlarm;
+use crate::semantics::tokens::Unit;
 
 pub(super) const KERNEL_OR_CACHE: &str = "its kernel or its KV cache is wrong";
 
 fn clause(RankAlarm { rank, alarm }: &RankAlarm) -> String {
     alarm.clause(*rank)
+}
+
+/// A recurrent state has no position of its own.
+fn position_that_reads_it(alignment: &Alignment, RankAlarm { rank, alarm }: &RankAlarm) -> Option<u32> {
+    let rows = alignment.rows(*rank, alarm.step)?;
+    let mut tokens = rows.rows(Unit::Token).iter().flatten();
+    tokens.find(|token| Some(alignment.request_name(token.request)) == alarm.request.as_ref()).map(|it| it.position)
 }
 
 /// No op has shown it. It is placed at the module that reads the first of the wrong layers.
@@ -25,8 +33,11 @@ pub fn explain(alignment: &Alignment, found: &RankAlarm) -> Result<Explanation> 
     if let (Ok(plan), Some(layers)) = (alignment.plan(*rank, alarm.step), objection.and_then(|it| it.layers.first())) {
         place.module = plan.graphs.target.reader_of_state(layers.start).cloned();
     }
-    let position = objection.and_then(|it| it.positions.first()).map_or(0, |first| first.start as u32);
-    let token = alarm.request.clone().map(|request| (request, position));
+    let position = objection.and_then(|objection| match objection.kind {
+        StateKind::KvCache => objection.positions.first().map(|first| first.start as u32),
+        StateKind::Recurrent => position_that_reads_it(alignment, found),
+    });
+    let token = alarm.request.clone().map(|request| (request, position.unwrap_or(0)));
     Ok(Explanation {
         cache: DamagedCache::of_alarm(alarm),
         ..Explanation::plain(clause(found), place, Kind::State, token)

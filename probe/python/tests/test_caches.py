@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from precision_probe import check, compare, record
+from precision_probe._watch import ledger
 from test_attention import BF16, FORMS, build, decode, was_recomputed
 
 IDS = torch.randint(1, 100, (3, 84), generator=torch.Generator().manual_seed(0))
@@ -178,6 +179,27 @@ def test_the_ledger_names_recurrent_state_that_is_another_requests(tmp_path):
     assert finding["message"].endswith(
         "state is not what step 0 wrote, in layer 1: it holds what step 0 wrote for request 0"
     )
+
+
+@pytest.mark.parametrize("factor", [0.5, -1.0, 256.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_checksum_changes_with_the_sign_or_the_exponent_of_every_element(dtype, factor):
+    state = torch.randn(1, 1, 32 * 128 * 128, generator=torch.Generator().manual_seed(0)).to(dtype)
+    before, after = (ledger.measure(1, page.nbytes, lambda _, page=page: [page]) for page in (state, factor * state))
+    assert before.checksums != after.checksums
+
+
+def test_recurrent_state_is_placed_at_the_token_that_reads_it(tmp_path):
+    model = mamba()
+    for name, factor in (("golden", 1.0), ("target", 0.5)):
+        cache = transformers.DynamicCache(config=model.config)
+        with record(model, tmp_path / name, task="statistics"):
+            model(IDS[:, :9], cache_params=cache, use_cache=True)
+            cache.layers[1].recurrent_states[0][2] *= factor
+            model(IDS[:, 9:10], cache_params=cache, use_cache=True)
+    summary = compare(tmp_path / "target", tmp_path / "golden").summary
+    assert summary.startswith("diverged at step 1 (request 2, position 9)")
+    assert "its recurrent state is not what step 0 wrote, in layer 1" in summary
 
 
 def test_recurrent_state_that_is_rolled_back_for_a_draft_is_no_finding(tmp_path):

@@ -72,15 +72,20 @@ def joined(parts: Sequence[Measured], axis: int) -> Measured:
 
 def _measure_chunk(picked: Sequence[Tensor]) -> Measured:
     flat = [tensor.flatten(2).contiguous() for tensor in picked]
-    parts = torch.cat([_words_in_parts(tensor).sum(-1, dtype=torch.int32) for tensor in flat], -1)
+    parts = torch.cat([_sums_of_parts(tensor) for tensor in flat], -1)
     checksums = (parts * _factors(parts.shape[-1], parts.device)).sum(-1, dtype=torch.int32)
     numbers = flat[-1].view(torch.uint8) if flat[-1].element_size() == 1 else flat[-1]
     return Measured(checksums.T.contiguous(), numbers.sum(-1, dtype=torch.float32).T.contiguous())
 
 
-def _words_in_parts(flat: Tensor) -> Tensor:
+def _sums_of_parts(flat: Tensor) -> Tensor:
     words = flat.view(torch.int32 if flat.shape[-1] * flat.element_size() % 4 == 0 else torch.uint8)
-    return torch.unflatten(words, -1, (math.gcd(_PARTS, words.shape[-1]), -1))
+    words = torch.unflatten(words, -1, (math.gcd(_PARTS, words.shape[-1]), -1))
+    sums = words.sum(-1, dtype=torch.int32)
+    if flat.element_size() < 4:
+        return sums
+    # A sign or an exponent lies in a word's top bits, so the same change to many of them overflows and is lost.
+    return torch.cat([sums, (words >> 16).sum(-1, dtype=torch.int32)], -1)
 
 
 @functools.cache
