@@ -26,6 +26,7 @@ pub enum Term {
 }
 
 /// How a value depends on the rows that went in.
+#[derive(Clone)]
 pub enum Law<'a> {
     /// A product or a norm: each row's error is about that of its own input.
     RowWise,

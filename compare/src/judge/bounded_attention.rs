@@ -4,7 +4,9 @@
 use super::allowance::{Allowance, RowAllowance};
 use super::reading::Readings;
 use crate::base::median;
-use crate::base::tuning::{GROSS_ROW_GROWTH, GROSS_ROW_OF_ATTENTION, NEAR_MISS, SKETCH_UNDERSTATES, SKETCHED_ROW_LUCK};
+use crate::base::tuning::{
+    GROSS_ROW_GROWTH, GROSS_ROW_OF_ATTENTION, LOOSE_BOUND, NEAR_MISS, SKETCH_UNDERSTATES, SKETCHED_ROW_LUCK,
+};
 use crate::measure::step::MeasuredStep;
 
 /// The least that sketches may give for the median of so many rows, if each has this error.
@@ -22,6 +24,22 @@ pub(super) fn beyond_own_inputs(step: &MeasuredStep, allowance: &Allowance) -> O
     let of_row = |row: &RowAllowance| {
         let is_gross = row.observed >= as_sketched(GROSS_ROW_OF_ATTENTION, 1) && growth(row) > GROSS_ROW_GROWTH;
         is_gross.then_some(row.observed)
+    };
+    let of_requests = step.by_request(&allowance.rows, |row| row.index).filter_map(of_request);
+    of_requests.chain(allowance.rows.iter().filter_map(of_row)).reduce(f32::max)
+}
+
+/// The same for a scan, whose state may pass one earlier token's error on in full. That token excuses a gross row, but
+/// not a request that is half wrong.
+pub(super) fn beyond_a_scans_inputs(step: &MeasuredStep, allowance: &Allowance) -> Option<f32> {
+    let of_request = |(_, rows): (u32, &[RowAllowance])| {
+        let error = median(rows.iter().map(|row| row.observed));
+        let growth = median(rows.iter().map(|row| row.observed / row.expected));
+        (error >= LOOSE_BOUND && growth > GROSS_ROW_GROWTH).then_some(error)
+    };
+    let of_row = |row: &RowAllowance| {
+        let least = GROSS_ROW_OF_ATTENTION.max(GROSS_ROW_GROWTH * (row.expected + row.spill));
+        (row.observed > least).then_some(row.observed)
     };
     let of_requests = step.by_request(&allowance.rows, |row| row.index).filter_map(of_request);
     of_requests.chain(allowance.rows.iter().filter_map(of_row)).reduce(f32::max)

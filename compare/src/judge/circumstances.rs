@@ -8,7 +8,7 @@ use super::cached::Cached;
 use super::rank_judge::RankJudge;
 use super::scope::{Level, Scope};
 use super::walk::Walk;
-use super::{backward, softmax, sum};
+use super::{backward, heads, softmax, sum};
 use crate::base::precision::Precision;
 use crate::base::tuning::{
     ACTIVATION_SHARE, HIDDEN_ROUNDINGS, ROW_WISE_LIMIT, SAME_TIMESTEP, STATISTICS_ROUNDINGS, UNRECORDED_ROUNDINGS,
@@ -92,7 +92,9 @@ impl RankJudge<'_> {
                 || (is_gradient && walk.forward_calls.is_empty());
             let noise = self.settings.noise.as_ref().and_then(|noise| noise.level(step, pair));
             let cached = maker_call.filter(|_| mixes).and_then(|call| self.cached.get(&call.key));
-            let may_be_a_scan = step.attention_at(pair).is_some_and(|it| it.obstacle == Some(Obstacle::UnknownForm));
+            let may_be_a_scan = step
+                .attention_at(pair)
+                .is_some_and(|it| it.obstacle == Some(Obstacle::UnknownForm) || heads::count(step, metrics).is_some());
             let levels = [
                 // Experts that worked on other tokens do not show how far off their gradients came in.
                 (is_untraced || (is_gradient && scope.has_hidden_choice)).then_some(walk.so_far),

@@ -22,7 +22,7 @@ use super::weights::Owned;
 use super::{Signal, classes, near_misses, regions, sum};
 use crate::base::median;
 use crate::base::precision::Precision;
-use crate::base::tuning::{ENOUGH_ROWS, REPEATS_COUNTED, ROWS_OF_A_GRADIENT, SAME_TIMESTEP};
+use crate::base::tuning::{ENOUGH_ROWS, ROWS_OF_A_GRADIENT, SAME_TIMESTEP};
 use crate::measure::attention::Obstacle;
 use crate::measure::metrics::{Basis, Metrics};
 use crate::measure::step::MeasuredStep;
@@ -81,12 +81,14 @@ pub(super) struct StepEvidence {
 }
 
 fn rows_to_judge_by(walk: &Walk<'_>, pair: usize, metrics: &Metrics, allowance: &Allowance) -> usize {
-    match walk.distinct_tokens {
+    match () {
         _ if metrics.basis == Basis::Statistics => usize::MAX,
         _ if walk.step.pairs[pair].gradient_of.is_some() => ROWS_OF_A_GRADIENT,
-        Some(distinct) if metrics.by_row.is_by_token => {
-            allowance.rows.len().min((REPEATS_COUNTED as f32 * distinct) as usize)
+        // Two heads may share their q and k, and then cancel together.
+        _ if allowance.rests_on_few_scores && walk.step.attention_at(pair).is_some() => {
+            allowance.rows.len().div_ceil(2)
         }
+        _ if metrics.by_row.is_by_token => walk.distinct_rows(allowance.rows.len()),
         _ => allowance.rows.len(),
     }
 }
@@ -129,7 +131,7 @@ impl Evidence {
             far_off: if has_suspects { standing_out(step, excesses) } else { Vec::new() },
             explained,
             catches: limits.alone.catches(),
-            catches_if_lasting: limits.if_repeated.map_or(explained, |limits| limits.typical()),
+            catches_if_lasting: limits.lasting(),
             term: allowance.term,
             worst_given: allowance.worst_given(),
             own_error: allowance.own_error,
@@ -208,6 +210,9 @@ impl RankJudge<'_> {
             evidence.growths = Some(Growths::of_attention(&allowance, obstacle));
             evidence.beyond_own_inputs = beyond_own_inputs(step, &allowance);
         }
+        if obstacle.is_some() {
+            self.weigh_heads_by_token(walk, pair, metrics, &circumstances, &mut evidence);
+        }
         if obstacle == Some(Obstacle::Summaries) && metrics.basis == Basis::Sketch {
             leave_room_for_luck(&mut evidence.readings);
             evidence.requests.iter_mut().for_each(|request| leave_room_for_luck(&mut request.readings));
@@ -274,7 +279,7 @@ impl RankJudge<'_> {
     }
 
     /// The median size of its rows, or with few rows that of the same place so far. No fault of the target's moves it.
-    fn usual_size(&mut self, place: Key, metrics: &Metrics) -> f32 {
+    pub(super) fn usual_size(&mut self, place: Key, metrics: &Metrics) -> f32 {
         let sizes: Vec<f32> = metrics.by_row.present().map(|row| row.size).filter(|&size| size > 0.0).collect();
         let (count, own) = (sizes.len(), median(sizes));
         if count == 0 {

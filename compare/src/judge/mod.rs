@@ -16,6 +16,7 @@ mod doubts;
 mod evidence;
 mod flips;
 mod forks;
+mod heads;
 mod impact;
 mod layers;
 mod limits;

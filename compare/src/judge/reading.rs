@@ -50,6 +50,11 @@ impl<'a> StepLimits<'a> {
         let if_repeated = (count < ENOUGH_ROWS).then(|| Limits::new(allowance, STEPS_POOLED * count));
         Self { alone: Limits::new(allowance, count), if_repeated }
     }
+
+    /// The smallest error in every row that would be over the limit if the next steps showed it too.
+    pub fn lasting(&self) -> f32 {
+        self.if_repeated.unwrap_or(self.alone).typical()
+    }
 }
 
 impl Reading {
@@ -73,6 +78,9 @@ impl Reading {
     ) -> Self {
         let typical = |of: &dyn Fn(&RowAllowance) -> f32| median(rows.clone().map(of));
         let error = Self::new(of_error, typical(&|row| row.observed), typical(&|row| row.observed / limits.error(row)));
+        if limits.allowance.rests_on_few_scores {
+            return error;
+        }
         let gain =
             Self::new(of_gain, typical(&|row| row.own_gain).abs(), typical(&|row| row.own_gain / limits.gain(row)));
         error.or(gain)
@@ -100,7 +108,7 @@ impl Reading {
 }
 
 impl Readings {
-    fn by(limits: StepLimits<'_>, read: impl Fn(&Limits<'_>) -> Reading) -> Self {
+    pub fn by(limits: StepLimits<'_>, read: impl Fn(&Limits<'_>) -> Reading) -> Self {
         Self { alone: read(&limits.alone), if_repeated: limits.if_repeated.as_ref().map(read) }
     }
 

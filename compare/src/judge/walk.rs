@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::scope::{Level, Operand, Scope};
 use crate::align::Skip;
+use crate::base::tuning::REPEATS_COUNTED;
 use crate::measure::step::MeasuredStep;
 use crate::measure::values::Difference;
 use crate::semantics::callee::Key;
@@ -23,7 +24,7 @@ pub(super) struct Walk<'a> {
     /// By call: it was paired on a guess, and its inputs show that the guess was wrong.
     pub is_mispaired: Vec<bool>,
     /// How many equally frequent tokens would repeat as often as the step's do, going by their embeddings.
-    pub distinct_tokens: Option<f32>,
+    distinct_tokens: Option<f32>,
     /// The same for steps that were given the same tokens, going by their embeddings too.
     pub tokens: Option<Key>,
     pub has_modules: bool,
@@ -91,6 +92,11 @@ impl<'a> Walk<'a> {
             walk.scope_mut(call.parent).unseen_calls += walk.scopes[index].unseen_calls + 1;
         }
         walk
+    }
+
+    /// How many rows of tokens are worth counting, since a token that repeats brings the same rounding again.
+    pub fn distinct_rows(&self, rows: usize) -> usize {
+        self.distinct_tokens.map_or(rows, |distinct| rows.min((REPEATS_COUNTED as f32 * distinct) as usize))
     }
 
     pub fn scope(&self, owner: Option<u32>) -> &Scope {

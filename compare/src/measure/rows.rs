@@ -99,7 +99,8 @@ impl RowSums {
             is_sketched: false,
             error: error.min(f32::MAX.into()) as f32,
             bulk_error: if bulk_error.is_finite() && bulk_error > 0.0 { bulk_error } else { error }.min(2.0) as f32,
-            gain: self.gain() as f32,
+            // Rows of opposite sign have a mean near zero, against which any gain is huge.
+            gain: self.gain().clamp(-2.0, 2.0) as f32,
             size: (self.golden / self.elements.max(1) as f64).sqrt() as f32,
             size_in_target: (self.target / self.elements.max(1) as f64).sqrt() as f32,
             outliers_hide_error: bulk_error > OUTLIER_SIZE * relative(self.difference, whole),
