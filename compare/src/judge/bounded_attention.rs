@@ -4,9 +4,7 @@
 use super::allowance::{Allowance, RowAllowance};
 use super::reading::Readings;
 use crate::base::median;
-use crate::base::tuning::{
-    GROSS_ROW_GROWTH, GROSS_ROW_OF_ATTENTION, LOOSE_BOUND, NEAR_MISS, SKETCH_UNDERSTATES, SKETCHED_ROW_LUCK,
-};
+use crate::base::tuning::{GROSS_ROW_GROWTH, GROSS_ROW_OF_ATTENTION, NEAR_MISS, SKETCH_UNDERSTATES, SKETCHED_ROW_LUCK};
 use crate::measure::step::MeasuredStep;
 
 /// The least that sketches may give for the median of so many rows, if each has this error.
@@ -30,12 +28,12 @@ pub(super) fn beyond_own_inputs(step: &MeasuredStep, allowance: &Allowance) -> O
 }
 
 /// The same for a scan, whose state may pass one earlier token's error on in full. That token excuses a gross row, but
-/// not a request that is half wrong.
+/// not most of a request's rows.
 pub(super) fn beyond_a_scans_inputs(step: &MeasuredStep, allowance: &Allowance) -> Option<f32> {
     let of_request = |(_, rows): (u32, &[RowAllowance])| {
         let error = median(rows.iter().map(|row| row.observed));
         let growth = median(rows.iter().map(|row| row.observed / row.expected));
-        (error >= LOOSE_BOUND && growth > GROSS_ROW_GROWTH).then_some(error)
+        (error >= NEAR_MISS && growth > GROSS_ROW_GROWTH).then_some(error)
     };
     let of_row = |row: &RowAllowance| {
         let least = GROSS_ROW_OF_ATTENTION.max(GROSS_ROW_GROWTH * (row.expected + row.spill));
