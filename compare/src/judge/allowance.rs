@@ -114,6 +114,8 @@ pub struct Circumstances<'a> {
     pub is_bounded_attention: bool,
     /// It comes from a norm that could not be compared.
     pub follows_unseen_norm: bool,
+    /// It is known in a replay too, where there is no `scope`.
+    pub has_several_rows_for_each_token: bool,
     pub is_gradient: bool,
     pub role: Role,
 }
@@ -200,8 +202,7 @@ impl Allowance {
             false => MIXING_LIMIT,
         };
         // A row for each head of a token is little more than one score times a vector, and that score may cancel.
-        let has_parts_of_tokens =
-            matches!(law, Law::Mixing) && scope.is_some_and(|scope| scope.has_several_rows_for_each_token(key));
+        let has_parts_of_tokens = matches!(law, Law::Mixing) && circumstances.has_several_rows_for_each_token;
         // A norm of such a head scales its error up to full size.
         let may_cancel = has_parts_of_tokens || (matches!(law, Law::Mixing) && circumstances.follows_unseen_norm);
         let tail = match () {

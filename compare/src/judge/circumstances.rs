@@ -6,7 +6,7 @@ use probe_core::format::record::CallKind;
 use super::allowance::{Circumstances, Law};
 use super::cached::Cached;
 use super::rank_judge::RankJudge;
-use super::scope::{Level, Scope};
+use super::scope::{Level, RowsKey, Scope};
 use super::walk::Walk;
 use super::{backward, heads, softmax, sum};
 use crate::base::precision::Precision;
@@ -162,6 +162,7 @@ impl RankJudge<'_> {
             is_gradient,
             role,
             follows_unseen_norm: role == Role::Attention && follows_unseen_norm(step, pair),
+            has_several_rows_for_each_token: scope.has_several_rows_for_each_token(RowsKey::of(&metrics.by_row)),
         }
     }
 }

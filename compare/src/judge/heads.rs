@@ -30,6 +30,7 @@ impl RankJudge<'_> {
             law: of_heads.law.clone(),
             usual_size: self.usual_size(place, &of_tokens),
             growth: self.calibration.growth_at(place),
+            has_several_rows_for_each_token: false,
             ..*of_heads
         };
         let mut allowance = Allowance::new(&of_tokens, &circumstances);
