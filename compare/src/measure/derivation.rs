@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::step::{Found, MeasuredStep};
 use super::values::Difference;
 use crate::align::Plan;
-use crate::base::tuning::{MOST_TERMS, SUM_RESIDUAL};
+use crate::base::tuning::{MOST_TERMS, SHORTEST_ROW, SUM_RESIDUAL};
 use crate::semantics::roles::Role;
 
 /// A value is looked for among this many of the latest that its code had in hand.
@@ -45,7 +45,9 @@ pub(super) fn trace(plan: &Plan, step: &mut MeasuredStep) {
             let first =
                 plan.golden_fingerprint(pair).map(|elements| *first_with_elements.entry(elements).or_insert(pair));
             let candidates = in_hand.get(&step.owner_of(pair)).map_or(&[][..], Vec::as_slice);
-            derived.push(match first {
+            // A few numbers may equal others by chance, as the gates of two layers do in bfloat16.
+            let is_long = plan.layout(pair).is_some_and(|layout| layout.elements() >= SHORTEST_ROW);
+            derived.push(match first.filter(|first| is_long || candidates.contains(first)) {
                 Some(first) if first < group.start => (pair, Derivation::SumOf(vec![first as u32])),
                 _ if is_normalised(step, pair, group.start) => (pair, Derivation::Unknown),
                 _ => (pair, from_samples(&samples, pair, candidates)),

@@ -353,3 +353,28 @@ def test_rows_whose_means_cancel_have_no_gain_from_an_error_in_those_means(tmp_p
     report = compare(recorded("healthy", torch.bfloat16, x + error), golden)
     assert report, report
     assert compare(recorded("faulty", torch.bfloat16, x + error, gain=1.3), golden).first_divergence["module"] == "1"
+
+
+@pytest.mark.parametrize("task", ["tensor", "statistics"])
+def test_a_number_that_equals_an_earlier_one_by_chance_is_no_copy_of_it(tmp_path, task):
+    """Each layer of some mixtures has a gate of one column, and bfloat16 has few numbers."""
+
+    class Gates(nn.Module):
+        def __init__(self, noise):
+            super().__init__()
+            self.noisy = Function(lambda x: x + noise)
+            self.gates = nn.ModuleList(nn.Linear(64, 1, bias=False, dtype=torch.bfloat16) for _ in range(2))
+            for column, gate in enumerate(self.gates):
+                gate.weight.data = torch.eye(64, dtype=torch.bfloat16)[column : column + 1]
+
+        def forward(self, x):
+            x = self.noisy(x)
+            return [gate(x) for gate in self.gates]
+
+    x, noise = torch.ones(1, 1, 64, dtype=torch.bfloat16), torch.zeros(64, dtype=torch.bfloat16)
+    golden = run(Gates(noise.clone()), tmp_path / "golden", x, task=task)
+    noise[1::2] = 2**-6
+    noise[2::4] = -(2**-6)
+    noise[1] = 2**-4
+    report = compare(run(Gates(noise), tmp_path / "target", x, task=task), golden)
+    assert report, report
