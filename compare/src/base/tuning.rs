@@ -169,6 +169,8 @@ pub const FEWEST_OUTPUT_ROUNDINGS: f32 = 32.0;
 pub const STATISTICS_ROUNDINGS: f32 = 10.0;
 /// A single head is one score times a vector. That score may cancel, so the head may be this many times further off.
 pub const CANCELLING_HEAD_TAIL: f32 = 3.2;
+/// A head that may be this far off may also have lost its score, and is then as good as unrelated.
+pub const CANCELLED_HEAD: f32 = 0.7;
 /// A softmax may magnify error this many times more than it did in the median of the earlier layers.
 pub const CALIBRATION_MARGIN: f32 = 3.2;
 /// After a flip, a row with this error going into attention is put down to the flip, and so is a loose bound.

@@ -160,6 +160,8 @@ pub struct Allowance {
     pub factor: f32,
     /// All that is left of the value is the rounding of its terms, so no pattern in it means anything.
     pub has_cancelled: bool,
+    /// There are several rows for each token.
+    pub rows_are_heads: bool,
     /// The rows are a few heads, each of them one score times a vector. A score that cancels looks like a gain, and
     /// takes the vector's largest channel with it.
     pub rests_on_few_scores: bool,
@@ -280,6 +282,7 @@ impl Allowance {
             term: leading_term(circumstances, typical, own_error),
             typical_expected: amplification * typical,
             own_error: amplification * own_error,
+            rows_are_heads: has_parts_of_tokens,
             rests_on_few_scores: has_parts_of_tokens && rows.len() < ENOUGH_ROWS,
             rows,
             sketched_rows,

@@ -1,6 +1,7 @@
 //! One row is far off, as a stale or unwritten token is.
 
 use super::{Figure, Signal};
+use crate::base::tuning::CANCELLED_HEAD;
 use crate::base::words::share;
 use crate::judge::limits::Limits;
 use crate::judge::scope::UNRELATED_ROWS;
@@ -14,9 +15,10 @@ pub const SIGNAL: Signal = Signal {
             return None;
         }
         let of_one = Limits::new(allowance, 1);
+        let unrelated = if allowance.rows_are_heads { CANCELLED_HEAD } else { UNRELATED_ROWS };
         let figures = allowance.rows.iter().chain(&allowance.sketched_rows).map(|row| Figure {
             observed: Some(metrics.signals.worst_row).filter(|&worst| worst > 0.0).unwrap_or(row.observed),
-            excess: row.observed / stretched(of_one.error(row)),
+            excess: row.observed / stretched(of_one.error(row), unrelated),
         });
         figures.max_by(|a, b| a.excess.total_cmp(&b.excess))
     },
@@ -27,6 +29,6 @@ pub const SIGNAL: Signal = Signal {
 };
 
 /// Once a row may be wholly another, a larger error says only that the sizes differ, and unrelated rows' sizes do.
-fn stretched(limit: f32) -> f32 {
-    limit * (limit / UNRELATED_ROWS).max(1.0)
+fn stretched(limit: f32, unrelated: f32) -> f32 {
+    limit * (limit / unrelated).max(1.0)
 }
