@@ -34,6 +34,7 @@ FIELD_CASES = [
     "which_layers_to_keep",
 ]
 NINE = ["llama", "qwen3", "gemma2", "gpt_neox", "bloom", "phi3", "olmo2", "mamba", "qwen3_moe"]
+DELTA_RULES = ["olmo_hybrid", "qwen3_5_text", "qwen3_next"]
 SMALL_MODELS = ["--workload", "bert", "--workload", "gpt2"]
 QUICK_MEDIA = ["resnet-50", "dinov2-small", "swin", "convnext", "hubert", "stable-diffusion-unet", "sd3", "vae"]
 """The lab's other models take minutes each in bfloat16 on a processor that lacks it."""
@@ -48,6 +49,13 @@ COMMANDS = {
     "zoo's noisy scan in summaries": ["zoo", "--task", "statistics", "--seed", "1", "qwen3_next"],
     "zoo's noisy softmax in summaries": ["zoo", "--task", "statistics", "--seed", "109", "gemma4_text"],
     "zoo on replays": ["zoo", "--replay", *NINE, "mixtral"],
+    "scans": ["scans"],
+    "scans in summaries": ["scans", "--task", "statistics", *DELTA_RULES],
+    "scans on replays": ["scans", "--replay", "--seeds", "3", *DELTA_RULES],
+    # With this seed, one request's gate of one column changes its sign by noise alone.
+    "scans in a batch": ["scans", "--requests", "6", "--seed", "11", *DELTA_RULES],
+    # With this seed, a healthy head has lost its score in the prompt.
+    "scans with a cancelled head": ["scans", "--seed", "144", "qwen3_next"],
     # Mixtral's routing flips with this seed, which leaves the gradients of its parameters undecided.
     "gradients": ["gradients", *NINE, "gpt2"],
     "attention": ["attention"],
