@@ -131,7 +131,7 @@ impl Evidence {
             far_off: if has_suspects { standing_out(step, excesses) } else { Vec::new() },
             explained,
             catches: limits.alone.catches(),
-            catches_if_lasting: limits.lasting(),
+            catches_if_lasting: limits.lasting().unwrap_or(explained),
             term: allowance.term,
             worst_given: allowance.worst_given(),
             own_error: allowance.own_error,

@@ -45,9 +45,10 @@ impl RankJudge<'_> {
         let readings = Readings::by(limits, |limits| Reading::of_typical_row(rows.iter(), limits, signals));
         evidence.readings = evidence.readings.or(readings);
         evidence.beyond_own_inputs = beyond_a_scans_inputs(step, &allowance);
-        evidence.explained = evidence.explained.min(limits.alone.typical());
+        let explained = limits.alone.typical();
+        evidence.explained = evidence.explained.min(explained);
         evidence.catches = evidence.catches.min(limits.alone.catches());
-        evidence.catches_if_lasting = evidence.catches_if_lasting.min(limits.lasting());
+        evidence.catches_if_lasting = evidence.catches_if_lasting.min(limits.lasting().unwrap_or(explained));
         if step.requests.len() > 1 {
             evidence.requests = unusual_requests(step, &allowance, count);
             if readings.are_unusual() || !evidence.requests.is_empty() {

@@ -51,9 +51,9 @@ impl<'a> StepLimits<'a> {
         Self { alone: Limits::new(allowance, count), if_repeated }
     }
 
-    /// The smallest error in every row that would be over the limit if the next steps showed it too.
-    pub fn lasting(&self) -> f32 {
-        self.if_repeated.unwrap_or(self.alone).typical()
+    /// For few rows: the smallest error in every row that would be over the limit if the next steps showed it too.
+    pub fn lasting(&self) -> Option<f32> {
+        self.if_repeated.map(|limits| limits.typical())
     }
 }
 
